@@ -1,0 +1,84 @@
+"""Hardens distributed PyTorch. Importing this package switches it on."""
+
+# This module loads in every process of a job, so it imports next to nothing, not even typing.
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+
+from . import settings
+from .errors import HardeningError, HardeningWarning
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .patch import Status
+
+__all__ = ["HardeningError", "HardeningWarning", "disable", "enable", "status"]
+__version__ = "0.1.0"
+
+
+class _Tripwire:
+    """An import finder that finds nothing: it loads the patches when a library they watch is imported."""
+
+    def __init__(self) -> None:
+        self.settings: settings.Settings | None = None
+        self.tripped = False
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name in settings.LIBRARIES:
+            self.trip()
+
+    def trip(self) -> None:
+        if self.tripped or self.settings is None or self.settings.all_off:
+            return
+        self.tripped = True
+        try:
+            from . import installer
+
+            installer.install(self.settings)
+        except Exception as error:
+            from .patch import load_patches
+
+            for patch in load_patches().values():
+                patch.mode = self.settings.modes[patch.name]
+                patch.fault(error, log=patch.name == min(self.settings.modes))
+
+
+_tripwire = _Tripwire()
+_complained: set[str] = set()
+
+
+def enable() -> None:
+    """Switches the patches on, in the modes that the environment names now. Safe to repeat."""
+    if _tripwire.settings is not None:
+        return
+    current = _tripwire.settings = settings.Settings(os.environ)
+    if _tripwire not in sys.meta_path:
+        sys.meta_path.insert(0, _tripwire)
+    if any(name in sys.modules for name in settings.LIBRARIES):
+        _tripwire.trip()
+    for complaint in current.complaints:
+        # A launcher gives every rank the same variables, so the first rank speaks for all.
+        if complaint not in _complained and os.environ.get("RANK", "0") == "0":
+            _complained.add(complaint)
+            warnings.warn(complaint, HardeningWarning, stacklevel=2)
+
+
+def disable() -> None:
+    """Puts back what was there, and leaves other libraries' wrappers alone. Safe to repeat."""
+    installer = sys.modules.get(f"{__name__}.installer")
+    if installer:
+        installer.uninstall()
+    _tripwire.settings, _tripwire.tripped = None, False
+
+
+def status() -> list[Status]:
+    """One record a patch: name, mode, state, reason, and how often it fired."""
+    from .patch import load_patches
+
+    modes = _tripwire.settings.modes if _tripwire.settings else {}
+    return [patch.status(modes.get(name, "off")) for name, patch in load_patches().items()]
+
+
+enable()

@@ -1,0 +1,1 @@
+"""What one rank knows of its own calls to torch.distributed."""

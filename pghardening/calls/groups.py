@@ -1,0 +1,89 @@
+"""What c10d's registries say of a process group."""
+
+from __future__ import annotations
+
+import sys
+from functools import cached_property
+from operator import attrgetter
+from typing import Any, Callable
+
+from .. import text
+from ..upstream import C10D, c10d
+
+# A rule applies only where we know that it holds, so groups on other backends are left alone.
+KNOWN_BACKENDS = ("gloo", "nccl")
+
+_groups: dict[Any, Group] = {}
+inherited: list[Any] = []  # in a forked child: the parent's groups, whose threads it doesn't have
+
+
+def registry(name: str) -> Any:
+    """One of c10d's tables by group. They moved from module globals to `_world` in torch 2.0."""
+    module = sys.modules[C10D]
+    return getattr(module._world, name, {}) if hasattr(module, "_world") else getattr(module, f"_{name}", {})
+
+
+def default_getter() -> Callable[[Any], Any]:
+    """The quickest way from the c10d module to the default group, which is None before it is made."""
+    if hasattr(c10d, "_world"):
+        return attrgetter("_world.default_pg")
+    return attrgetter("_default_pg" if hasattr(c10d, "_default_pg") else "GroupMember.WORLD")
+
+
+def default() -> Any:
+    return default_getter()(c10d)
+
+
+class Group:
+    def __init__(self, handle: Any) -> None:
+        self.handle = handle
+        self.name = str(registry("pg_names").get(handle))
+        self.is_default = handle is default()
+        self.size: int = handle.size()
+        self.index: int = handle.rank()
+        indices = registry("pg_group_ranks").get(handle)
+        self.members: list[int] = sorted(indices, key=indices.get) if indices else list(range(self.size))
+        self.rank = self.members[self.index]
+        self.backends = self._backends_by_device()
+
+    def _backends_by_device(self) -> dict[str, str]:
+        config = str(registry("pg_backend_config").get(self.handle) or registry("pg_map")[self.handle][0])
+        if ":" in config:
+            pairs = [pair.split(":") for pair in config.lower().replace(" ", "").split(",")]
+        else:
+            pairs = [["cpu", config], ["cuda", config]]
+        # Some releases list NCCL for the CPU as well.
+        return {device: backend for device, backend in pairs if (device, backend) != ("cpu", "nccl")}
+
+    @property
+    def title(self) -> str:
+        return "the default group" if self.is_default else f"group {self.name[:8]}"
+
+    @cached_property
+    def label(self) -> str:
+        return self.title if self.is_default else f"{self.title} ({text.ranks(self.members)})"
+
+    def backend_object(self, backend: str) -> Any:
+        if not hasattr(self.handle, "_get_backend"):
+            return self.handle
+        devices = [each for each in self.handle._device_types if self.backends.get(each.type) == backend]
+        return self.handle._get_backend(devices[0]) if devices else self.handle
+
+
+def find(handle: Any) -> Group | None:
+    """None for a rank outside the group, and for a group that we don't know."""
+    if handle is None or handle is c10d.GroupMember.WORLD:
+        handle = default()
+    if type(handle).__hash__ is None or handle not in registry("pg_map") or not hasattr(handle, "rank"):
+        return None
+    group = _groups.get(handle) or _groups.setdefault(handle, Group(handle))
+    return group if any(backend in KNOWN_BACKENDS for backend in group.backends.values()) else None
+
+
+def every() -> list[Group]:
+    return [group for group in map(find, list(registry("pg_map"))) if group]
+
+
+def forget() -> None:
+    """A group closes its sockets only when the last reference to it goes."""
+    _groups.clear()

@@ -1,0 +1,107 @@
+"""Hands the backend other tensors than the caller's, and hides that from the caller."""
+
+from __future__ import annotations
+
+import threading
+from contextlib import nullcontext, suppress
+from typing import Any, Callable, Iterator
+
+from ..guards import Invocation
+from ..upstream import torch
+from .call import Call
+
+
+def outside_inference_mode(outside: bool = True) -> Any:
+    return torch.inference_mode(not outside) if hasattr(torch, "inference_mode") else nullcontext()
+
+
+def is_inference(tensor: Any) -> bool:
+    return hasattr(tensor, "is_inference") and bool(tensor.is_inference())
+
+
+def substitute(
+    invocation: Invocation, call: Call, stand_in: Callable[[str, int, Any], Any]
+) -> Iterator[None]:
+    """A guard that passes on `stand_in(argument name, index, tensor)` for each tensor of the call.
+
+    A stand-in for an output either shares the output's memory, or is copied back when the call completes.
+    """
+    pairs: list[tuple[Any, Any]] = []
+    copies: list[tuple[Any, Any]] = []
+
+    def replace(name: str, position: int, value: Any) -> Any:
+        if isinstance(value, (list, tuple)):
+            return [replace(name, each, item) for each, item in enumerate(value)]
+        new = stand_in(name, position, value)
+        if new is not value:
+            pairs.append((value, new))
+            if call.output.views and name == call.output.name and new.data_ptr() != value.data_ptr():
+                copies.append((value, new))
+        return new
+
+    for name in dict.fromkeys(operand.name for operand in (call.input, call.output) if operand.views):
+        invocation[name] = replace(name, 0, invocation[name])
+    yield
+    if invocation.error is None and pairs:
+        if hasattr(invocation.result, "get_future"):
+            invocation.result = Handle(invocation.result, pairs, copies)
+        else:
+            _copy_back(copies)
+
+
+def _copy_back(copies: list[tuple[Any, Any]]) -> None:
+    for original, stand_in in copies:
+        with outside_inference_mode(not is_inference(original)):
+            original.data.copy_(stand_in)  # like the backend, unseen by autograd
+
+
+class Handle:
+    """The Work of an async call on stand-ins. However its end is observed, the caller's tensors are ready."""
+
+    def __init__(self, work: Any, pairs: list[tuple[Any, Any]], copies: list[tuple[Any, Any]]) -> None:
+        self._work, self._pairs, self._copies = work, pairs, copies
+        self._lock = threading.Lock()
+        if copies and copies[0][0].device.type == "cpu":
+            # For a caller that never waits, and relies on a later barrier. Not every Work has a future.
+            with suppress(RuntimeError, AttributeError):
+                self.get_future()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return self._work.__class__
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._work, name)
+
+    def wait(self, *args: Any, **kwargs: Any) -> Any:
+        finished = self._work.wait(*args, **kwargs)
+        self._finish()
+        return finished
+
+    def is_completed(self) -> bool:
+        if not self._work.is_completed():
+            return False
+        self._finish()
+        return True
+
+    def result(self) -> list[Any]:
+        return self._originals(self._work.result())
+
+    def get_future(self) -> Any:
+        return self._work.get_future().then(lambda done: self._originals(done.value()))
+
+    def _originals(self, tensors: list[Any]) -> list[Any]:
+        self._finish()
+        originals = {stand_in.data_ptr(): original for original, stand_in in self._pairs}
+        dtype = self._pairs[0][0].dtype
+        return [originals.get(each.data_ptr(), _reinterpreted(each, dtype)) for each in tensors]
+
+    def _finish(self) -> None:
+        with self._lock:
+            _copy_back(self._copies)
+            self._copies = []
+
+
+def _reinterpreted(tensor: Any, dtype: Any) -> Any:
+    """For a buffer of the backend's own among the results."""
+    return tensor if tensor.dtype == dtype or dtype.is_complex else tensor.view(dtype)

@@ -1,0 +1,118 @@
+"""Every collective and point-to-point call: what it reads, what it writes, and whom it names."""
+
+from __future__ import annotations
+
+from ..patch import Target
+from ..upstream import C10D
+
+
+class Spec:
+    """`parameters` is upstream's positional order; those after a `|` are in some releases only."""
+
+    def __init__(self, name: str, parameters: str, reads: str = "", writes: str = "", kind: str = "") -> None:
+        self.name, self.reads, self.writes = name, reads, writes
+        self.kind = kind or name  # the same for a call's current and deprecated names
+        self.parameters = parameters.replace("|", " ").split()
+        self.target = Target(C10D, name, parameters, optional=name not in _IN_EVERY_RELEASE)
+        self.peer = next((each for each in ("src", "dst") if each in self.parameters), "")
+        self.is_p2p = self.kind in ("send", "recv", "send_object_list", "recv_object_list")
+        self.carries_objects = "object" in name
+        self.always_async = name in ("isend", "irecv")
+
+
+_IN_EVERY_RELEASE = (
+    "broadcast all_reduce reduce all_gather gather scatter barrier send recv isend irecv".split()
+)
+
+
+def _named(names: str, parameters: str, reads: str, writes: str) -> list[Spec]:
+    return [Spec(name, parameters, reads, writes, kind=names.split()[0]) for name in names.split()]
+
+
+SPECS = [
+    Spec("broadcast", "tensor src group async_op | group_src", "tensor", "tensor"),
+    Spec("all_reduce", "tensor op group async_op", "tensor", "tensor"),
+    Spec("all_reduce_coalesced", "tensors op group async_op", "tensors", "tensors"),
+    Spec("reduce", "tensor dst op group async_op | group_dst", "tensor", "tensor"),
+    Spec("all_gather", "tensor_list tensor group async_op", "tensor", "tensor_list"),
+    *_named(
+        "all_gather_single all_gather_into_tensor _all_gather_base",
+        "output_tensor input_tensor group async_op",
+        "input_tensor",
+        "output_tensor",
+    ),
+    Spec(
+        "all_gather_coalesced",
+        "output_tensor_lists input_tensor_list group async_op",
+        "input_tensor_list",
+        "output_tensor_lists",
+    ),
+    Spec("gather", "tensor gather_list dst group async_op | group_dst", "tensor", "gather_list"),
+    *_named(
+        "gather_single gather_into_tensor",
+        "tensor gather_tensor dst group async_op group_dst",
+        "tensor",
+        "gather_tensor",
+    ),
+    Spec("scatter", "tensor scatter_list src group async_op | group_src", "scatter_list", "tensor"),
+    Spec("reduce_scatter", "output input_list op group async_op", "input_list", "output"),
+    *_named(
+        "reduce_scatter_single reduce_scatter_tensor _reduce_scatter_base",
+        "output input op group async_op",
+        "input",
+        "output",
+    ),
+    Spec(
+        "all_to_all",
+        "output_tensor_list input_tensor_list group async_op",
+        "input_tensor_list",
+        "output_tensor_list",
+    ),
+    Spec(
+        "all_to_all_single",
+        "output input output_split_sizes input_split_sizes group async_op",
+        "input",
+        "output",
+    ),
+    Spec("barrier", "group async_op"),
+    Spec("monitored_barrier", "group"),
+    *_named("send isend", "tensor dst group tag | group_dst", "tensor", ""),
+    *_named("recv irecv", "tensor src group tag | group_src", "", "tensor"),
+    Spec("broadcast_object_list", "object_list src group | device group_src", "object_list", "object_list"),
+    Spec("all_gather_object", "object_list obj group", "", "object_list"),
+    Spec("gather_object", "obj object_gather_list dst group | group_dst", "", "object_gather_list"),
+    Spec(
+        "scatter_object_list",
+        "scatter_object_output_list scatter_object_input_list src group | group_src",
+        "scatter_object_input_list",
+        "scatter_object_output_list",
+    ),
+    Spec("send_object_list", "object_list dst group device | group_dst", "object_list", ""),
+    Spec("recv_object_list", "object_list src group device | group_src", "", "object_list"),
+    # Removed in torch 2.2.
+    Spec("broadcast_multigpu", "tensor_list src group async_op", "tensor_list", "tensor_list"),
+    Spec("all_reduce_multigpu", "tensor_list op group async_op", "tensor_list", "tensor_list"),
+    Spec("reduce_multigpu", "tensor_list dst op group async_op", "tensor_list", "tensor_list"),
+    Spec(
+        "all_gather_multigpu",
+        "output_tensor_lists input_tensor_list group async_op",
+        "input_tensor_list",
+        "output_tensor_lists",
+    ),
+    Spec(
+        "reduce_scatter_multigpu",
+        "output_tensor_list input_tensor_lists op group async_op",
+        "input_tensor_lists",
+        "output_tensor_list",
+    ),
+]
+
+# Functions around the calls, which several patches watch.
+INIT = Target(C10D, "init_process_group", "backend init_method timeout world_size rank store")
+NEW_GROUP = Target(C10D, "new_group", "ranks timeout backend | pg_options use_local_synchronization")
+DESTROY = Target(C10D, "destroy_process_group", "group")
+ABORT = Target(C10D, "_abort_process_group", "group", optional=True)
+BATCH = Target(C10D, "batch_isend_irecv", "p2p_op_list", optional=True)
+WAIT = Target(C10D, "torch._C._distributed_c10d.Work.wait", "self timeout", optional=True)
+PICKLE = Target(C10D, "_object_to_tensor", "obj | device group weights_only")
+UNPICKLE = Target(C10D, "_tensor_to_object", "tensor tensor_size | group weights_only")

@@ -1,0 +1,65 @@
+"""Finds the user's own line among the frames of torch, frameworks and this package."""
+
+from __future__ import annotations
+
+import os
+import sys
+from functools import lru_cache
+from types import FrameType
+from typing import Iterator
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+_PYTHON = (
+    os.path.dirname(os.__file__) + os.sep,
+    os.path.dirname(sys.executable or os.__file__) + os.sep,
+    "<frozen",
+)
+_USER, _FRAMEWORK, _PLUMBING, _OURS = range(4)
+
+
+@lru_cache(maxsize=4096)
+def _owner(file: str) -> int:
+    if file.startswith(_PACKAGE):
+        return _OURS
+    if any(f"{os.sep}{part}" in file for part in ("torch/distributed/", "torch/nn/", "torch/autograd/")):
+        return _PLUMBING
+    _, installed, inside = file.partition("-packages" + os.sep)
+    if installed:
+        return (
+            _PLUMBING if inside.split(os.sep)[0] in ("torch", "wrapt", "typing_extensions.py") else _FRAMEWORK
+        )
+    return _PLUMBING if file.startswith(_PYTHON) else _USER
+
+
+def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def user_frame(frame: FrameType | None = None) -> FrameType:
+    """The innermost frame of the user's code or, where all of it is installed, of the code above torch."""
+    best = start = frame or sys._getframe()
+    for candidate in _outwards(start):
+        owner = _owner(candidate.f_code.co_filename)
+        if owner == _USER or (owner == _OURS and candidate.f_code.co_name == "reproduce"):  # for `verify`
+            return candidate
+        if owner < _owner(best.f_code.co_filename):
+            best = candidate
+    return best
+
+
+def _place(frame: FrameType) -> str:
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+def user_line(frame: FrameType | None = None) -> str:
+    return _place(user_frame(frame))
+
+
+def stack(frame: FrameType, most: int = 6) -> list[str]:
+    """Outermost first: the innermost frames, and as many of the user's as fit. No source, no values."""
+    frames = [each for each in _outwards(frame) if _owner(each.f_code.co_filename) != _OURS]
+    users = [each for each in frames if _owner(each.f_code.co_filename) == _USER]
+    kept = list(dict.fromkeys([*frames[:2], *(users or frames)]))[:most]
+    return [f"{_place(each)} in {each.f_code.co_name}" for each in reversed(frames) if each in kept]

@@ -1,0 +1,45 @@
+"""The `pghardening` command."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Sequence
+
+from .. import __version__, settings
+from . import explain, run, status, verify
+
+
+def _patch_name(text: str) -> str:
+    name, names = text.strip().lower().replace("-", "_"), settings.patch_names()
+    if name not in names:
+        raise argparse.ArgumentTypeError(
+            f"there is no patch {text!r}. Did you mean {settings.nearest(name, names)}?"
+        )
+    return name
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("pghardening", description="Hardens distributed PyTorch.")
+    parser.add_argument("--version", action="version", version=f"pghardening {__version__}")
+    commands = parser.add_subparsers(dest="name", required=True)
+
+    command = commands.add_parser("status", help="show each patch's state with the installed libraries")
+    command.add_argument("--json", action="store_true", help="print JSON")
+    command.set_defaults(act=lambda given: status.show(given.json))
+
+    command = commands.add_parser("explain", help="describe a patch")
+    command.add_argument("patch", type=_patch_name)
+    command.set_defaults(act=lambda given: explain.show(given.patch))
+
+    command = commands.add_parser("verify", help="meet each bug on real ranks, without and with its patch")
+    command.add_argument("patches", nargs="*", type=_patch_name, metavar="patch", help="default: all")
+    command.set_defaults(act=lambda given: verify.show(given.patches))
+
+    command = commands.add_parser(
+        "run", help="run a command with pghardening on", usage="%(prog)s -- COMMAND..."
+    )
+    command.add_argument("command", nargs=argparse.REMAINDER)
+    command.set_defaults(act=lambda given: run.execute(given.command))
+
+    given = parser.parse_args(arguments)
+    return int(given.act(given))

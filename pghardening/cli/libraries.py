@@ -1,0 +1,38 @@
+"""Imports the installed libraries that patches watch."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from contextlib import redirect_stdout
+from importlib import import_module, metadata
+from importlib.util import find_spec
+
+from .. import text
+from ..patch import Patch
+from ..settings import LIBRARIES
+
+
+def versions() -> dict[str, str | None]:
+    names = ["pghardening", "wrapt", *LIBRARIES.values()]
+    return {name: next((each.version for each in metadata.distributions(name=name)), None) for name in names}
+
+
+def is_installed(patch: Patch) -> bool:
+    roots = {module.partition(".")[0] for module in patch.modules}
+    return all(root in sys.modules or find_spec(root) for root in roots)
+
+
+def load(patch: Patch) -> str:
+    """Returns why the patch's modules can't be imported, or nothing."""
+    for module in patch.modules:
+        if not is_installed(patch):
+            return f"{LIBRARIES[module.partition('.')[0]]} is not installed"
+        try:
+            # What they say as they load must not end up in our output.
+            with warnings.catch_warnings(), redirect_stdout(sys.stderr):
+                warnings.simplefilter("ignore")
+                import_module(module)
+        except Exception as error:
+            return f"{module} can't be imported: {text.cause(error)}"
+    return ""

@@ -1,0 +1,105 @@
+"""`pghardening verify [PATCH...]`."""
+
+from __future__ import annotations
+
+import os
+import textwrap
+from functools import partial
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .. import disable, enable, settings, status
+from ..patch import Patch, Unsupported, load_patches
+from ..upstream import dist, torch
+from . import libraries
+from .ranks import Outcome, join, run_ranks
+
+_COLUMN = 54
+
+
+class Verdict(NamedTuple):
+    word: str  # "holds", "FAILS", "not needed" or "can't run"
+    reason: str = ""
+    unpatched: Outcome | None = None
+    patched: Outcome | None = None
+
+
+def _switch_on(name: str | None) -> None:
+    """That patch alone, whatever the user's settings are."""
+    disable()
+    for variable in [each for each in os.environ if each.upper().startswith(settings.MASTER)]:
+        if variable != settings.NCCLX_AFFECTED:
+            del os.environ[variable]
+    os.environ.update({settings.toggle(each): "off" for each in settings.patch_names() if each != name})
+    enable()
+
+
+def _rank(patch: Patch, is_patched: bool, rank: int, folder: Path) -> Any:
+    _switch_on(patch.name if is_patched else None)
+    torch.set_num_threads(1)
+    join(rank, 2, folder, 60)
+    dist.barrier()
+    assert patch.reproduce
+    result = patch.reproduce(rank)
+    dist.barrier()
+    for record in status():
+        assert record.state != "failed" or record.name != patch.name, record.reason
+    return result
+
+
+def _attempt(patch: Patch, is_patched: bool) -> Outcome:
+    """The most telling of the ranks' outcomes."""
+    outcomes = run_ranks(partial(_rank, patch, is_patched), world=2, seconds=patch.seconds)
+    order = ("died", "wrong", "refused", "raised", "hung", "returned")
+    return min(outcomes, key=lambda each: (order.index(each.ending), "by peer" in str(each.value)))
+
+
+def judge(patch: Patch) -> Verdict:
+    _switch_on(patch.name)
+    missing = libraries.load(patch)
+    record = next(each for each in status() if each.name == patch.name)
+    disable()
+    if missing or patch.unsupported or not patch.reproduce:
+        return Verdict("can't run", missing or record.reason or "it has no reproduction")
+    if record.state != "active":
+        return Verdict("not needed" if record.state == "not needed" else "FAILS", record.reason)
+    unpatched = _attempt(patch, False)
+    if unpatched.error_class == Unsupported.__name__:
+        return Verdict("can't run", unpatched.value)
+    patched = _attempt(patch, True)
+    if patched.ending not in ("returned", "refused"):
+        return Verdict("FAILS", "", unpatched, patched)
+    if unpatched.ending == "returned":
+        word = "not needed" if patched.ending == "returned" else "FAILS"
+        return Verdict(word, "upstream gets this right by itself", unpatched, patched)
+    return Verdict("holds", "", unpatched, patched)
+
+
+def _column(title: str, outcome: Outcome) -> list[str]:
+    text = {
+        "returned": f"works{f': {outcome.value}' if outcome.value else ''}",
+        "refused": str(outcome.value).partition("\nFix:")[0].partition("\n  The original error:")[0],
+        "wrong": f"wrong: {outcome.value}",
+        "raised": f"{outcome.error_class}: {str(outcome.value)[:200]}",
+        "died": f"the process dies: {outcome.value}",
+        "hung": "hangs",
+    }[outcome.ending]
+    return [title, *(part for line in text.splitlines() for part in textwrap.wrap(line, _COLUMN))]
+
+
+def show(names: list[str]) -> int:
+    chosen = [load_patches()[name] for name in dict.fromkeys(names or settings.patch_names())]
+    print(", ".join(f"{name} {version}" for name, version in libraries.versions().items() if version))
+    words = []
+    for number, patch in enumerate(chosen, 1):
+        print(f"\n[{number}/{len(chosen)}] {patch.name}: ", end="", flush=True)
+        verdict = judge(patch)
+        print(f"{verdict.word} ({verdict.reason})" if verdict.reason else verdict.word, flush=True)
+        if verdict.unpatched and verdict.patched:
+            columns = _column("UNPATCHED", verdict.unpatched), _column("PATCHED", verdict.patched)
+            for left, right in zip_longest(*columns, fillvalue=""):
+                print(f"  {left:<{_COLUMN}} | {right}".rstrip())
+        words.append(verdict.word)
+    print("\n" + ", ".join(f"{word}: {words.count(word)}" for word in dict.fromkeys(words)))
+    return int("FAILS" in words)

@@ -1,0 +1,1 @@
+"""One file a patch, named as its toggle."""

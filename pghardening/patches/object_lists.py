@@ -1,0 +1,100 @@
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, Iterator
+
+from .. import text
+from ..calls import dispatch, objects
+from ..calls.call import Call, tensors_in
+from ..guards import Invocation
+from ..machine import total_memory
+from ..patch import Guard, Patch
+from ..upstream import c10d, dist, torch
+
+PATCH = Patch(
+    __name__,
+    symptom="An object call with a list of the wrong length hangs, fails after its peers have gone on, or asks "
+    "for exabytes of memory. An empty list fails on the sender.",
+    cause="Object calls trust each list's length, and allocate whatever size they receive.",
+    remedy="Refuses a list that doesn't fit the group, and a size that can't be real before it is allocated. Makes "
+    "an empty list a no-op. An output list that is too long works upstream, so it draws a warning.",
+    affected="Every torch release with object calls.",
+    link="https://docs.pytorch.org/docs/stable/distributed.html#object-collectives",
+)
+PATCH.probe(objects.probe)
+
+_UNWRITTEN = -(2**63)
+
+
+@PATCH.check
+def check(call: Call) -> Guard | None:
+    return partial(_check_lists, call) if call.spec.carries_objects else None
+
+
+def _check_lists(call: Call, invocation: Invocation) -> None:
+    if call.kind == "all_gather_object" or (call.kind == "gather_object" and call.is_root):
+        _check_length(call, call.spec.writes, invocation, IndexError)
+    elif call.kind == "scatter_object_list" and call.is_root:
+        _check_length(call, call.spec.reads, invocation, ValueError)
+    elif objects.only_sends(call) and isinstance(invocation["object_list"], (list, tuple)):
+        if not invocation["object_list"]:
+            PATCH.fired += 1
+            invocation.function = partial(_send_nothing, call, invocation["device"])
+    if not objects.only_sends(call):
+        dispatch.current_scope().steps.append((PATCH, partial(_check_sizes, call)))
+
+
+def _check_length(call: Call, name: str, invocation: Invocation, like: type[Exception]) -> None:
+    given, size = invocation[name], call.group.size
+    if isinstance(given, (list, tuple)) and len(given) != size:
+        problem = f"{call.where}: `{name}` has length {len(given)}, but {call.group.label} has {text.count(size, 'rank')}"
+        fix = "give it one entry for each rank of the group."
+        if len(given) > size and name == call.spec.writes:
+            PATCH.doubt(problem, fix)
+        else:  # upstream tests an empty list of gather_object with a ValueError
+            PATCH.refuse(
+                problem, fix, like=ValueError if call.kind == "gather_object" and not given else like
+            )
+
+
+def _send_nothing(call: Call, device: Any, *args: Any, **kwargs: Any) -> None:
+    """The two empty messages that upstream's receivers of an empty list wait for."""
+    device = device or ("cpu" if "cpu" in call.group.backends else next(iter(call.group.backends)))
+    send = c10d.send if call.spec.is_p2p else c10d.broadcast
+    for dtype in (torch.int64, torch.uint8):
+        send(torch.empty(0, dtype=dtype, device=device), call.peer, call.group.handle)
+
+
+def _check_sizes(call: Call, invocation: Invocation) -> Iterator[None]:
+    """Guards each call inside an object call. The first one brings the sizes."""
+    if dispatch.current_scope().stage != 1:
+        return
+    received = tensors_in(invocation[invocation.names[0]])
+    is_list = call.spec.writes == "object_list" and call.kind != "all_gather_object"
+    if is_list:  # so that slots which the sender doesn't fill can be told
+        received[0].fill_(_UNWRITTEN)
+    yield
+    if invocation.error:
+        return
+    if hasattr(invocation.result, "wait"):  # with use_batch; a Gloo handle bears no second wait
+        return
+    sizes = (torch.cat(received) if len(received) > 1 else received[0]).tolist()
+    senders = objects.senders(call, len(sizes), invocation.result)
+    if is_list and _UNWRITTEN in sizes:
+        sent = text.count(sizes.index(_UNWRITTEN), "object")
+        PATCH.refuse(
+            f"{call.where}: rank {senders[0]} sends {sent}, rank {call.group.rank} has {text.count(len(sizes), 'slot')}",
+            "give every rank a list of the same length.",
+        )
+    elif sizes and not 2 <= min(sizes) <= max(sizes) <= 2 * total_memory():  # room for swap
+        sender, size = next(each for each in zip(senders, sizes) if not 2 <= each[1] <= 2 * total_memory())
+        PATCH.refuse(
+            f"{call.where}: rank {sender} seems to send an object of {size} bytes, a size that can't be real. "
+            "It is probably in another call",
+            "make every rank of the group make the same calls in the same order.",
+        )
+
+
+@PATCH.reproduction
+def reproduce(rank: int) -> None:
+    dist.all_gather_object([None], rank)

@@ -1,0 +1,193 @@
+"""Compares a call with the same call on other ranks, before it is launched. docs/ranks.md has the protocol."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from contextlib import suppress
+from typing import Sequence
+
+from .. import callsite
+from ..patch import Patch
+from . import budget, facts
+from .board import Operation, StoreDown, delete, put, read, swap
+from .disputes import Disputes
+from .ledger import Channel, Entry, Ledger
+from .post import Message, Post
+from .rules import may_conflict
+
+_KEPT_SLOTS = 64
+_PAIRWISE_RANKS = 32  # up to here, every pair's all-to-all splits are compared; beyond, only the first rank's
+_VOLATILE = 8  # new calls in a row, after which every rank expects another
+_ARRIVAL_SECONDS = 2.0
+_ASYNC_SECONDS = 0.1
+_MOST_REQUESTED = 256
+
+
+class Agreement:
+    def __init__(self, patch: Patch, post: Post, ledger: Ledger) -> None:
+        self.patch, self.post, self.ledger = patch, post, ledger
+        self.disputes = Disputes(patch, post, ledger)
+        self.suspects: deque[tuple[Channel, int]] = deque(maxlen=16)  # for the watcher to look into
+        self._is_strict = patch.mode == "strict"
+        self._slots: deque[str | None] = deque()  # the keys that our recent checks made, to delete in turn
+        self._has_skipped = False
+        post.handlers["check"] = self._on_check
+
+    def before(self, entry: Entry) -> None:
+        """Runs before every launch. A call that follows the known pattern touches no store."""
+        channel = entry.channel
+        is_new, streak = channel.novelty(entry)
+        if (
+            is_new
+            or streak
+            or channel.requested
+            or self._is_strict
+            or self.disputes.verdicts
+            or channel is self.ledger.creations
+        ):
+            self.disputes.settle(entry)
+            try:
+                self._check(entry, is_new, streak)
+            except StoreDown as reason:
+                self.patch.unchecked = str(reason)
+            self.disputes.settle(entry)
+
+    def _check(self, entry: Entry, is_new: bool, streak: int | None) -> None:
+        channel = entry.channel
+        is_disputed = channel.requested.pop(entry.position, None)
+        for stale in [position for position in list(channel.requested) if position < entry.position]:
+            channel.requested.pop(stale, None)
+        is_volatile = (streak or 0) > _VOLATILE or channel is self.ledger.creations
+        is_due = is_disputed is not None or self._is_strict
+        if channel.drifted or not (is_new or is_volatile or is_due):
+            return
+        funds = budget.SPLITS if entry.signature.context == hash("all_to_all") else budget.OTHERS
+        if not is_due and not funds.allows():
+            self._has_skipped = True
+            self.patch.unchecked = (
+                "calls changed too fast for all to be compared; `strict` compares every one"
+            )
+            return
+        if facts.is_only_traced():
+            return
+        started, waited = time.monotonic(), 0.0
+        entry.site = callsite.user_line()
+        record = facts.record(entry, self.post.rank)
+        # A peer whose call is not new won't look at the store unless its watcher is told to.
+        may_be_alone = (streak is not None or entry.unseen) and (self._has_skipped or not is_volatile)
+        self._has_skipped = False
+        peers = self._peers(entry) if is_new and may_be_alone else []
+        try:
+            first, conflict = self._exchange(channel, {**record, "asking": bool(peers)})
+            if conflict or is_disputed:
+                self.disputes.resolve(channel, entry.position)
+            elif first["rank"] == self.post.rank and peers:
+                waited = self._ask(entry, peers, first)
+            elif first.get("asking") and first["rank"] != self.post.rank:
+                waited = self._await_clearance(entry)
+        finally:
+            funds.spend(time.monotonic() - started - waited)
+
+    def _peers(self, entry: Entry) -> list[int]:
+        others = [rank for rank in entry.channel.members if rank != self.post.rank]
+        if (
+            self._is_strict
+            and not entry.unseen
+            and all(self.post.cards.get(rank, {}).get("strict") for rank in others)
+        ):
+            return []
+        return others
+
+    def _exchange(self, channel: Channel, record: Message) -> tuple[Message, bool]:
+        """Returns the record of the first rank to get here, and whether any record conflicts with ours."""
+        slot, text = _slot(channel, record["position"]), self.post.encode(record)
+        operations: list[Operation] = [swap(slot, "", text)]
+        if record["family"] == "all_to_all" and 2 < len(channel.members) <= _PAIRWISE_RANKS:
+            keys = {
+                rank: f"splits/{channel.name}/{record['position'] % 4}/{rank}" for rank in channel.members
+            }
+            operations += [put(keys.pop(self.post.rank), text), *map(read, keys.values())]
+        with suppress(IndexError):
+            oldest = self._slots.popleft() if len(self._slots) >= _KEPT_SLOTS else None
+            operations += [delete(oldest)] if oldest else []
+        answers = self.post.board.request(*operations)
+        self._slots.append(slot if answers[0] == text else None)
+        others = [self.post.decode(each) for each in answers if isinstance(each, str) and each != text]
+        if answers[0] != text and not others[0]:
+            self.patch.unchecked = "the store holds garbage under our keys"
+        conflict = any(
+            other
+            and other["position"] == record["position"]
+            and may_conflict(other, record, channel.members, channel.backend)
+            for other in others
+        )
+        return (others[0] if answers[0] != text else None) or record, conflict
+
+    def _ask(self, entry: Entry, peers: Sequence[int], record: Message) -> float:
+        """Returns how long peers took to arrive, which the call would have waited for anyway."""
+        channel, is_async = entry.channel, entry.signature.is_async
+        present = self.post.present(peers)
+        if len(present) < len(peers) and entry.position:
+            self.patch.unchecked = "some ranks run without pghardening"
+        # A peer's next launch may come from C++, where nothing can stop it. Then it is ours that must wait.
+        arrival = (
+            _ARRIVAL_SECONDS
+            if entry.unseen and channel.backend == "gloo" and not is_async and not channel.parent
+            else 0
+        )
+        asked = [rank for rank in present if rank not in self.post.silent]
+        question = {"kind": "check", "channel": channel.name, "position": entry.position, "arrival": arrival}
+        replies = self.post.ask(asked, question, _ASYNC_SECONDS if is_async else self.post.patience + arrival)
+        if len(replies) < len(asked) and not is_async:
+            self.post.silent.update(set(asked) - set(replies))
+            self.patch.unchecked = "some ranks did not answer in time"
+        if any(reply.get("conflict") for reply in replies.values()):
+            self.disputes.resolve(channel, entry.position)
+        self.post.board.request(
+            put(_slot(channel, entry.position), self.post.encode({**record, "asking": False}))
+        )
+        return float(max((reply.get("waited", 0) for reply in replies.values()), default=0))
+
+    def _await_clearance(self, entry: Entry) -> float:
+        """Agreeing with the first rank is not enough while it is still asking the others."""
+        started, pause = time.monotonic(), 0.0003
+        limit = _ASYNC_SECONDS if entry.signature.is_async else self.post.patience + _ARRIVAL_SECONDS
+        while time.monotonic() - started < limit and not self.disputes.concerns(entry):
+            time.sleep(pause)
+            pause = min(pause * 1.5, max(0.01, len(entry.channel.members) / 2000))
+            first = self.post.decode(*self.post.board.request(read(_slot(entry.channel, entry.position))))
+            if not first or not first.get("asking"):
+                break
+        return time.monotonic() - started
+
+    def _on_check(self, question: Message) -> Message | None:
+        """On the watcher: compares our call at that position now, or has it compared when we get there."""
+        channel, position = self.ledger.channels.get(question["channel"]), question["position"]
+        if not channel or channel.drifted:
+            return {}
+        if len(channel.requested) < _MOST_REQUESTED:
+            channel.requested.setdefault(position, False)
+        waited = time.monotonic() - question["received"]
+        record = self.disputes.record_at(channel, position)
+        if not record:
+            return (
+                None
+                if channel.position() <= position and waited < question["arrival"]
+                else {"waited": waited}
+            )
+        _, conflict = self._exchange(channel, record)
+        if conflict and not question["arrival"]:  # the asker may have gone on by now
+            self.suspects.append((channel, position))
+        return {"conflict": conflict, "waited": waited}
+
+    def look_into_suspects(self) -> None:
+        while self.suspects:
+            try:
+                self.disputes.resolve(*self.suspects[0])
+            finally:
+                self.suspects.popleft()
+
+
+def _slot(channel: Channel, position: int) -> str:
+    return f"call/{channel.name}/{position}"

@@ -1,0 +1,136 @@
+"""The job's rendezvous store, as a board on which ranks leave text for each other."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from typing import Any, Sequence, Tuple, Union
+
+Operation = Tuple[Union[str, int], ...]
+_ABSENT = "-"
+
+
+class StoreDown(Exception):
+    """The store is slow, lost or spoilt. Checks go without it."""
+
+
+def put(key: str, value: str) -> Operation:
+    return "set", key, value
+
+
+def swap(key: str, expected: str, desired: str) -> Operation:
+    """Answers with what the key holds afterwards. An empty `expected` also matches a key that is absent."""
+    return "compare_set", key, expected, desired
+
+
+def read(key: str) -> Operation:
+    """Answers with "" for a key that is absent, where `get` would wait for it."""
+    return "compare_set", key, _ABSENT, _ABSENT
+
+
+def add(key: str, amount: int) -> Operation:
+    return "add", key, amount
+
+
+def delete(key: str) -> Operation:
+    return "delete_key", key
+
+
+class Board(ABC):
+    def __init__(self, prefix: str) -> None:
+        self.prefix = prefix
+        self.down = ""  # why, while it is
+        self.requests = 0
+        self.closed = threading.Event()
+        self._lock = threading.Lock()
+
+    def request(self, *operations: Operation, retry: bool = False) -> list[Any]:
+        """One answer an operation. After a failure only `retry` tries again, so a call pays for it once."""
+        if self.down and not retry:
+            raise StoreDown(self.down)
+        if not self._lock.acquire(timeout=2):
+            self.down = "the store is slow"
+            raise StoreDown(self.down)
+        try:
+            if self.closed.is_set():
+                raise StoreDown("the store is closed")
+            self.requests += len(operations)
+            answers = self._perform(
+                [(name, self.prefix + str(key), *rest) for name, key, *rest in operations]
+            )
+        except (OSError, RuntimeError, ValueError, IndexError) as error:  # the last two: `add` on garbage
+            self.down = (
+                f"the store does not answer ({str(error).partition(chr(10))[0] or type(error).__name__})"
+            )
+            raise StoreDown(self.down) from None
+        finally:
+            self._lock.release()
+        self.down = ""
+        texts = (each.decode(errors="replace") if isinstance(each, bytes) else each for each in answers)
+        return ["" if each == _ABSENT else each for each in texts]
+
+    @abstractmethod
+    def _perform(self, operations: Sequence[Operation]) -> list[Any]: ...
+
+    @abstractmethod
+    def wait(self, key: str, seconds: float) -> bool:
+        """Sleeps, without polling the store, until the key may exist. For one thread only."""
+
+    def disregard(self, key: str) -> None:  # noqa: B027
+        """For a key that ended a `wait`, though no rank of ours has written it."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Also ends a `wait`."""
+
+    @abstractmethod
+    def abandon(self) -> None:
+        """Lets go in a forked child, without disturbing the parent."""
+
+
+class FileBoard(Board):
+    """A FileStore only ever appends to its file, so the file's size tells when to look."""
+
+    def __init__(self, prefix: str, store: Any, path: str | None) -> None:
+        super().__init__(prefix)
+        self._store, self._path = store, path
+        self._seen: tuple[str, int] | None = None
+        self._busy_until = 0.0
+
+    def _size(self) -> int:
+        return os.stat(self._path).st_size if self._path else time.monotonic_ns() // 2_000_000
+
+    def _perform(self, operations: Sequence[Operation]) -> list[Any]:
+        self._size()  # if the file has been removed, FileStore would wait for it or make it anew
+        self._busy_until = time.monotonic() + 0.25
+        answers = []
+        for name, *arguments in operations:
+            # Old releases can't delete from a FileStore.
+            with suppress(*([RuntimeError] if name == "delete_key" else [])):
+                answers.append(None)
+                answers[-1] = getattr(self._store, str(name))(*arguments)
+        return answers
+
+    def wait(self, key: str, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        with suppress(OSError):
+            while self._seen == (key, self._size()):
+                now = time.monotonic()
+                if now >= deadline or self.closed.wait(
+                    min(deadline - now, 0.001 if now < self._busy_until else 0.02)
+                ):
+                    return False
+            if not self._path:
+                self.closed.wait(0.01)
+            self._seen = key, self._size()
+        return True
+
+    def close(self) -> None:
+        self.closed.set()
+        self._store = None  # the last rank to let go of a FileStore removes its file
+
+    def abandon(self) -> None:
+        """The child keeps the store: letting go of it would count as this rank's leaving."""

@@ -1,0 +1,173 @@
+"""This rank's recent calls, each with its position: the number by which other ranks know the same call."""
+
+from __future__ import annotations
+
+import zlib
+from collections import Counter, deque
+from typing import Any, Callable, Hashable, Sequence
+
+from ..calls import groups
+from ..calls.groups import KNOWN_BACKENDS, Group
+from ..upstream import torch_release
+
+HELD, LAUNCHED, DONE = "held", "launched", "done"
+_HISTORY = 64
+_MOST_STREAMS = 1024
+_MOST_TRANSITIONS = 8192
+
+
+class Signature:
+    """What ranks must agree on in one distinct call."""
+
+    def __init__(
+        self, token: Hashable, facts: Callable[[], dict[str, Any]], is_async: bool, context: Hashable = None
+    ) -> None:
+        self.token = hash(token)
+        self.context = (
+            self.token if context is None else hash(context)
+        )  # how it counts as the call before another
+        self.facts, self.is_async = facts, is_async
+
+
+class Entry:
+    __slots__ = ("attempt", "channel", "position", "signature", "site", "state", "thread", "unseen")
+
+    def __init__(
+        self, channel: Channel, signature: Signature, position: int, unseen: int, thread: int
+    ) -> None:
+        self.channel, self.signature, self.position, self.thread = channel, signature, position, thread
+        self.unseen = unseen  # operations so far that no wrapper saw: DDP's, compiled ones, direct ones
+        self.attempt = channel.failures[1] if channel.failures[0] == position else 0
+        self.state = HELD
+        self.site = ""
+
+
+class Channel:
+    """A series of calls that its members make in one order.
+
+    That is a group's collectives on one backend, the messages from one rank to another under one tag,
+    or the calls of new_group.
+    """
+
+    def __init__(self, name: str, label: str, members: Sequence[int], backend: str = "") -> None:
+        self.name, self.label, self.members, self.backend = name, label, members, backend
+        self.group_name = ""
+        self.history: deque[Entry] = deque(maxlen=_HISTORY)
+        self.count = 0  # calls that we saw launched
+        self.counter: Callable[[], int] | None = None  # the backend's own, which sees every launch
+        self.messages = 0  # how much of that is sends and receives
+        self.parent: Channel | None = None  # for messages: their group's channel
+        self.failures = (-1, 0)  # a position, and how many calls there failed without a launch
+        self.requested: dict[int, bool] = {}  # positions that a peer has asked about; True if disputed
+        self.drifted = False
+        self.note = ""  # the last call that did nothing
+        self.streaks: dict[int, int] = {}  # by context: how many times in a row the next call was new
+        self._transitions: set[tuple[int, int, int, int]] = set()
+        self._context = self._repeats = self._unseen = 0
+
+    def position(self) -> int:
+        return self.counter() - self.messages if self.counter else self.count
+
+    def open(self, signature: Signature, thread: int) -> Entry:
+        position = self.position()
+        parent = self.parent
+        entry = Entry(
+            self,
+            signature,
+            position,
+            parent.position() - parent.count if parent else position - self.count,
+            thread,
+        )
+        self.history.append(entry)
+        return entry
+
+    def withdraw(self, entry: Entry) -> None:
+        """For a call that launched nothing: the next one takes its position."""
+        if entry in self.history:
+            self.history.remove(entry)
+        self.failures = entry.position, entry.attempt + 1
+
+    def entry_at(self, position: int) -> Entry | None:
+        return next((entry for entry in reversed(list(self.history)) if entry.position == position), None)
+
+    def novelty(self, entry: Entry) -> tuple[bool, int | None]:
+        """Whether this call is new after the ones before it, and the streak of new calls in that context.
+
+        A run of like calls may go on for any length, but where it ends is part of the pattern.
+        """
+        signature, context = entry.signature, self._context
+        is_repeat = signature.context == context
+        transition = context, 0 if is_repeat else self._repeats, entry.unseen - self._unseen, signature.token
+        self._context, self._repeats, self._unseen = (
+            signature.context,
+            self._repeats + 1 if is_repeat else 1,
+            entry.unseen,
+        )
+        streak = self.streaks.get(context)
+        if transition in self._transitions:
+            if streak:
+                self.streaks[context] = 0
+            return False, streak
+        if len(self._transitions) >= _MOST_TRANSITIONS:
+            self._transitions.clear()
+            self.streaks.clear()
+        self._transitions.add(transition)
+        self.streaks[context] = (streak or 0) + 1
+        return True, streak
+
+
+class Ledger:
+    def __init__(self, world: int) -> None:
+        self.creations = Channel("new_group", "the job", range(world))
+        self.channels = {self.creations.name: self.creations}
+        self.waits: dict[int, Entry] = {}  # by thread: the call that it is in
+        self.any_source: set[tuple[Any, int]] = set()  # groups and tags on which we can't count by sender
+        self._by_group: dict[tuple[Any, ...], Channel] = {}
+        self._incarnations: Counter[str] = Counter()  # a destroyed group's name can come again
+        self._streams = 0
+
+    def collectives(self, group: Group, backend: str) -> Channel:
+        if (group.handle, backend) not in self._by_group:
+            name = f"{group.name}-{zlib.crc32(repr(group.members).encode()):x}-{backend}"
+            self._incarnations[name] += 1
+            channel = Channel(f"{name}-{self._incarnations[name]}", group.label, group.members, backend)
+            channel.group_name = group.name
+            if torch_release() >= (2, 2):  # before, it stands still
+                channel.counter = getattr(
+                    group.backend_object(backend), "_get_sequence_number_for_group", None
+                )
+            self._by_group[group.handle, backend] = self.channels[channel.name] = channel
+        return self._by_group[group.handle, backend]
+
+    def stream(self, group: Group, backend: str, sender: int, receiver: int, tag: int) -> Channel | None:
+        """None once there are too many to follow, as when every message has a new tag."""
+        key = group.handle, backend, sender, receiver, tag
+        if key not in self._by_group and self._streams < _MOST_STREAMS:
+            parent = self.collectives(group, backend)
+            label = f"rank {sender} to rank {receiver}{f' with tag {tag}' if tag else ''} in {group.title}"
+            channel = Channel(f"{parent.name}-{sender}-{receiver}-{tag}", label, [sender, receiver], backend)
+            channel.parent = parent
+            self._by_group[key] = self.channels[channel.name] = channel
+            self._streams += 1
+        return self._by_group.get(key)
+
+    def follow_groups(self) -> None:
+        """Opens channels for new groups, so that peers can ask about them, and drops destroyed groups'."""
+        alive = groups.registry("pg_map")
+        for key in [key for key in self._by_group if key[0] not in alive]:
+            channel = self.channels.pop(self._by_group.pop(key).name)
+            channel.counter = None
+            channel.history.clear()
+            self._streams -= channel.parent is not None
+        self.any_source = {each for each in self.any_source if each[0] in alive}
+        for group in groups.every():
+            for backend in set(group.backends.values()).intersection(KNOWN_BACKENDS):
+                self.collectives(group, backend)
+
+    def clear(self) -> None:
+        """Lets go of the groups, which close only with their last reference."""
+        for channel in self.channels.values():
+            channel.counter = None
+            channel.history.clear()
+        for table in (self.channels, self.waits, self.any_source, self._by_group):
+            table.clear()

@@ -1,0 +1,124 @@
+"""A board on a TCPStore, through two connections of our own.
+
+torch's client can't serve here: it waits for ever on a frozen server, it prints a warning each time a wait
+runs out or the server goes away, and a wait blocks every other use of it.
+"""
+
+from __future__ import annotations
+
+import socket
+import struct
+from contextlib import suppress
+from typing import Any, Sequence
+
+from .board import Board, Operation, StoreDown, delete
+
+_TIMEOUT = 2.0
+_BATCH = 256  # operations in flight, so that neither side's buffer fills up
+_HELLO = struct.pack("=BI", 0, 0x3C85F7CE)
+
+
+def _field(value: str | int) -> bytes:
+    if isinstance(value, int):
+        return struct.pack("=q", value)
+    data = value.encode()
+    return struct.pack("=Q", len(data)) + data
+
+
+def _receive(connection: socket.socket, size: int) -> bytes:
+    data = b""
+    while len(data) < size:
+        part = connection.recv(min(size - len(data), 1 << 16))
+        if not part:
+            raise ConnectionResetError("it closed the connection")
+        data += part
+    return data
+
+
+class WireBoard(Board):
+    def __init__(self, prefix: str, address: tuple[str, int], release: tuple[int, ...]) -> None:
+        super().__init__(f"/{prefix}")
+        self._address = address
+        # torch 2.1 dropped the query before delete_key, and 2.2 put a greeting before all of them.
+        self._hello = _HELLO if release >= (2, 2) else b""
+        numbers = {
+            "set": 0,
+            "compare_set": 1,
+            "add": 3,
+            "wait": 5,
+            "delete_key": 7 if release >= (2, 1) else 8,
+        }
+        self._queries = {name: bytes([number + bool(self._hello)]) for name, number in numbers.items()}
+        self._line: socket.socket | None = None
+        self._bell: socket.socket | None = None
+        self._awaited = ""
+        self._gone = False
+
+    def _connect(self) -> socket.socket:
+        # Once the server has gone, whatever listens on its port later is not our store.
+        if self._gone:
+            raise ConnectionRefusedError("its host has exited")
+        connection = socket.create_connection(self._address, _TIMEOUT)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.sendall(self._hello)
+        return connection
+
+    def _perform(self, operations: Sequence[Operation]) -> list[Any]:
+        answers: list[Any] = []
+        try:
+            line = self._line = self._line or self._connect()
+            for start in range(0, len(operations), _BATCH):
+                batch = operations[start : start + _BATCH]
+                line.sendall(
+                    b"".join(self._queries[str(name)] + b"".join(map(_field, rest)) for name, *rest in batch)
+                )
+                for name, *_ in batch:
+                    number = None if name == "set" else struct.unpack("=q", _receive(line, 8))[0]
+                    answers.append(_receive(line, number or 0) if name == "compare_set" else number)
+        except BaseException as error:  # after an interrupt too, answers and requests no longer pair up
+            self._gone |= isinstance(error, ConnectionError)
+            self._line = _hang_up(self._line)
+            raise
+        return answers
+
+    def wait(self, key: str, seconds: float) -> bool:
+        try:
+            if self._awaited not in ("", key):  # old servers can't cancel a wait
+                self._bell, self._awaited = _hang_up(self._bell), ""
+            bell = self._bell = self._bell or self._connect()
+            if self.closed.is_set():
+                return False
+            if not self._awaited:
+                bell.sendall(self._queries["wait"] + _field(1) + _field(self.prefix + key))
+                self._awaited, self.requests = key, self.requests + 1
+            bell.settimeout(max(seconds, 1e-4))
+            _receive(bell, 1)
+        except socket.timeout:
+            return False
+        except OSError as error:
+            self._gone |= isinstance(error, ConnectionError)
+            self._bell, self._awaited = _hang_up(self._bell), ""
+            self.down = f"the store does not answer ({error})"
+            raise StoreDown(self.down) from None
+        self._awaited = ""
+        return True
+
+    def disregard(self, key: str) -> None:
+        self.request(delete(key))  # or every wait for it would end at once
+
+    def close(self) -> None:
+        self.closed.set()
+        for connection in (self._line, self._bell):
+            if connection:
+                with suppress(OSError):
+                    connection.shutdown(socket.SHUT_RDWR)
+        self.abandon()
+
+    def abandon(self) -> None:
+        self._line, self._bell = _hang_up(self._line), _hang_up(self._bell)
+
+
+def _hang_up(connection: socket.socket | None) -> socket.socket | None:
+    if connection:
+        connection.close()
+    return None

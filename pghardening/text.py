@@ -1,0 +1,64 @@
+"""Words for messages, short at any number of ranks."""
+
+from __future__ import annotations
+
+from typing import Any, Iterable, Sequence
+
+
+def runs(numbers: Iterable[int]) -> list[list[int]]:
+    """Packs numbers as arguments of range(), in their order. A group of any size is usually one run."""
+    packed: list[list[int]] = []
+    for number in numbers:
+        if packed:
+            start, stop, step = packed[-1]
+            if stop - start == step and number != start:
+                packed[-1] = [start, 2 * number - start, number - start]
+                continue
+            if number == stop:
+                packed[-1][1] += step
+                continue
+        packed.append([number, number + 1, 1])
+    return packed
+
+
+def unpack(packed: Iterable[Sequence[int]]) -> list[int]:
+    return [number for run in packed for number in range(*run)]
+
+
+def numbers(values: Iterable[int], most: int = 8) -> str:
+    """'1, 2, 5-90'. Only long spans are folded, so that a search for one rank of a small job finds it."""
+    ordered = list(values)
+    spans: list[list[int]] = []
+    for value in ordered:
+        if spans and spans[-1][-1] == value - 1:
+            spans[-1].append(value)
+        else:
+            spans.append([value])
+    words = [
+        word for span in spans for word in ([f"{span[0]}-{span[-1]}"] if len(span) > 4 else map(str, span))
+    ]
+    return (
+        ", ".join(words) if len(words) <= most else f"{', '.join(words[:most])}, ... ({len(ordered)} in all)"
+    )
+
+
+def ranks(values: Iterable[int]) -> str:
+    ordered = sorted(set(values))
+    return f"rank{'' if len(ordered) == 1 else 's'} {numbers(ordered)}"
+
+
+def listing(values: Sequence[Any], most: int = 12) -> str:
+    rest = f", ... ({len(values)} in all)" if len(values) > most else ""
+    return f"[{', '.join(map(repr, values[:most]))}{rest}]"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def capped(lines: Sequence[str], most: int, noun: str) -> list[str]:
+    return [*lines[:most], *([f"  ... and {len(lines) - most} more {noun}"] if len(lines) > most else [])]
+
+
+def cause(error: BaseException, most: int = 400) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:most]}"
