@@ -8,7 +8,8 @@ from .errors import HardeningError, HardeningWarning
 from .patch import Guard, Patch
 
 Step = Tuple[Patch, Guard]
-_MEANT = (HardeningError, HardeningWarning)  # a warning is raised under `-W error`
+Launch = Callable[[Any, Any, Any], Any]  # calls a function with args and kwargs
+MEANT = (HardeningError, HardeningWarning)  # a warning is raised under `-W error`
 
 
 class Invocation:
@@ -38,9 +39,7 @@ class Invocation:
             self.kwargs = {**self.kwargs, name: value}
 
 
-def run(
-    steps: Sequence[Step], invocation: Invocation, call: Callable[[Invocation], Any] | None = None
-) -> Any:
+def run(steps: Sequence[Step], invocation: Invocation, launch: Launch | None = None) -> Any:
     suspended: list[tuple[Patch, Iterator[None]]] = []
     try:
         for patch, guard in steps:
@@ -49,13 +48,13 @@ def run(
                 rest = guard(invocation)
                 if rest is not None and next(rest, True) is None:
                     suspended.append((patch, rest))
-            except _MEANT:
+            except MEANT:
                 raise
             except Exception as fault:
                 patch.fault(fault)
                 invocation.function, invocation.args, invocation.kwargs = untouched
-        if call:
-            invocation.result = call(invocation)
+        if launch:
+            invocation.result = launch(invocation.function, invocation.args, invocation.kwargs)
         else:
             invocation.result = invocation.function(*invocation.args, **invocation.kwargs)
     except BaseException as error:
@@ -65,7 +64,7 @@ def run(
         try:
             next(rest, None)
         except BaseException as error:
-            if isinstance(error, Exception) and not isinstance(error, _MEANT):
+            if isinstance(error, Exception) and not isinstance(error, MEANT):
                 patch.fault(error)
             else:
                 invocation.error = error

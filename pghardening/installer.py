@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-import threading
+from threading import RLock, get_ident
 from typing import Any, Callable, Sequence
 
 import wrapt
@@ -19,7 +19,7 @@ from .upstream import C10D
 
 Handler = Callable[[Any, Any, Any, Any], Any]  # wrapt's: the function, its instance, args and kwargs
 
-_lock = threading.RLock()
+_lock = RLock()
 _enabled: list[Patch] = []
 _hooked: set[str] = set()
 _sites: list[Site] = []
@@ -49,37 +49,34 @@ class Site:
         self.owner, self.name = owner, name
         self.original = inspect.getattr_static(owner, name)
         self.inherited = name not in vars(owner)
-        self.handler: Handler | None = handler
-        self.wrapper = self._method() if isinstance(owner, type) else self._function()
+        self._live = [True]  # a list, because wrapt tests its truth without calling back into Python
+        if isinstance(owner, type):
+            self.wrapper = _method_wrapper(getattr(owner, name), handler, self._live)
+        else:
+            self.wrapper = _FunctionWrapper(self.original, handler, self._live)
         setattr(owner, name, self.wrapper)
 
-    def _function(self) -> Any:
-        def guarded(function: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-            handler = self.handler
-            return handler(function, instance, args, kwargs) if handler else function(*args, **kwargs)
-
-        compiler.never_compile(guarded)
-        return _FunctionWrapper(self.original, guarded)
-
-    def _method(self) -> Any:
-        """A plain function: Dynamo skips wrapt's on methods, and bound ones can't be deep-copied."""
-        original, is_tracing = getattr(self.owner, self.name), compiler.tracing_test()
-
-        def guarded(*args: Any, **kwargs: Any) -> Any:
-            if is_tracing() or self.handler is None:
-                return original(*args, **kwargs)
-            return self.handler(original, None, args, kwargs)
-
-        compiler.never_compile(guarded)
-        return functools.wraps(original)(guarded)
-
     def retire(self) -> None:
-        self.handler = None
+        self._live.clear()
         if vars(self.owner).get(self.name) is self.wrapper:
             if self.inherited:
                 delattr(self.owner, self.name)
             else:
                 setattr(self.owner, self.name, self.original)
+
+
+def _method_wrapper(original: Any, handler: Handler, live: list[bool]) -> Any:
+    """A plain function: Dynamo skips wrapt's on methods, and bound ones can't be deep-copied."""
+    is_tracing, busy = compiler.tracing_test(), dispatch.busy
+
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        # Busy, as in the wait() inside a sync collective, which is guarded as a whole.
+        if is_tracing() or get_ident() in busy or not live:
+            return original(*args, **kwargs)
+        return handler(original, None, args, kwargs)
+
+    compiler.never_compile(guarded)
+    return functools.wraps(original)(guarded)
 
 
 def install(settings: Settings) -> None:
@@ -206,8 +203,6 @@ def _handler(steps: Sequence[guards.Step], names: Sequence[str]) -> Handler:
     set_hook = compiler.frame_hook_setter()
 
     def handle(function: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-        if threading.get_ident() in dispatch.busy:  # such as the wait() inside a sync collective
-            return function(*args, **kwargs)
         hook = set_hook(None)
         try:
             call = functools.partial(_call_with_hook, set_hook, hook) if hook is not None else None
@@ -219,10 +214,10 @@ def _handler(steps: Sequence[guards.Step], names: Sequence[str]) -> Handler:
     return handle
 
 
-def _call_with_hook(set_hook: Callable[[Any], Any], hook: Any, invocation: guards.Invocation) -> Any:
+def _call_with_hook(set_hook: Callable[[Any], Any], hook: Any, function: Any, args: Any, kwargs: Any) -> Any:
     """Upstream runs with the compiler as the caller had it."""
     set_hook(hook)
     try:
-        return invocation.function(*invocation.args, **invocation.kwargs)
+        return function(*args, **kwargs)
     finally:
         set_hook(None)

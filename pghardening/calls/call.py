@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Sequence
+from operator import index
+from typing import Any, NamedTuple
 
 from .. import callsite
-from ..guards import Step
+from ..guards import Launch, Step
+from ..upstream import torch
 from .groups import Group
 from .table import Spec
-from .views import View
+from .views import View, packed_strides
 
 
 class Operand(NamedTuple):
@@ -29,12 +31,46 @@ class Outer(NamedTuple):
     stage: int  # in an object call, 0 is the exchange of sizes
 
 
+class Splits(NamedTuple):
+    """The sizes of one all_to_all_single, which a Call leaves out."""
+
+    input_rows: int
+    sent: tuple[int, ...]
+    output_rows: int
+    expected: tuple[int, ...]
+
+
+def read_splits(
+    output: Any = None,
+    input: Any = None,
+    output_split_sizes: Any = None,
+    input_split_sizes: Any = None,
+    *_: Any,
+    **__: Any,
+) -> Splits | None:
+    """Takes upstream's arguments. None for those that upstream will reject by itself."""
+    try:
+        sent = () if input_split_sizes is None else tuple(map(index, input_split_sizes))
+        expected = () if output_split_sizes is None else tuple(map(index, output_split_sizes))
+        return tuple.__new__(Splits, (input.shape[0], sent, output.shape[0], expected))
+    except (TypeError, IndexError, AttributeError):
+        return None
+
+
 def _operand(name: str, described: Any) -> Operand:
     if not described:
         return Operand(name, [], False)
-    if described[0] is not list:
-        return Operand(name, [View._make(described)], False)
-    return Operand(name, [view for each in described[1:] for view in _operand(name, each).views], True)
+    if described[0] is list:
+        return Operand(name, [view for each in described[1:] for view in _operand(name, each).views], True)
+    dtype, shape, strides, device = described
+    device = torch.device("cpu") if device is True else device
+    if strides is ...:
+        shape = type(shape)((2, *shape))  # any number of rows above one has the same layout
+    return Operand(
+        name,
+        [View(dtype, shape, packed_strides(shape) if strides in (True, ...) else strides, device)],
+        False,
+    )
 
 
 def tensors_in(argument: Any) -> list[Any]:
@@ -46,13 +82,15 @@ def tensors_in(argument: Any) -> list[Any]:
 
 class Call:
     def __init__(self, spec: Spec, group: Group, key: tuple[Any, ...], outer: Outer | None) -> None:
-        _, is_async, op, peer, group_peer, tag, source, target, self.send_splits, self.receive_splits = key
+        _, is_async, op, peer, group_peer, tag, source, target = key
+        target = source if spec.reads == spec.writes else target
         self.spec, self.kind, self.group, self.outer = spec, spec.kind, group, outer
         self.name = outer.name if outer else spec.name
         self.is_async = bool(is_async) or spec.always_async
         self.op = "" if "op" not in spec.parameters else "SUM" if op is None else _op_name(op)
         self.tag = tag or 0
         self.steps: list[Step] = []
+        self.launch: Launch | None = None  # calls upstream, after the steps; set by the cross-rank patches
 
         # As the caller gave them. Calls that have a root take rank 0 if it is left out.
         self.given_peer, self.given_group_peer = peer, group_peer
@@ -78,29 +116,22 @@ class Call:
             names = set(group.backends.values())
             self.backend = names.pop() if len(names) == 1 else ""
 
-    def shares(self, only: int | None = None) -> tuple[list[int], list[int]]:
-        """For an all-to-all: the elements sent to each member, and expected from each; or for `only` one."""
-        indices = range(self.group.size) if only is None else [only]
-        sent, expected = (
-            _shares(operand, splits, self.group.size, indices)
-            for operand, splits in ((self.input, self.send_splits), (self.output, self.receive_splits))
-        )
-        return sent, expected
+    def shares(self, splits: Splits | None) -> tuple[list[int], list[int]]:
+        """For an all-to-all: the elements sent to each member, and expected from each. Empty if malformed."""
+        size = self.group.size
+        if not splits:
+            sent, expected = ([view.numel for view in each.views] for each in (self.input, self.output))
+        else:
+            sent_row, expected_row = (view.shape[1:].numel() for view in self.views)
+            sent = [rows * sent_row for rows in splits.sent] or [splits.input_rows * sent_row // size] * size
+            expected = [rows * expected_row for rows in splits.expected] or [
+                splits.output_rows * expected_row // size
+            ] * size
+        return (sent, expected) if len(sent) == len(expected) == size else ([], [])
 
     @property
     def where(self) -> str:
         return f"{self.name} on rank {self.group.rank} ({callsite.user_line()})"
-
-
-def _shares(operand: Operand, splits: Sequence[int] | None, size: int, indices: Sequence[int]) -> list[int]:
-    """Empty where the arguments don't hold a share for each rank."""
-    views = operand.views
-    if operand.is_list:
-        return [views[each].numel for each in indices] if len(views) == size else []
-    if not views or not views[0].shape or (splits and len(splits) != size):
-        return []
-    row = views[0].shape[1:].numel()
-    return [splits[each] * row if splits else views[0].numel // size for each in indices]
 
 
 def _op_name(op: Any) -> str:

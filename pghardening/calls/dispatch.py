@@ -8,25 +8,23 @@ from __future__ import annotations
 
 import os
 import sys
-from operator import index
 from threading import get_ident
 from typing import Any, Callable, Iterator, Sequence
 
 from .. import compiler
-from ..errors import HardeningError, HardeningWarning
-from ..guards import Invocation, Step, run
+from ..guards import MEANT, Invocation, Step, run
 from ..patch import Guard, Patch, Target
-from ..upstream import C10D, c10d, torch
-from . import groups
+from ..upstream import C10D, c10d
+from . import groups, keys
 from .call import Call, Outer
 from .table import ABORT, BATCH, DESTROY, Spec
 
-_REMEMBERED_CALLS = 2048
+_REMEMBERED_CALLS = 1024  # of each function
 # Inside a coalescing manager these are only queued, and launched later in another form.
 _DEFERRED = ("all_reduce", "all_gather_single", "reduce_scatter_single")
 
 _checkers: list[Patch] = []
-_calls: dict[Any, Call] = {}
+_calls: dict[str, dict[Any, Call]] = {}  # by name, then by key
 _planners: dict[str, Callable[[Any, Any, Outer | None], Call | None]] = {}
 busy: set[int] = set()  # threads inside a tensor call: what upstream calls from there is the same call
 scopes: dict[int, Scope] = {}  # by thread
@@ -37,9 +35,14 @@ class Scope:
 
     def __init__(self, name: str, call: Call | None = None) -> None:
         self.name, self.call = name, call
-        self.stage = 0
+        self.stage = 0  # how many calls an object call has made
         self.steps: list[Step] = []  # further guards for each call inside
         self.notes: dict[Patch, Any] = {}  # what a patch's guards tell each other during this call
+
+    def next_call(self) -> Outer:
+        outer = tuple.__new__(Outer, (self.name, self.stage))
+        self.stage += self.call is not None
+        return outer
 
 
 def current_scope() -> Scope:
@@ -53,71 +56,16 @@ def configure(checkers: Sequence[Patch]) -> None:
 
 
 def forget() -> None:
-    _calls.clear()
+    _forget_calls()
     groups.forget()
 
 
-def _describer() -> Callable[[Any], Any]:
-    tensor_class, strided = torch.Tensor, torch.strided
-    plain = {tensor_class}
-
-    def describe(value: Any) -> Any:
-        """Raises for what has no memory of its own to speak of: fx proxies, FakeTensors, DTensors."""
-        kind = type(value)
-        if kind in plain:
-            return value.dtype, value.shape, value.stride() if value.layout is strided else None, value.device
-        if kind is list or kind is tuple:
-            return (list, *map(describe, value))
-        if value is None:
-            return None
-        if not issubclass(kind, tensor_class) or not _only_holds_data(kind):
-            raise TypeError(kind)
-        plain.add(kind)
-        return describe(value)
-
-    return describe
+def _forget_calls() -> None:
+    for known in _calls.values():
+        known.clear()
 
 
-def _only_holds_data(kind: Any) -> bool:
-    """Whether a tensor subclass leaves every operator as it is, as Parameter does."""
-    hooks = {"__torch_function__", "__torch_dispatch__"}
-    return not any(hooks & set(vars(base)) for base in kind.__mro__ if base not in torch.nn.Parameter.__mro__)
-
-
-def _key_reader(spec: Spec) -> Callable[..., tuple[Any, ...]]:
-    """A function with upstream's parameters, since Signature.bind alone would cost more than all the rest."""
-
-    def field(name: str, form: str = "{}") -> str:
-        return form.format(name) if name in spec.parameters else "None"
-
-    number, splits = "None if {0} is None else index({0})", "None if {0} is None else tuple(map(index, {0}))"
-    tensors = "None" if spec.carries_objects else "describe({})"
-    fields = [
-        "default(c10d) if group is None else group",
-        field("async_op"),
-        field("op"),
-        field(spec.peer, number),
-        field(f"group_{spec.peer}", number),
-        field("tag"),
-        field(spec.reads, f"(source := {tensors})"),
-        "source" if spec.reads and spec.reads == spec.writes else field(spec.writes, tensors),
-        field("input_split_sizes", splits),
-        field("output_split_sizes", splits),
-    ]
-    parameters = ", ".join(f"{name}=None" for name in spec.parameters)
-    names = {
-        "describe": _describer(),
-        "index": index,
-        "default": groups.default_getter(),
-        "c10d": sys.modules[C10D],
-    }
-    reader: Callable[..., tuple[Any, ...]] = eval(
-        f"lambda {parameters}, *_, **__: ({', '.join(fields)})", names
-    )
-    return reader
-
-
-def _check(spec: Spec, key: tuple[Any, ...], outer: Outer | None) -> Call | None:
+def _check(spec: Spec, key: keys.Key, outer: Outer | None) -> Call | None:
     try:
         group = groups.find(key[0])
         if group is None:
@@ -133,26 +81,28 @@ def _check(spec: Spec, key: tuple[Any, ...], outer: Outer | None) -> Call | None
             guard = patch.check_call and patch.check_call(call)
             if guard:
                 call.steps.append((patch, guard))
-        except (HardeningError, HardeningWarning):
+        except MEANT:
             raise
         except Exception as fault:
             patch.fault(fault)
         quiet = quiet and patch.fired == fired
     if quiet:  # a call that drew a warning may come again from another line
-        if len(_calls) >= _REMEMBERED_CALLS:
-            _calls.clear()
-        _calls[spec, key, outer] = call
+        known = _calls[spec.name]
+        if len(known) >= _REMEMBERED_CALLS:
+            known.clear()
+        known[(key, outer) if outer else key] = call
     return call
 
 
 def handler(spec: Spec) -> Callable[[Any, Any, Any, Any], Any]:
-    read_key, set_hook, names = _key_reader(spec), compiler.frame_hook_setter(), spec.parameters
+    read_key, set_hook, names = keys.reader(spec), compiler.frame_hook_setter(), spec.parameters
     coalescing = groups.registry("pg_coalesce_state") if spec.kind in _DEFERRED else {}
+    known = _calls.setdefault(spec.name, {})
 
     def plan(args: Any, kwargs: Any, outer: Outer | None) -> Call | None:
         try:
             key = read_key(*args, **kwargs)
-            call = _calls.get((spec, key, outer))
+            call = known.get((key, outer) if outer else key)
         except Exception:  # not tensors that we know, or arguments that upstream will reject by itself
             return None
         if coalescing and key[0] in coalescing:
@@ -166,18 +116,27 @@ def handler(spec: Spec) -> Callable[[Any, Any, Any, Any], Any]:
         hook = set_hook(None)
         try:
             busy.add(thread)
-            around = scopes.get(thread)
-            call = plan(args, kwargs, around and Outer(around.name, around.stage))
-            steps = call.steps if call else ()
-            if around and around.call:
-                steps = [*around.steps, *steps]
-                around.stage += 1
-            if not steps:
-                return function(*args, **kwargs)
-            return run(steps, Invocation(function, names, args, kwargs))
+            call = None
+            if not scopes and not coalescing:
+                try:  # noqa: SIM105
+                    call = known.get(read_key(*args, **kwargs))
+                except Exception:
+                    pass
+            if call:
+                steps = call.steps
+            else:
+                around = scopes.get(thread)
+                call = plan(args, kwargs, around and around.next_call())
+                if call is None:
+                    return function(*args, **kwargs)
+                steps = around.steps + call.steps if around else call.steps
+            if steps:
+                return run(steps, Invocation(function, names, args, kwargs), call.launch)
+            return call.launch(function, args, kwargs) if call.launch else function(*args, **kwargs)
         finally:
             busy.discard(thread)
-            set_hook(hook)
+            if hook is not None:
+                set_hook(hook)
 
     def handle_objects(function: Any, instance: Any, args: Any, kwargs: Any) -> Any:
         thread, hook = get_ident(), set_hook(None)
@@ -227,7 +186,7 @@ def _release_groups(invocation: Invocation) -> Iterator[None]:
 def _after_fork() -> None:
     if C10D in sys.modules:
         groups.inherited.extend(groups.registry("pg_map"))
-    _calls.clear()
+    _forget_calls()
     busy.clear()
     scopes.clear()
 

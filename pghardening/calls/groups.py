@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from functools import cached_property
 from operator import attrgetter
-from typing import Any, Callable
+from typing import Any
 
 from .. import text
 from ..upstream import C10D, c10d
@@ -23,15 +23,15 @@ def registry(name: str) -> Any:
     return getattr(module._world, name, {}) if hasattr(module, "_world") else getattr(module, f"_{name}", {})
 
 
-def default_getter() -> Callable[[Any], Any]:
+def default_path() -> str:
     """The quickest way from the c10d module to the default group, which is None before it is made."""
-    if hasattr(c10d, "_world"):
-        return attrgetter("_world.default_pg")
-    return attrgetter("_default_pg" if hasattr(c10d, "_default_pg") else "GroupMember.WORLD")
+    if hasattr(getattr(c10d, "_world", None), "_default_pg"):
+        return "_world._default_pg"
+    return "_default_pg" if hasattr(c10d, "_default_pg") else "GroupMember.WORLD"
 
 
 def default() -> Any:
-    return default_getter()(c10d)
+    return attrgetter(default_path())(c10d)
 
 
 class Group:

@@ -17,6 +17,7 @@ class Spec:
         self.peer = next((each for each in ("src", "dst") if each in self.parameters), "")
         self.is_p2p = self.kind in ("send", "recv", "send_object_list", "recv_object_list")
         self.carries_objects = "object" in name
+        self.has_splits = "input_split_sizes" in self.parameters
         self.always_async = name in ("isend", "irecv")
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from functools import lru_cache
+from itertools import accumulate
+from operator import mul
 from typing import Any, NamedTuple, Sequence
 
 from ..upstream import torch
@@ -50,6 +52,10 @@ class View(NamedTuple):
 
     def __str__(self) -> str:
         return f"{'sparse ' if self.strides is None else ''}{self.dtype_name}{list(self.shape)}"
+
+
+def packed_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(accumulate(reversed(shape), mul, initial=1))[-2::-1]
 
 
 @lru_cache(maxsize=None)

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from ..calls.call import Call, tensors_in
+from ..calls.call import Call, read_splits, tensors_in
 from ..calls.groups import KNOWN_BACKENDS
 from ..calls.views import overlap, repeats_memory
 from ..guards import Invocation
@@ -37,7 +37,7 @@ def check(call: Call) -> Guard | None:
     if call.kind == "all_to_all_single":
         # A view that is not dense reaches the backend as a copy, if at all.
         in_place_fails = len(call.views) == 2 and call.views[0].is_dense and outputs[0].is_dense
-        return partial(_check_exchange, call) if in_place_fails else None
+        return partial(_check_exchange, call, outputs[0].itemsize) if in_place_fails else None
     # A tensor that is listed twice for an in-place reduction gets the same sum twice.
     if len(outputs) > 1 and call.input.name != call.output.name:
         return partial(_check_list, call, max(view.span for view in call.views))
@@ -78,17 +78,14 @@ def _check_list(call: Call, longest: int, invocation: Invocation) -> None:
     return None
 
 
-def _check_exchange(call: Call, invocation: Invocation) -> None:
+def _check_exchange(call: Call, itemsize: int, invocation: Invocation) -> None:
     source, target = invocation["input"], invocation["output"]
     distance = target.data_ptr() - source.data_ptr()
-    first = source if distance >= 0 else target
-    if abs(distance) >= first.numel() * first.element_size() or not source.numel() or not target.numel():
+    if abs(distance) >= (source if distance >= 0 else target).numel() * itemsize:
         return
-    splits, own = (call.send_splits, call.receive_splits), call.group.index
-    stays_here = call.group.size == 1 or all(
-        each and sum(each) == sum(each[own : own + 1]) for each in splits
-    )
-    if not (stays_here and distance == 0):
+    sent, expected = call.shares(read_splits(*invocation.args, **invocation.kwargs))
+    stays_here = sent == expected and sum(sent) == sum(sent[call.group.index :][:1])
+    if source.numel() and target.numel() and not (stays_here and distance == 0):
         PATCH.refuse(
             f"{call.where}: `output` and `input` overlap in memory, so rows would be overwritten before they are sent",
             "receive into another tensor, such as torch.empty_like(input).",

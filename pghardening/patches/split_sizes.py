@@ -1,11 +1,13 @@
 from __future__ import annotations
 
+from functools import partial
 from typing import Sequence
 
 from .. import text
-from ..calls.call import Call, Operand
+from ..calls.call import Call, read_splits
 from ..calls.groups import KNOWN_BACKENDS
-from ..patch import Patch
+from ..guards import Invocation
+from ..patch import Guard, Patch
 from ..upstream import dist, torch
 
 PATCH = Patch(
@@ -23,14 +25,12 @@ _ONE_BUFFER = ("all_gather_single", "gather_single", "reduce_scatter_single")
 
 
 @PATCH.check
-def check(call: Call) -> None:
+def check(call: Call) -> Guard | None:
     if call.backend not in KNOWN_BACKENDS or call.outer:
-        return
-    if call.kind == "all_to_all_single" and len(call.views) == 2:
-        _check_splits(call, call.input, call.send_splits)
-        _check_splits(call, call.output, call.receive_splits)
-        _check_own_share(call)
-    elif call.kind in _ONE_PART_A_RANK:
+        return None
+    if call.spec.has_splits and len(call.views) == 2:
+        return partial(_check_splits, call, *(view.shape[1:].numel() for view in call.views))
+    if call.kind in _ONE_PART_A_RANK:
         for operand in (call.input, call.output):
             if operand.is_list and len(operand.views) != call.group.size:
                 problem = f"`{operand.name}` holds {text.count(len(operand.views), 'tensor')}"
@@ -43,38 +43,46 @@ def check(call: Call) -> None:
                 f"`{whole.name}` is {whole.views[0]}, but `{part.name}` is {part.views[0]} and {_ranks(call)}",
                 f"give `{whole.name}` {part.views[0].numel * call.group.size} elements.",
             )
+    return None
 
 
-def _check_splits(call: Call, operand: Operand, splits: Sequence[int] | None) -> None:
-    view, size = operand.views[0], call.group.size
-    if not view.shape:
+def _check_splits(call: Call, sent_row: int, expected_row: int, invocation: Invocation) -> None:
+    splits = read_splits(*invocation.args, **invocation.kwargs)
+    if not splits:
         return
-    rows, argument = view.shape[0], f"{operand.name}_split_sizes"
+    input_rows, sent, output_rows, expected = splits
+    size, own = call.group.size, call.group.index
+    if not (
+        _fits(call, "input", input_rows, sent, size) and _fits(call, "output", output_rows, expected, size)
+    ):
+        return
+    kept = (sent[own] if sent else input_rows // size) * sent_row
+    room = (expected[own] if expected else output_rows // size) * expected_row
+    if kept != room:
+        _refuse(
+            call,
+            f"by the split sizes this rank sends itself {text.count(kept, 'element')}, but expects {room}",
+            f"make input_split_sizes[{own}] and output_split_sizes[{own}] agree.",
+        )
+
+
+def _fits(call: Call, name: str, rows: int, splits: Sequence[int], size: int) -> bool:
     if not splits:
         if rows % size:
-            problem = f"the {rows} rows of `{operand.name}` don't divide evenly: {_ranks(call)}"
-            _refuse(call, problem, f"pad the rows to a multiple of {size}, or pass {argument}.")
-        return
+            problem = f"the {rows} rows of `{name}` don't divide evenly: {_ranks(call)}"
+            _refuse(call, problem, f"pad the rows to a multiple of {size}, or pass {name}_split_sizes.")
+        return not rows % size
     if len(splits) != size:
         problem = f"has {text.count(len(splits), 'size')}, but {_ranks(call)}"
     elif min(splits) < 0:
         problem = f"holds a negative size, {min(splits)}"
     elif sum(splits) != rows:
-        problem = f"adds up to {sum(splits)}, but `{operand.name}` has {rows} rows"
+        problem = f"adds up to {sum(splits)}, but `{name}` has {rows} rows"
     else:
-        return
-    fix = f"give one size for each rank, none negative, that add up to the rows of `{operand.name}`."
-    _refuse(call, f"{argument}={text.listing(splits)} {problem}", fix)
-
-
-def _check_own_share(call: Call) -> None:
-    sent, expected = call.shares(only=call.group.index)
-    if sent and expected and sent != expected:
-        _refuse(
-            call,
-            f"by the split sizes this rank sends itself {text.count(sent[0], 'element')}, but expects {expected[0]}",
-            f"make input_split_sizes[{call.group.index}] and output_split_sizes[{call.group.index}] agree.",
-        )
+        return True
+    fix = f"give one size for each rank, none negative, that add up to the rows of `{name}`."
+    _refuse(call, f"{name}_split_sizes={text.listing(splits)} {problem}", fix)
+    return False
 
 
 def _ranks(call: Call) -> str:

@@ -37,27 +37,24 @@ class Agreement:
     def before(self, entry: Entry) -> None:
         """Runs before every launch. A call that follows the known pattern touches no store."""
         channel = entry.channel
-        is_new, streak = channel.novelty(entry)
-        if (
-            is_new
-            or streak
-            or channel.requested
-            or self._is_strict
-            or self.disputes.verdicts
-            or channel is self.ledger.creations
-        ):
-            self.disputes.settle(entry)
+        novelty = channel.novelty(entry)
+        if novelty or channel.requested or self._is_strict or self.disputes.verdicts:
             try:
-                self._check(entry, is_new, streak)
+                if self.disputes.verdicts:
+                    self.disputes.settle(entry)
+                self._check(entry, *(novelty or (False, 0)))
             except StoreDown as reason:
                 self.patch.unchecked = str(reason)
-            self.disputes.settle(entry)
+            if self.disputes.verdicts:
+                self.disputes.settle(entry)
 
     def _check(self, entry: Entry, is_new: bool, streak: int | None) -> None:
         channel = entry.channel
-        is_disputed = channel.requested.pop(entry.position, None)
-        for stale in [position for position in list(channel.requested) if position < entry.position]:
-            channel.requested.pop(stale, None)
+        is_disputed = None
+        if channel.requested:
+            is_disputed = channel.requested.pop(entry.position, None)
+            for stale in [position for position in list(channel.requested) if position < entry.position]:
+                channel.requested.pop(stale, None)
         is_volatile = (streak or 0) > _VOLATILE or channel is self.ledger.creations
         is_due = is_disputed is not None or self._is_strict
         if channel.drifted or not (is_new or is_volatile or is_due):

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import time
 
-_SHARE = 0.02
+_SHARE = 0.01
 _BURST_SECONDS = 2.0
 
 
 class Budget:
-    """Seconds to spend, refilled at 2% of the wall clock. After `generous_for` checks, little can be saved up."""
+    """Seconds to spend, refilled at 1% of the wall clock. After `generous_for` checks, little can be saved up."""
 
     def __init__(self, generous_for: float = float("inf")) -> None:
         self._generous_for = generous_for
         self._credit, self._refilled = _BURST_SECONDS, time.monotonic()
 
     def allows(self) -> bool:
-        now, most = time.monotonic(), _BURST_SECONDS if self._generous_for > 0 else 0.01
+        now, most = time.monotonic(), _BURST_SECONDS if self._generous_for > 0 else 0.005
         self._credit, self._refilled = min(most, self._credit + (now - self._refilled) * _SHARE), now
         return self._credit > 0
 

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Sequence
 
 from .. import callsite, text
-from ..calls.call import Call
+from ..calls.call import Call, Splits
 from ..calls.views import View
 from ..upstream import torch
 from .ledger import DONE, HELD, Entry, Signature
@@ -41,22 +41,20 @@ def signature(call: Call) -> Signature:
     family, facts = _FAMILIES.get(call.kind, call.kind), partial(_facts, call)
     if call.outer and call.outer.stage:  # an object's bytes, whose size the ranks have just exchanged
         return Signature((family, call.outer), facts, call.is_async)
-    if family == "all_to_all":  # its splits differ by rank, so they must not make the next call look new
-        return Signature(
-            (call.send_splits, call.receive_splits, *call.views), facts, call.is_async, context=family
-        )
+    if family == "all_to_all":  # its sizes differ by rank, so they must not make the next call look new
+        return Signature(tuple(call.views), facts, call.is_async, context=family)
     root = None if call.spec.is_p2p else call.peer
     return Signature((family, call.op, root, call.outer, *_sample(call)), facts, call.is_async)
 
 
-def group_signature(ranks: Sequence[int]) -> Signature:
+def group_signature(ranks: Sequence[int], number: int) -> Signature:
     facts = {
         "call": "new_group",
         "family": "new_group",
         "ranks": text.runs(ranks),
         "text": f"ranks=[{text.numbers(ranks)}]",
     }
-    return Signature(None, lambda: facts, is_async=False)
+    return Signature(number, lambda: facts, is_async=False)  # always new
 
 
 def _sample(call: Call) -> list[View]:
@@ -74,7 +72,11 @@ def _sample(call: Call) -> list[View]:
     return call.input.views or call.output.views
 
 
-def _facts(call: Call) -> Message:
+def split_signature(call: Call, base: Signature, splits: Splits | None) -> Signature:
+    return Signature((base.token, splits), partial(_facts, call, splits), call.is_async, context="all_to_all")
+
+
+def _facts(call: Call, splits: Splits | None = None) -> Message:
     facts: Message = {
         "call": call.name,
         "family": _FAMILIES.get(call.kind, call.kind),
@@ -82,6 +84,8 @@ def _facts(call: Call) -> Message:
         "text": "",
     }
     views = _sample(call)
+    if splits and views:
+        views = [views[0]._replace(shape=type(views[0].shape)((splits.input_rows, *views[0].shape[1:])))]
     if call.spec.is_p2p:
         facts["sends"] = call.kind == "send"
     elif call.spec.peer:
@@ -99,13 +103,11 @@ def _facts(call: Call) -> Message:
         facts["parts"] = zlib.crc32(repr([each.numel for each in views]).encode())
     if facts["family"] == "all_to_all":
         facts["width"] = view.itemsize // pairs
-        facts["sent"], facts["expected"] = ([count * pairs for count in each] for each in call.shares())
-        words += [
-            f"{side}_split_sizes={text.listing(splits)}"
-            for side, splits in (("input", call.send_splits), ("output", call.receive_splits))
-            if splits
-        ]
-    laid_out = call.input.views[0] if call.kind == "reduce_scatter_single" and call.input.views else view
+        facts["sent"], facts["expected"] = ([count * pairs for count in each] for each in call.shares(splits))
+    if splits:
+        sides = {"input": splits.sent, "output": splits.expected}
+        words += [f"{side}_split_sizes={text.listing(sizes)}" for side, sizes in sides.items() if sizes]
+    laid_out = call.views[0] if call.kind in ("reduce_scatter_single", "all_to_all_single") else view
     if call.kind in _RAW and laid_out.numel:
         # A view that is not dense is packed in the usual order, or refused.
         order = laid_out.order if laid_out.is_dense else sorted(laid_out.order)

@@ -30,16 +30,17 @@ class Signature:
 
 
 class Entry:
-    __slots__ = ("attempt", "channel", "position", "signature", "site", "state", "thread", "unseen")
+    """One call. Defaults live on the class, since one is made for every call."""
+
+    state = HELD
+    site = ""
+    attempt = 0  # how many calls at this position failed before it, without a launch
 
     def __init__(
         self, channel: Channel, signature: Signature, position: int, unseen: int, thread: int
     ) -> None:
         self.channel, self.signature, self.position, self.thread = channel, signature, position, thread
         self.unseen = unseen  # operations so far that no wrapper saw: DDP's, compiled ones, direct ones
-        self.attempt = channel.failures[1] if channel.failures[0] == position else 0
-        self.state = HELD
-        self.site = ""
 
 
 class Channel:
@@ -57,11 +58,11 @@ class Channel:
         self.counter: Callable[[], int] | None = None  # the backend's own, which sees every launch
         self.messages = 0  # how much of that is sends and receives
         self.parent: Channel | None = None  # for messages: their group's channel
-        self.failures = (-1, 0)  # a position, and how many calls there failed without a launch
+        self._failed_at, self._failures = -1, 0
         self.requested: dict[int, bool] = {}  # positions that a peer has asked about; True if disputed
         self.drifted = False
         self.note = ""  # the last call that did nothing
-        self.streaks: dict[int, int] = {}  # by context: how many times in a row the next call was new
+        self._streaks: dict[int, int] = {}  # by context: how many times in a row the next call was new
         self._transitions: set[tuple[int, int, int, int]] = set()
         self._context = self._repeats = self._unseen = 0
 
@@ -69,15 +70,11 @@ class Channel:
         return self.counter() - self.messages if self.counter else self.count
 
     def open(self, signature: Signature, thread: int) -> Entry:
-        position = self.position()
-        parent = self.parent
-        entry = Entry(
-            self,
-            signature,
-            position,
-            parent.position() - parent.count if parent else position - self.count,
-            thread,
-        )
+        position = self.counter() - self.messages if self.counter else self.count
+        unseen = self.parent.position() - self.parent.count if self.parent else position - self.count
+        entry = Entry(self, signature, position, unseen, thread)
+        if position == self._failed_at:
+            entry.attempt = self._failures
         self.history.append(entry)
         return entry
 
@@ -85,34 +82,40 @@ class Channel:
         """For a call that launched nothing: the next one takes its position."""
         if entry in self.history:
             self.history.remove(entry)
-        self.failures = entry.position, entry.attempt + 1
+        self._failed_at, self._failures = entry.position, entry.attempt + 1
 
     def entry_at(self, position: int) -> Entry | None:
-        return next((entry for entry in reversed(list(self.history)) if entry.position == position), None)
+        entry = next((each for each in reversed(list(self.history)) if each.position == position), None)
+        # A call that was only traced returns without moving the counter.
+        return (
+            None if entry and entry.state == DONE and self.counter and self.position() <= position else entry
+        )
 
-    def novelty(self, entry: Entry) -> tuple[bool, int | None]:
-        """Whether this call is new after the ones before it, and the streak of new calls in that context.
+    def novelty(self, entry: Entry) -> tuple[bool, int | None] | None:
+        """None for a call that follows the known pattern. Otherwise whether it is new after the calls before it,
+        and how many new calls in a row came in that context; None for a context that is new itself.
 
         A run of like calls may go on for any length, but where it ends is part of the pattern.
         """
-        signature, context = entry.signature, self._context
-        is_repeat = signature.context == context
-        transition = context, 0 if is_repeat else self._repeats, entry.unseen - self._unseen, signature.token
-        self._context, self._repeats, self._unseen = (
-            signature.context,
-            self._repeats + 1 if is_repeat else 1,
-            entry.unseen,
-        )
-        streak = self.streaks.get(context)
+        signature, context, unseen = entry.signature, self._context, entry.unseen
+        if signature.context == context:
+            transition = context, 0, unseen - self._unseen, signature.token
+            self._repeats += 1
+        else:
+            transition = context, self._repeats, unseen - self._unseen, signature.token
+            self._context, self._repeats = signature.context, 1
+        self._unseen = unseen
+        streak = self._streaks.get(context)
         if transition in self._transitions:
-            if streak:
-                self.streaks[context] = 0
+            if not streak:
+                return None
+            self._streaks[context] = 0
             return False, streak
         if len(self._transitions) >= _MOST_TRANSITIONS:
             self._transitions.clear()
-            self.streaks.clear()
+            self._streaks = {}
         self._transitions.add(transition)
-        self.streaks[context] = (streak or 0) + 1
+        self._streaks[context] = (streak or 0) + 1
         return True, streak
 
 

@@ -42,6 +42,7 @@ class Session:
             hang_patch, self.post, lambda: snapshot.take(self.ledger, rank, self.unseen_failures > 0)
         )
         self.compares, self.reports = agreement_patch.mode != "off", hang_patch.mode != "off"
+        self.patch = agreement_patch if self.compares else hang_patch  # which owns our faults
         self.handles: WeakKeyDictionary[Any, Entry] = WeakKeyDictionary()  # of async calls
         self.unseen_failures = 0  # threads whose wait has just failed, for an operation that no wrapper saw
         self.stall_seconds = hang_patch.settings.stall_seconds
@@ -58,9 +59,17 @@ class Session:
         """A rank that exits at once, above all the store's host, would cut off those that are still joining."""
         everyone, deadline, pause = range(self.post.world), time.monotonic() + _JOIN_SECONDS, 0.001
         if self.rank == 0 or len(everyone) <= 8:
-            while self.post.present(everyone) and len(self.post.cards) < len(everyone) and time.monotonic() < deadline:
+            while (
+                self.post.present(everyone)
+                and len(self.post.cards) < len(everyone)
+                and time.monotonic() < deadline
+            ):
                 time.sleep(pause)
                 pause *= 1.5
+
+    def remember(self, handle: Any, entry: Entry) -> None:
+        with suppress(TypeError):  # another library's handle may not take a weak reference
+            self.handles[handle] = entry
 
     def follow_groups(self) -> None:
         self.ledger.follow_groups()

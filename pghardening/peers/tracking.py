@@ -1,4 +1,4 @@
-"""The guards that rank_agreement and hang_report share: they enter each call in the ledger, and explain its failure."""
+"""Where rank_agreement and hang_report, which share one session, attach to upstream."""
 
 from __future__ import annotations
 
@@ -12,22 +12,14 @@ from .. import callsite
 from ..calls import groups
 from ..calls.call import Call
 from ..calls.table import ABORT, DESTROY, INIT, NEW_GROUP, WAIT
-from ..errors import HardeningError
 from ..guards import Invocation
 from ..patch import Guard, Patch, Target, Unsupported
 from ..upstream import C10D, c10d, torch_release
-from . import facts, report, session, snapshot
-from .ledger import DONE, LAUNCHED, Channel, Entry, Signature
+from . import facts, launches, session
+from .ledger import DONE
 from .session import Session
 
 BACKWARD = Target("torch.autograd", "backward", "tensors")
-_LOST = re.compile(
-    r"Connection (closed|reset)|Broken pipe|Socket (unexpectedly )?closed|pair closure|Failed to recv", re.I
-)
-_LATE = re.compile(
-    r"Timed out waiting|Operation timed out|wait timeout|Socket Timeout|operation timeout|monitoredBarrier",
-    re.I,
-)
 
 
 def declare(patch: Patch) -> None:
@@ -64,116 +56,8 @@ def _check(patch: Patch, call: Call) -> Guard | None:
         return None
     if call.views and call.views[0].device.type == "meta" and not call.backend:
         return partial(_note_meta, now, call)
-    signature = facts.signature(call)
-    if call.backend not in groups.KNOWN_BACKENDS or "multigpu" in call.kind:
-        return partial(_uncounted, now, None, Channel("", call.group.label, call.group.members), signature)
-    channel = now.ledger.collectives(call.group, call.backend)
-    if call.kind == "monitored_barrier":  # it is made of sends and receives, more on rank 0 than on others
-        return partial(_uncounted, now, channel, Channel("", call.group.label, call.group.members), signature)
-    if not call.spec.is_p2p:
-        return (
-            partial(_collective, now, channel, signature)
-            if call.peer is not None or not call.spec.peer
-            else None
-        )
-    tag = call.tag if call.backend == "gloo" else 0  # NCCL ignores tags
-    if call.peer is None:
-        now.ledger.any_source.add((call.group.handle, tag))
-        return partial(
-            _uncounted,
-            now,
-            channel,
-            Channel("", f"{call.group.label}, from any rank", call.group.members),
-            signature,
-        )
-    ends = (now.rank, call.peer) if call.kind == "send" else (call.peer, now.rank)
-    stream = now.ledger.stream(call.group, call.backend, *ends, tag)
-    unnumbered = Channel("", call.group.label, ends)
-    return partial(
-        _message,
-        now,
-        channel,
-        stream,
-        unnumbered,
-        (call.group.handle, tag) if call.kind == "recv" else None,
-        signature,
-    )
-
-
-def _collective(
-    now: Session, channel: Channel, signature: Signature, invocation: Invocation
-) -> Iterator[None]:
-    thread, waits = get_ident(), now.ledger.waits
-    entry = waits[thread] = channel.open(signature, thread)
-    try:
-        if now.compares:
-            now.agreement.before(entry)
-    except BaseException:
-        channel.withdraw(entry)
-        del waits[thread]
-        raise
-    entry.state = LAUNCHED
-    yield
-    try:
-        error = invocation.error
-        if channel.counter:
-            is_launched = channel.position() > entry.position
-        else:
-            is_launched = error is None or _is_wait_failure(error)
-        if is_launched:
-            channel.count += 1
-        if error:
-            _explain(now, entry, error)
-        elif invocation.result is not None and signature.is_async:
-            now.handles[invocation.result] = entry
-        else:
-            entry.state = DONE
-    finally:
-        waits.pop(thread, None)
-        if not is_launched:
-            channel.withdraw(entry)
-
-
-def _uncounted(
-    now: Session, group: Channel | None, place: Channel, signature: Signature, invocation: Invocation
-) -> Iterator[None]:
-    """For a call that hang reports should show, though no peer could tell which of its own calls matches it."""
-    thread = get_ident()
-    entry = now.ledger.waits[thread] = Entry(place, signature, 0, 0, thread)
-    before = group.position() if group and group.counter else None
-    yield
-    try:
-        if group and before is not None:
-            group.messages += group.position() - before
-        if invocation.error:
-            _explain(now, entry, invocation.error)
-        elif signature.is_async and invocation.result is not None:
-            now.handles[invocation.result] = entry
-    finally:
-        now.ledger.waits.pop(thread, None)
-
-
-def _message(
-    now: Session,
-    group: Channel,
-    stream: Channel | None,
-    unnumbered: Channel,
-    inbound: Any,
-    signature: Signature,
-    invocation: Invocation,
-) -> Iterator[None]:
-    if not stream or inbound in now.ledger.any_source:
-        yield from _uncounted(now, group, unnumbered, signature, invocation)
-        return
-    rest = _collective(now, stream, signature, invocation)
-    next(rest)
-    # Gloo's counter takes in messages too. Allow for that at once: this call may block for long.
-    before, launches = group.position(), int(group.backend == "gloo" and group.counter is not None)
-    group.messages += launches
-    yield
-    if group.counter and (invocation.error or not launches):
-        group.messages += group.position() - before
-    next(rest, None)
+    call.launch = launches.for_call(now, call)
+    return None
 
 
 def _note_meta(now: Session, call: Call, invocation: Invocation) -> None:
@@ -181,31 +65,6 @@ def _note_meta(now: Session, call: Call, invocation: Invocation) -> None:
     for backend in set(call.group.backends.values()).intersection(groups.KNOWN_BACKENDS):
         note = f"(its earlier {call.name} at {callsite.user_line()} was on a meta tensor, and did nothing)"
         now.ledger.collectives(call.group, backend).note = note
-
-
-def _is_wait_failure(error: BaseException) -> bool:
-    is_foreign = isinstance(error, RuntimeError) and not isinstance(error, HardeningError)
-    return is_foreign and bool(_LOST.search(str(error)) or _LATE.search(str(error)))
-
-
-def _explain(now: Session, entry: Entry | None, error: BaseException) -> None:
-    """Replaces a timeout or a lost connection with its cause. Without an entry, no wrapper saw the call."""
-    if not _is_wait_failure(error) or now is not session.current:
-        return
-    is_lost = not _LATE.search(str(error))
-    agreement, hangs = now.patches
-    now.unseen_failures += entry is None
-    try:
-        verdict = now.agreement.disputes.cause_of(entry, is_lost)
-        wait = snapshot.wait_of(entry, get_ident(), now.rank) if entry else None
-        lines = now.hangs.explain(wait, is_lost) if now.reports and not verdict else []
-    finally:
-        now.unseen_failures -= entry is None
-    if verdict:
-        (agreement if now.compares else hangs).replace(error, verdict["problem"], verdict["fix"])
-    elif lines:
-        what = f"{report.describe(wait) if wait else 'a collective'} {'lost a connection' if is_lost else 'timed out'}"
-        hangs.replace(error, "\n".join([f"{what} on rank {now.rank}", *lines]), report.FIX)
 
 
 def _wait(invocation: Invocation) -> Iterator[None]:
@@ -220,7 +79,7 @@ def _wait(invocation: Invocation) -> Iterator[None]:
         timeout = invocation["timeout"]
         is_poll = isinstance(timeout, timedelta) and timedelta(0) < timeout < timedelta(seconds=1)
         if invocation.error and not is_poll:
-            _explain(now, entry, invocation.error)
+            launches.explain(now, entry, invocation.error)
         elif entry and not invocation.error:
             entry.state = DONE
     finally:
@@ -231,7 +90,7 @@ def _backward(invocation: Invocation) -> Iterator[None]:
     """DDP waits for its gradients here, in C++."""
     yield
     if invocation.error and session.current and re.search("gloo|nccl", str(invocation.error), re.I):
-        _explain(session.current, None, invocation.error)
+        launches.explain(session.current, None, invocation.error)
 
 
 def _init(invocation: Invocation) -> Iterator[None]:
@@ -245,20 +104,19 @@ def _new_group(invocation: Invocation) -> Iterator[None]:
     now, ranks = session.current, invocation["ranks"]
     if not now:
         return
-    rest = None
     if not invocation["use_local_synchronization"] and isinstance(ranks, (list, tuple, range, type(None))):
         members = [int(rank) for rank in (range(now.post.world) if ranks is None else ranks)]
         # Upstream's own count, which names the group.
-        now.ledger.creations.count = (
-            getattr(getattr(c10d, "_world", None), "group_count", None) or c10d._group_count
+        number = now.ledger.creations.count = (
+            c10d._world.group_count if hasattr(c10d, "_world") else c10d._group_count
         )
-        signature = facts.group_signature(members if invocation["sort_ranks"] is False else sorted(members))
-        rest = _collective(now, now.ledger.creations, signature, invocation)
-        next(rest)
+        signature = facts.group_signature(
+            members if invocation["sort_ranks"] is False else sorted(members), number
+        )
+        launch = partial(launches.numbered, now, now.ledger.creations, signature, invocation.function)
+        invocation.function = lambda *args, **kwargs: launch(args, kwargs)
     yield
     now.follow_groups()
-    if rest:
-        next(rest, None)
 
 
 def _destroy(invocation: Invocation) -> Iterator[None]:

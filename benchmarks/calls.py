@@ -1,0 +1,113 @@
+"""The cost of tensor calls and of a DDP step, against stock and TORCH_DISTRIBUTED_DEBUG=DETAIL."""
+
+import itertools
+import statistics
+import os
+import sys
+import time
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from harness import PEER_PATCHES, against_stock, on_two_ranks, show, switch
+
+SECONDS = float(os.environ.get("BENCHMARK_SECONDS", 60))
+
+
+def all_reduce(elements, rank, group=None):
+    tensor = torch.zeros(elements)
+    return lambda: dist.all_reduce(tensor, group=group)
+
+
+def changing_splits(rank, group=None):
+    source, target, numbers = torch.zeros(4096), torch.zeros(4096), itertools.count()
+
+    def step():
+        number = next(numbers)
+        sizes = [[1 + number % 61, 1 + number % 67], [1 + number % 71, 1 + number % 73]]
+        sent, expected = sizes[rank], [sizes[0][rank], sizes[1][rank]]
+        dist.all_to_all_single(target[: sum(expected)], source[: sum(sent)], expected, sent, group=group)
+
+    return step
+
+
+def ddp_step(rank, group=None):
+    layers = [torch.nn.Linear(128, 256), torch.nn.ReLU(), torch.nn.Linear(256, 10)]
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers), process_group=group)
+    optimizer, inputs = torch.optim.SGD(model.parameters(), 0.01), torch.randn(32, 128)
+
+    def step():
+        optimizer.zero_grad()
+        model(inputs).square().mean().backward()
+        optimizer.step()
+
+    return step
+
+
+def compare(make_step, mode, without, calls, with_detail, rank):
+    others = {}
+    if with_detail:
+        dist.set_debug_level(dist.DebugLevel.DETAIL)
+        group = dist.new_group()
+        dist.set_debug_level(dist.DebugLevel.OFF)
+        others["DETAIL"] = make_step(rank, group)
+    switch(mode, without=without)
+    return against_stock(make_step(rank), SECONDS, calls, others)
+
+
+def added_time(rank):
+    """Microseconds that the checks add, with the transport taken out: its noise is 100 times larger."""
+    done = dist.all_reduce(torch.zeros(1), async_op=True)
+    done.wait()
+    dist.ProcessGroup.allreduce = dist.ProcessGroup.allgather = lambda *args: done
+    switch("on", without=PEER_PATCHES)
+    tensor, outputs = torch.zeros(1), [torch.zeros(1), torch.zeros(1)]
+    steps = {
+        "all_reduce": lambda: dist.all_reduce(tensor),
+        "all_gather into 2 tensors": lambda: dist.all_gather(outputs, tensor),
+    }
+    timed = {name: against_stock(step, 2, 200, together=False) for name, step in steps.items() if rank == 0}
+    return {name: (ratios["pghardening"] - 1) * seconds * 1e6 for name, (seconds, ratios) in timed.items()}
+
+
+def long_lists(rank):
+    """Microseconds a tensor for the overlap check, on the layout that it finds hardest: interleaved columns."""
+    switch("on", only=["overlap"])
+    dist.ProcessGroup.allgather = lambda *args: None
+    costs = {}
+    for count in (128, 1024):
+        outputs, samples = list(torch.zeros(4, count).unbind(1)), []
+        for _ in range(30):
+            start = time.perf_counter()
+            dist.all_gather(outputs, torch.zeros(4))
+            samples.append(time.perf_counter() - start)
+        costs[count] = statistics.median(samples) / count * 1e6
+    return costs
+
+
+def main(words):
+    tiny = partial(all_reduce, 1)
+    for title, make_step, mode, without, calls, limit in [
+        ("4-byte all_reduce, one-rank checks", tiny, "on", PEER_PATCHES, 20, 1.05),
+        ("4-byte all_reduce, everything", tiny, "on", (), 20, 1.10),
+        ("4-byte all_reduce, strict", tiny, "strict", (), 20, 2.5),
+        ("4 MB all_reduce", partial(all_reduce, 1 << 20), "on", (), 2, 1.02),
+        ("all_to_all_single, splits never repeat", changing_splits, "on", (), 200, 1.15),
+        ("small DDP step", ddp_step, "on", (), 4, 1.02),
+    ]:
+        if all(word in title for word in words):
+            with_detail = mode == "on" and not without and make_step is not ddp_step  # which DETAIL crashes
+            seconds, ratios = on_two_ranks(partial(compare, make_step, mode, without, calls, with_detail))[0]
+            print(f"{title}: stock takes {seconds * 1e6:.0f} us")
+            for name, ratio in ratios.items():
+                show(name, ratio, limit if name == "pghardening" else None)
+    if all(word in "added time" for word in words):
+        print("Added time of the one-rank checks")
+        for name, added in on_two_ranks(added_time)[0].items():
+            show(name, added, 5 if name == "all_reduce" else None, unit="us")
+        for count, cost in on_two_ranks(long_lists)[0].items():
+            show(f"a whole all_gather into {count} columns, for each", cost, unit="us")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

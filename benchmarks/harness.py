@@ -1,0 +1,96 @@
+"""Runs the benchmarks' ranks, and times variants against each other."""
+
+import os
+import socket
+import random
+import sys
+import time
+from datetime import timedelta
+from operator import truediv
+from statistics import median
+
+import torch
+import torch.distributed as dist
+
+import pghardening
+from pghardening import settings
+from pghardening.cli.ranks import run_ranks
+
+PEER_PATCHES = ("rank_agreement", "hang_report")
+
+
+def switch(mode, only=None, without=()):
+    """Restarts pghardening in that mode. "off" is stock PyTorch: every wrapper is removed."""
+    pghardening.disable()
+    for name in settings.patch_names():
+        is_on = name not in without and (only is None or name in only)
+        os.environ[settings.toggle(name)] = mode if is_on else "off"
+    pghardening.enable()
+
+
+def on_two_ranks(body, seconds=900):
+    """Returns what `body(rank)` returns on each of two Gloo ranks, which meet at a TCPStore hosted by rank 0."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+
+    def rank_main(rank, folder):
+        torch.set_num_threads(1)
+        switch("off")
+        dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", timedelta(seconds=300), 2, rank)
+        result = body(rank)
+        failed = [record for record in pghardening.status() if record.state == "failed"]
+        assert not failed, failed
+        dist.barrier()
+        return result
+
+    outcomes = run_ranks(rank_main, 2, seconds)
+    if any(outcome.ending != "returned" for outcome in outcomes):
+        raise SystemExit(outcomes)
+    return [outcome.value for outcome in outcomes]
+
+
+def flip(on):
+    """Swaps every wrapper with its original in microseconds, so that variants can alternate faster than noise."""
+    for site in getattr(sys.modules.get("pghardening.installer"), "_sites", ()):
+        function = site.wrapper if on else site.original
+        setattr(site.owner, site.name, function)
+        if site.owner is dist.distributed_c10d and site.name in vars(dist):
+            setattr(dist, site.name, function)
+
+
+def against_stock(step, seconds, calls, others=None, together=True):
+    """Alternates blocks of `calls` steps, in shuffled order, between stock, stock again, pghardening and `others`.
+
+    Returns stock's seconds a step, and each variant's ratio to it: the median over the rounds.
+    """
+    variants = {"stock": (False, step), "stock again": (False, step), "pghardening": (True, step)}
+    variants.update({name: (False, other) for name, other in (others or {}).items()})
+    times, order = {name: [] for name in variants}, random.Random(0)
+    deadline, is_over = time.monotonic() + seconds, torch.zeros(1)
+    while not is_over:
+        for name in order.sample(list(variants), len(variants)):
+            is_patched, act = variants[name]
+            flip(is_patched)
+            act()
+            start = time.perf_counter()
+            for _ in range(calls):
+                act()
+            times[name].append((time.perf_counter() - start) / calls)
+        flip(False)
+        is_over.fill_(time.monotonic() > deadline and len(times["stock"]) >= 5)
+        if together:
+            dist.broadcast(is_over, 0)
+    flip(True)
+    base = times.pop("stock")
+    return median(base), {name: median(map(truediv, each, base)) for name, each in times.items()}
+
+
+def show(label, value, limit=None, at_least=False, unit="x"):
+    met = limit is None or (value >= limit if at_least else value <= limit)
+    bound = (
+        ""
+        if limit is None
+        else f"  (at {'least' if at_least else 'most'} {limit:g}{'' if met else ': MISSED'})"
+    )
+    print(f"  {label:<62}{value:9.3f} {unit}{bound}", flush=True)

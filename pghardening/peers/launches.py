@@ -1,0 +1,177 @@
+"""Launches a call: enters it in the ledger, has it compared, and explains its failure.
+
+These are plain functions and not guards, because they run on every call and a guard costs several microseconds.
+"""
+
+from __future__ import annotations
+
+import re
+from functools import partial
+from threading import get_ident
+from typing import Any
+
+from ..calls.call import Call, read_splits
+from ..calls.groups import KNOWN_BACKENDS
+from ..errors import HardeningError
+from ..guards import MEANT, Launch
+from . import facts, report, snapshot
+from .ledger import DONE, LAUNCHED, Channel, Entry, Signature
+from .session import Session
+
+_LOST = re.compile(
+    r"Connection (closed|reset)|Broken pipe|Socket (unexpectedly )?closed|pair closure|Failed to recv", re.I
+)
+_LATE = re.compile(
+    r"Timed out waiting|Operation timed out|wait timeout|Socket Timeout|operation timeout|to pass monitoredBarrier",
+    re.I,
+)
+
+
+def for_call(now: Session, call: Call) -> Launch | None:
+    signature, group = facts.signature(call), call.group
+    if call.backend not in KNOWN_BACKENDS or "multigpu" in call.kind:
+        return partial(_unnumbered, now, None, Channel("", group.label, group.members), signature)
+    channel = now.ledger.collectives(group, call.backend)
+    if call.kind == "monitored_barrier":  # it is made of sends and receives, more on rank 0 than on others
+        return partial(_unnumbered, now, channel, Channel("", group.label, group.members), signature)
+    if call.spec.has_splits:
+        return partial(_with_splits, now, channel, signature, call)
+    if not call.spec.is_p2p:
+        return None if call.spec.peer and call.peer is None else partial(numbered, now, channel, signature)
+    tag = call.tag if call.backend == "gloo" else 0  # NCCL ignores tags
+    if call.peer is None:
+        now.ledger.any_source.add((group.handle, tag))
+        return partial(
+            _unnumbered, now, channel, Channel("", f"{group.label}, from any rank", group.members), signature
+        )
+    ends = (now.rank, call.peer) if call.kind == "send" else (call.peer, now.rank)
+    stream = now.ledger.stream(group, call.backend, *ends, tag)
+    otherwise = partial(_unnumbered, now, channel, Channel("", group.label, ends), signature)
+    inbound = (group.handle, tag) if call.kind == "recv" else None
+    return partial(_message, now, channel, stream, inbound, otherwise, signature) if stream else otherwise
+
+
+def numbered(
+    now: Session, channel: Channel, signature: Signature, function: Any, args: Any, kwargs: Any
+) -> Any:
+    thread, waits, entry = get_ident(), now.ledger.waits, None
+    try:
+        try:
+            entry = waits[thread] = channel.open(signature, thread)
+            if now.compares:
+                now.agreement.before(entry)
+            entry.state = LAUNCHED
+        except MEANT:
+            raise
+        except Exception as fault:
+            now.patch.fault(fault)
+        result = function(*args, **kwargs)
+    except BaseException as error:
+        if entry:
+            _account_for_failure(channel, entry, error)
+            explain(now, entry, error)
+        raise
+    finally:
+        waits.pop(thread, None)
+    channel.count += 1
+    if entry:
+        if signature.is_async and result is not None:
+            now.remember(result, entry)
+        else:
+            entry.state = DONE
+    return result
+
+
+def _account_for_failure(channel: Channel, entry: Entry, error: BaseException) -> None:
+    has_launched = channel.position() > entry.position if channel.counter else _is_wait_failure(error)
+    if has_launched:
+        channel.count += 1
+    else:
+        channel.withdraw(entry)
+
+
+def _with_splits(
+    now: Session, channel: Channel, base: Signature, call: Call, function: Any, args: Any, kwargs: Any
+) -> Any:
+    signature = facts.split_signature(call, base, read_splits(*args, **kwargs))
+    return numbered(now, channel, signature, function, args, kwargs)
+
+
+def _message(
+    now: Session,
+    group: Channel,
+    stream: Channel,
+    inbound: Any,
+    otherwise: Launch,
+    signature: Signature,
+    function: Any,
+    args: Any,
+    kwargs: Any,
+) -> Any:
+    if inbound in now.ledger.any_source:
+        return otherwise(function, args, kwargs)
+    return numbered(now, stream, signature, _beside_collectives, (group, function, args, kwargs), {})
+
+
+def _beside_collectives(group: Channel, function: Any, args: Any, kwargs: Any) -> Any:
+    """Keeps messages, which the backend's counter may take in, out of the positions of the group's collectives."""
+    if not group.counter:
+        return function(*args, **kwargs)
+    before = group.position()
+    # Gloo counts one at the launch. Allow for it now, since peers may ask where we are while this call blocks.
+    group.messages += group.backend == "gloo"
+    try:
+        return function(*args, **kwargs)
+    finally:
+        group.messages += group.position() - before
+
+
+def _unnumbered(
+    now: Session,
+    group: Channel | None,
+    place: Channel,
+    signature: Signature,
+    function: Any,
+    args: Any,
+    kwargs: Any,
+) -> Any:
+    """For a call that hang reports should show, though no peer could tell which of its own calls matches it."""
+    thread = get_ident()
+    entry = now.ledger.waits[thread] = Entry(place, signature, 0, 0, thread)
+    try:
+        result = _beside_collectives(group, function, args, kwargs) if group else function(*args, **kwargs)
+    except Exception as error:
+        explain(now, entry, error)
+        raise
+    finally:
+        now.ledger.waits.pop(thread, None)
+    if signature.is_async and result is not None:
+        now.remember(result, entry)
+    return result
+
+
+def _is_wait_failure(error: BaseException) -> bool:
+    is_foreign = isinstance(error, RuntimeError) and not isinstance(error, HardeningError)
+    return is_foreign and bool(_LOST.search(str(error)) or _LATE.search(str(error)))
+
+
+def explain(now: Session, entry: Entry | None, error: BaseException) -> None:
+    """Replaces a timeout or a lost connection with its cause. Without an entry, no wrapper saw the call."""
+    if not _is_wait_failure(error) or now.post.board.closed.is_set():
+        return
+    is_lost = not _LATE.search(str(error))
+    now.unseen_failures += entry is None
+    try:
+        verdict = now.agreement.disputes.cause_of(entry, is_lost)
+        wait = snapshot.wait_of(entry, get_ident(), now.rank) if entry else None
+        lines = now.hangs.explain(wait, is_lost) if now.reports and not verdict else []
+    except Exception as fault:
+        now.patch.fault(fault)
+        return
+    finally:
+        now.unseen_failures -= entry is None
+    if verdict:
+        now.patch.replace(error, verdict["problem"], verdict["fix"])
+    elif lines:
+        what = f"{report.describe(wait) if wait else 'a collective'} {'lost a connection' if is_lost else 'timed out'}"
+        now.hangs.patch.replace(error, "\n".join([f"{what} on rank {now.rank}", *lines]), report.FIX)
