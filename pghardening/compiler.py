@@ -26,11 +26,12 @@ def never_compile(*functions: Any) -> None:
             api.skip_code(function.__code__)
 
 
-def tracing_test() -> Callable[[], bool]:
-    """A function that Dynamo takes for True while it traces, so that it follows only upstream's code."""
-    torch: Any = sys.modules.get("torch")
-    for home, name in (("compiler", "is_dynamo_compiling"), ("_utils", "is_compiling")):
-        if hasattr(getattr(torch, home, None), name):
-            test: Callable[[], bool] = getattr(getattr(torch, home), name)
-            return test
-    return bool
+# Dynamo takes torch's own test for True while it traces, and then follows only upstream's code.
+is_tracing: Callable[[], bool] = bool
+
+
+def adopt_tracing_test(torch_compiler: Any) -> None:
+    """Called once torch.compiler is imported, which may be after the first wrapper is made."""
+    global is_tracing
+    older = getattr(sys.modules.get("torch._utils"), "is_compiling", bool)
+    is_tracing = getattr(torch_compiler, "is_dynamo_compiling", older)

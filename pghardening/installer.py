@@ -24,6 +24,8 @@ _enabled: list[Patch] = []
 _hooked: set[str] = set()
 _sites: list[Site] = []
 
+wrapt.register_post_import_hook(compiler.adopt_tracing_test, "torch.compiler")
+
 
 class Moved(Exception):
     """A target is missing, or takes other arguments than the patch expects."""
@@ -67,11 +69,11 @@ class Site:
 
 def _method_wrapper(original: Any, handler: Handler, live: list[bool]) -> Any:
     """A plain function: Dynamo skips wrapt's on methods, and bound ones can't be deep-copied."""
-    is_tracing, busy = compiler.tracing_test(), dispatch.busy
+    busy = dispatch.busy
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
         # Busy, as in the wait() inside a sync collective, which is guarded as a whole.
-        if is_tracing() or get_ident() in busy or not live:
+        if compiler.is_tracing() or get_ident() in busy or not live:
             return original(*args, **kwargs)
         return handler(original, None, args, kwargs)
 

@@ -1,0 +1,15 @@
+import os
+import sys
+from pathlib import Path
+
+for name in [name for name in os.environ if name.startswith("PGHARDENING")]:
+    del os.environ[name]
+os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+sys.path.append(str(Path(__file__).parent / "standins"))
+
+import pytest  # noqa: E402
+
+import pghardening  # noqa: E402
+
+pghardening.disable()  # each forked rank enables it for itself
+pytest.register_assert_rewrite("jobs")

@@ -1,0 +1,150 @@
+"""Runs test bodies on real Gloo ranks. A fault that pghardening swallowed fails the test."""
+
+import logging
+import os
+import re
+import socket
+import subprocess
+import sys
+import warnings
+from datetime import timedelta
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import pghardening
+from pghardening.cli.ranks import run_ranks
+from pghardening.upstream import torch_release
+
+STANDINS = Path(__file__).parent / "standins"
+
+
+def since(*release):
+    return pytest.mark.skipif(torch_release() < release, reason=f"needs torch {'.'.join(map(str, release))}")
+
+
+def needs(library):
+    return pytest.mark.skipif(not find_spec(library), reason=f"needs {library}")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def seconds(count):
+    return timedelta(seconds=count)
+
+
+def record(name):
+    return next(each for each in pghardening.status() if each.name == name)
+
+
+def _show_messages():
+    """pytest's capture does not reach out of a forked child."""
+    warnings.resetwarnings()
+    warnings.showwarning = lambda message, kind, *_: print(f"{kind.__name__}: {message}", file=sys.stderr)
+    logging.getLogger("pghardening").handlers[:] = [logging.StreamHandler(sys.stderr)]
+    logging.getLogger("pghardening").propagate = False
+
+
+def job(
+    body,
+    world=2,
+    mode="on",
+    env=None,
+    bare=(),
+    tcp=False,
+    timeout=20,
+    deadline=60,
+    grace=6,
+    init=True,
+    faulty=False,
+):
+    """Runs `body(rank)`. `env` maps variables, without their prefix, to values; or is a function of the rank."""
+    port = free_port()
+
+    def rank_main(rank, folder):
+        _show_messages()
+        extra = env(rank) if callable(env) else env or {}
+        os.environ.update({f"PGHARDENING_{name}": value for name, value in extra.items()}, PGHARDENING=mode)
+        os.chdir(folder)
+        if rank not in bare:
+            pghardening.enable()
+        if init:
+            method = f"tcp://127.0.0.1:{port}" if tcp else f"file://{folder}/store"
+            dist.init_process_group("gloo", method, seconds(timeout), world, rank)
+        result = body(rank)
+        if init and dist.is_initialized():
+            dist.barrier()
+            dist.destroy_process_group()
+        return result
+
+    outcomes = run_ranks(rank_main, world, deadline, grace)
+    assert faulty or not any("internal fault" in outcome.log for outcome in outcomes), outcomes
+    return outcomes
+
+
+def alone(body, **options):
+    """Runs `body()` in one forked process, without a process group."""
+    (outcome,) = job(lambda rank: body(), world=1, init=False, **options)
+    assert outcome.ending == "returned", outcome
+    return outcome
+
+
+def values(outcomes):
+    assert all(outcome.ending == "returned" for outcome in outcomes), outcomes
+    return [outcome.value for outcome in outcomes]
+
+
+def said(outcomes):
+    """Every warning and log message of ours."""
+    return re.findall(
+        r"pghardening\[.*?(?:=off|after about \d+ s)", "".join(each.log for each in outcomes), re.S
+    )
+
+
+def quiet(body, **options):
+    """For a correct job: returns each rank's result, and fails on any message."""
+    outcomes = job(body, **options)
+    assert not any("pghardening[" in outcome.log for outcome in outcomes), outcomes
+    return values(outcomes)
+
+
+def has(text, *facts):
+    return all(re.search(fact, str(text)) for fact in facts)
+
+
+def refused(body, *facts, everywhere=False, **options):
+    """No rank dies, and one (or each) raises a HardeningError with all the facts."""
+    outcomes = job(body, **{"grace": 6 if everywhere else 1.5, **options})
+    matches = [outcome.ending == "refused" and has(outcome.value, *facts) for outcome in outcomes]
+    assert (all if everywhere else any)(matches), outcomes
+    assert not any(outcome.ending == "died" for outcome in outcomes), outcomes
+    return outcomes
+
+
+def error_of(call, *args, **kwargs):
+    with pytest.raises(pghardening.HardeningError) as caught:
+        call(*args, **kwargs)
+    return caught.value
+
+
+def python(*arguments, env=None, **options):
+    environment = {**os.environ, "PYTHONPATH": str(STANDINS), **(env or {})}
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=240,
+        **options,
+    )
+
+
+def pair(*shape):
+    return [torch.zeros(*shape), torch.zeros(*shape)]

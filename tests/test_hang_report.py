@@ -1,0 +1,142 @@
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from jobs import has, job, quiet, refused, said, seconds, since, values
+
+from pghardening import text
+from pghardening.peers import recorder, report, session
+
+ALONE = {"RANK_AGREEMENT": "off"}
+
+
+def load_the_data(duration=30):
+    time.sleep(duration)
+
+
+def hasty_group():
+    dist.barrier()
+    return dist.new_group(timeout=seconds(2))
+
+
+@pytest.mark.parametrize("tcp", [False, True])
+def test_a_stall_is_logged_once_and_so_is_its_end(tcp):
+    def body(rank):
+        if rank >= 2:
+            load_the_data(4)
+        dist.all_reduce(torch.ones(1))
+
+    outcomes = job(body, world=4, env={"STALL_SECONDS": "1.5"}, tcp=tcp)
+    assert values(outcomes)
+    stall, end = said(outcomes)
+    assert has(
+        stall, "ranks 0, 1 wait for ranks 2, 3 in all_reduce #1", "ranks 2, 3 are absent", "in load_the_data"
+    )
+    assert has(end, "all_reduce #1 .* completed")
+
+
+def test_short_waits_say_nothing():
+    assert quiet(
+        lambda rank: [load_the_data(0.2 * rank) or dist.barrier() for _ in range(15)][0],
+        env={"STALL_SECONDS": "2"},
+    )
+
+
+WAITS = {
+    "sync": lambda group: dist.all_reduce(torch.ones(1), group=group),
+    "async": lambda group: dist.all_reduce(torch.ones(1), group=group, async_op=True).wait(),
+    "recv": lambda group: dist.recv(torch.ones(1), 1, group),
+    "any source": lambda group: dist.recv(torch.ones(1), group=group),
+    "objects": lambda group: dist.all_gather_object([None] * 2, 1, group),
+}
+
+
+@pytest.mark.parametrize("name", WAITS)
+def test_a_timeout_carries_the_report(name):
+    def body(rank):
+        group = hasty_group()
+        load_the_data() if rank else WAITS[name](group)
+
+    refused(
+        body, "rank 0 waits for rank 1", "rank 1 is absent", "load_the_data", "Timed out", grace=0, env=ALONE
+    )
+
+
+def test_a_deadlock_shows_who_waits_for_whom():
+    def body(rank):
+        dist.recv(torch.ones(1), (rank + 1) % 3, hasty_group())
+
+    facts = (f"rank {rank} waits for rank {(rank + 1) % 3} in recv" for rank in range(3))
+    refused(body, *facts, world=3, everywhere=True, tcp=True)
+
+
+def test_a_rank_that_has_finished_is_not_called_dead():
+    def body(rank):
+        group = hasty_group()
+        if rank:
+            dist.destroy_process_group()
+            load_the_data()
+        dist.barrier(group)
+
+    refused(body, "rank 1 has called destroy_process_group", grace=0, tcp=True)
+
+
+@since(2, 13)
+def test_uneven_batches_under_ddp():
+    def body(rank):
+        group = hasty_group()
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1), process_group=group)
+        for _ in range(4 - rank):
+            model(torch.ones(1, 2)).sum().backward()
+        load_the_data()
+
+    outcomes = refused(
+        body,
+        "rank 0 waits for rank 1 in all_reduce",
+        "from DDP",
+        "load_the_data",
+        env={"STALL_SECONDS": "0.7"},
+        grace=0,
+    )
+    assert has(said(outcomes)[0], "has waited", "from DDP", "load_the_data")
+
+
+@since(2, 13)
+def test_a_pending_operation_is_reported_though_no_thread_waits():
+    """As on NCCL, where calls return at once. Gloo's recorder stands in for NCCL's."""
+
+    def body(rank):
+        load_the_data(3 * rank)
+        work = dist.all_reduce(torch.ones(7), async_op=True)
+        load_the_data(3 - 3 * rank)
+        work.wait()
+        assert not session.current.ledger.waits
+        return [each.name for each in recorder.operations("gloo")]
+
+    outcomes = job(body, env={"STALL_SECONDS": "1"})
+    assert values(outcomes) == [["all_reduce"]] * 2
+    assert has(said(outcomes)[0], r"rank 0 waits for rank 1 in all_reduce #1 .*float32\[7\]")
+
+
+def test_a_report_on_ten_thousand_ranks_fits_a_screen():
+    world = 10_000
+
+    def snapshot(rank):
+        wait = {
+            "channel": f"c{rank % 50}",
+            "position": 1,
+            "label": "of a group",
+            "call": "barrier",
+            "text": "",
+        }
+        wait.update(site=f"train.py:{rank}", note="", members=text.runs(range(world)))
+        stack = [f"train.py:{rank} in step"] * 6
+        return {"waits": [wait] if rank % 3 else [], "positions": {}, "stack": stack, "notes": []}
+
+    lines = report.lay_out(
+        {rank: snapshot(rank) for rank in range(5, world)}, dict.fromkeys(range(world), {}), world
+    )
+    assert len(lines) <= 32
+    assert max(map(len, lines)) < 220
+    assert lines[-1] == "  ranks 0-4 did not answer: dead or frozen"

@@ -1,0 +1,209 @@
+"""Every patch goes through the same life cycle."""
+
+import copy
+import functools
+import importlib
+import json
+import pickle
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+import wrapt
+from jobs import alone, job, python, quiet, record, values
+
+import pghardening
+from pghardening.calls.table import SPECS
+from pghardening.cli import libraries, verify
+from pghardening.patch import load_patches
+
+AFFECTED = {"NCCLX_AFFECTED": "1"}
+
+
+@pytest.fixture(params=sorted(load_patches()))
+def patch(request):
+    patch = load_patches()[request.param]
+    missing = libraries.load(patch)
+    if missing:
+        pytest.skip(missing)
+    if patch.name == "broadcast_overflow" and not torch.__version__.startswith("1.10"):
+        pytest.skip("not needed on this release")
+    return patch
+
+
+def attribute_of(patch):
+    """The owner and name of one function that the patch can't do without."""
+    required = [target for target, _ in patch.guards if not target.optional and target.parameters]
+    target = SPECS[1].target if patch.check_call else required[0]
+    *path, name = target.path.split(".")
+    return functools.reduce(getattr, path, importlib.import_module(target.module)), name
+
+
+def late(body):
+    return alone(body, bare=(0,), env=AFFECTED)
+
+
+def foreign_wrapper(function):
+    def wrapper(*args, **kwargs):
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+@functools.lru_cache(maxsize=None)
+def states_after(first, second):
+    modules = sorted(
+        {each for patch in load_patches().values() if libraries.is_installed(patch) for each in patch.modules}
+    )
+    imports = {"libraries": ", ".join(modules), "pghardening": "pghardening"}
+    code = f"import json, {imports[first]}, {imports[second]}; print(json.dumps(pghardening.status()))"
+    ran = python("-c", code, env={"PGHARDENING_NCCLX_AFFECTED": "1"})
+    return {each["name"]: each["state"] for each in json.loads(ran.stdout.splitlines()[-1])}
+
+
+def test_either_import_order():
+    before, after = states_after("pghardening", "libraries"), states_after("libraries", "pghardening")
+    assert before == after
+    installed = [name for name, patch in load_patches().items() if libraries.is_installed(patch)]
+    assert {name for name in installed if before[name] != "active"} <= {
+        "broadcast_overflow",
+        "kjt_unique_indices",
+    }
+    assert before["kjt_unique_indices"] in ("active", "waiting")
+
+
+def test_enabled_twice_and_disabled(patch):
+    def body():
+        owner, name = attribute_of(patch)
+        original = vars(owner)[name]
+        pghardening.enable()
+        wrapper = vars(owner)[name]
+        pghardening.enable()
+        assert vars(owner)[name] is wrapper is not original
+        assert wrapper.__wrapped__ is original
+        assert record(patch.name).state == "active"
+        pghardening.disable()
+        pghardening.disable()
+        assert vars(owner)[name] is original
+        assert record(patch.name).state == "off"
+
+    late(body)
+
+
+def test_over_another_wrapper(patch):
+    def body():
+        owner, name = attribute_of(patch)
+        foreign = foreign_wrapper(vars(owner)[name])
+        setattr(owner, name, foreign)
+        pghardening.enable()
+        assert record(patch.name).state == "active"
+        pghardening.disable()
+        assert vars(owner)[name] is foreign
+
+    late(body)
+
+
+def test_under_another_wrapper(patch):
+    def body():
+        owner, name = attribute_of(patch)
+        pghardening.enable()
+        foreign = wrapt.wrap_function_wrapper(
+            owner, name, lambda wrapped, _, args, kwargs: wrapped(*args, **kwargs)
+        )
+        pghardening.disable()
+        assert vars(owner)[name] is foreign
+        pghardening.enable()
+        assert record(patch.name).state == "active"
+
+    late(body)
+
+
+@pytest.mark.parametrize("change", ["missing", "signature"])
+def test_target_has_changed(patch, change):
+    def body():
+        owner, name = attribute_of(patch)
+        if change == "signature":
+            setattr(owner, name, lambda something, different: "ran")
+        elif name == "__repr__":  # every class has one
+            delattr(sys.modules[owner.__module__], owner.__name__)
+        else:
+            delattr(owner, name)
+        pghardening.enable()
+        assert change == "missing" or getattr(owner, name)(1, 2) == "ran"
+        return record(patch.name), name
+
+    status, name = late(body).value
+    assert status.state == "failed"
+    assert name in status.reason
+
+
+def test_the_fault_is_still_upstream_and_the_patch_holds(patch):
+    if patch.name == "broadcast_overflow":
+        pytest.skip("test_broadcast_overflow.py runs it")
+    verdict = alone(lambda: verify.judge(patch), env=AFFECTED).value
+    if verdict.word == "can't run":
+        pytest.skip(verdict.reason)
+    assert verdict.word == "holds", verdict
+
+
+def test_a_moved_module_is_a_failure(tmp_path):
+    (tmp_path / "megatron" / "core").mkdir(parents=True)
+    (tmp_path / "megatron" / "core" / "__init__.py").touch()
+    code = "import pghardening, megatron.core; print([r.state for r in pghardening.status() if 'megatron' in r.name])"
+    assert python("-c", code, env={"PYTHONPATH": str(tmp_path)}).stdout == "['failed']\n"
+
+
+@pytest.mark.parametrize("place", ["over", "under"])
+def test_guards_and_another_wrapper_both_run_once(place):
+    def body(rank):
+        calls, matrix = [], torch.ones(2, 2)
+        if place == "under":
+            pghardening.enable()
+        inner = dist.all_reduce
+        dist.all_reduce = lambda *args, **kwargs: calls.append(inner(*args, **kwargs))
+        pghardening.enable()
+        dist.all_reduce(matrix[:, 0])
+        return len(calls), matrix.tolist()
+
+    assert quiet(body, bare=(0, 1)) == [(1, [[2, 1], [2, 1]])] * 2
+
+
+def test_aliases_follow_a_late_enable_and_a_disable():
+    def body():
+        module = sys.modules["aliasing"] = type(sys)("aliasing")
+        original = module.renamed = dist.all_reduce
+        pghardening.enable()
+        assert module.renamed is dist.all_reduce is not original
+        pghardening.disable()
+        assert module.renamed is original
+
+    late(body)
+
+
+def test_wrappers_pickle_and_copy():
+    def body():
+        reduce = functools.partial(dist.all_reduce)
+        assert pickle.loads(pickle.dumps(copy.deepcopy(reduce))).func is dist.all_reduce
+
+    alone(body)
+
+
+@pytest.mark.parametrize("moment", ["check", "before", "after"])
+def test_a_fault_of_ours_is_logged_once_and_upstream_runs_once(moment):
+    def guard(invocation):
+        if moment == "after":
+            yield
+        invocation["tensor"] = None
+        raise KeyError("ours")
+
+    def body(rank):
+        load_patches()["overlap"].check_call = lambda call: {}["ours"] if moment == "check" else guard
+        tensor = torch.ones(1)
+        dist.all_reduce(tensor)
+        dist.all_reduce(tensor)
+        return tensor.item(), record("overlap").state
+
+    outcomes = job(body, faulty=True)
+    assert values(outcomes) == [(4, "failed")] * 2
+    assert outcomes[0].log.count("internal fault") == 1

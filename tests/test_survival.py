@@ -1,0 +1,254 @@
+"""In each of these, the cross-rank checks say nothing false and add no hang."""
+
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from jobs import free_port, has, job, python, quiet, record, refused, seconds, since
+
+import pghardening
+from pghardening.peers import session
+
+
+def train(steps=12, group=None):
+    """Every call is new, so each one goes to the store."""
+    totals = []
+    for size in [size for step in range(steps) for size in (1, 2 + step)]:
+        tensor = torch.ones(size)
+        dist.all_reduce(tensor, group=group)
+        totals.append(tensor[0].item())
+    return set(totals)
+
+
+def watchers():
+    return [thread for thread in threading.enumerate() if thread.name == "pghardening"]
+
+
+@pytest.mark.parametrize("tcp", [False, True])
+def test_ranks_without_pghardening(tcp):
+    results = quiet(lambda rank: (train(), record("rank_agreement").reason), world=3, bare=(0,), tcp=tcp)
+    assert [totals for totals, _ in results] == [{3}] * 3
+    assert any("without pghardening" in reason for _, reason in results)
+
+
+def test_ranks_with_other_toggles():
+    toggles = [
+        {"RANK_AGREEMENT": "off"},
+        {"RANK_AGREEMENT": "strict"},
+        {"HANG_REPORT": "off", "RANK_AGREEMENT": "warn"},
+    ]
+    assert quiet(lambda rank: train(), world=3, env=toggles.__getitem__) == [{3}] * 3
+
+
+@since(2, 13)
+def test_a_compiled_rank_and_a_mismatch_afterwards():
+    import torch._dynamo
+
+    def step(tensor):
+        tensor = tensor + 1
+        dist.all_reduce(tensor)
+        return tensor
+
+    def body(rank):
+        compiled = step if rank else torch.compile(step, fullgraph=True, backend="aot_eager")
+        assert [(compiled(torch.zeros(2)).tolist(), train(2)) for _ in range(3)] == [([2, 2], {2})] * 3
+        dist.all_reduce(torch.ones(40 + rank))
+
+    refused(body, r"\[40\]", r"\[41\]", timeout=60, deadline=120, everywhere=True)
+
+
+def test_a_thread_for_each_group():
+    def body(rank):
+        results, groups = [], [dist.new_group() for _ in range(3)]
+        threads = [
+            threading.Thread(target=lambda group=group: results.append(train(30, group))) for group in groups
+        ]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        return results, len(watchers())
+
+    assert quiet(body, tcp=True) == [([{2}] * 3, 1)] * 2
+
+
+@pytest.fixture
+def server():
+    """A TCPStore in a process of its own."""
+    import subprocess
+
+    port = free_port()
+    code = f"import time, torch.distributed as d; s = d.TCPStore('127.0.0.1', {port}, 1, True); print(flush=True); time.sleep(120)"
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        yield process.pid, port
+        process.kill()
+
+
+@pytest.mark.parametrize("fate", [signal.SIGSTOP, signal.SIGKILL], ids=["slow", "lost"])
+def test_a_store_that_is(fate, server):
+    def body(rank):
+        store = dist.TCPStore("127.0.0.1", server[1], -1 if torch.__version__ < "1.13" else None, False)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=seconds(20))
+        train(2)
+        if rank == 0:
+            os.kill(server[0], fate)
+        totals, reason = train(), record("rank_agreement").reason
+        dist.destroy_process_group()
+        return totals, has(reason, "unchecked: the store")
+
+    assert quiet(body, init=False) == [({2}, True)] * 2
+
+
+def test_a_file_store_that_is_removed():
+    def body(rank):
+        dist.barrier()
+        if rank == 0:
+            os.remove("store")
+        dist.barrier()
+        return train(), Path("store").exists()
+
+    assert quiet(body) == [({2}, False)] * 2
+
+
+@pytest.mark.parametrize("tcp", [False, True])
+@pytest.mark.parametrize("garbage", ["\x00junk", "[1]", '{"job": 1}', "99999999"])
+def test_garbage_under_our_keys(garbage, tcp):
+    def body(rank):
+        from pghardening.peers.board import put
+
+        now = session.current
+        names = [
+            f"{kind}/{name}/{position}"
+            for kind in ("call", "lead")
+            for name in now.ledger.channels
+            for position in range(9)
+        ]
+        names += [f"{kind}/{rank}" for kind in ("card", "inbox")] + [
+            f"mail/{rank}/{place}" for place in range(1, 4)
+        ]
+        now.post.board.request(*(put(name, garbage) for name in names))
+        return train()
+
+    assert quiet(body, tcp=tcp) == [{2}] * 2
+
+
+@pytest.mark.parametrize("fate", [signal.SIGSTOP, signal.SIGKILL], ids=["stopped", "killed"])
+@pytest.mark.parametrize("victim", [0, 2], ids=["host", "other"])
+def test_a_rank_that_is(fate, victim):
+    def body(rank):
+        dist.barrier()
+        group = dist.new_group(timeout=seconds(2))
+        train(2, group)
+        if rank == victim:
+            time.sleep(0.2)
+            os.kill(os.getpid(), fate)
+        time.sleep(0.4)
+        train(5, group)
+
+    outcomes = job(body, world=3, tcp=True, deadline=25, grace=8 if fate == signal.SIGKILL else 3)
+    fact = (
+        "rank 2 did not answer: dead or frozen" if victim else "store does not answer.*rank 0.*dead or frozen"
+    )
+    assert outcomes[1].ending == "refused", outcomes
+    assert has(outcomes[1].value, fact), outcomes
+
+
+@pytest.mark.parametrize("tcp", [False, True])
+def test_destroy_and_init_again(tcp):
+    ports = [free_port() for _ in range(3)]
+
+    def body(rank):
+        assert not watchers()
+        for life, port in enumerate(ports):
+            dist.init_process_group(
+                "gloo",
+                f"tcp://127.0.0.1:{port}" if tcp else f"file://{Path.cwd()}/{port}",
+                seconds(20),
+                2,
+                rank,
+            )
+            dist.all_reduce(torch.ones(5 + life))
+            assert (train(3), len(watchers())) == ({2}, 1)
+            dist.destroy_process_group()
+            assert not watchers()
+        if tcp and rank == 0:  # we have let go of the server
+            with pytest.raises(ConnectionRefusedError):
+                socket.create_connection(("127.0.0.1", ports[0]))
+
+    quiet(body, init=False)
+
+
+def test_one_store_for_two_lives_and_a_late_enable(server):
+    def body(rank):
+        store = dist.TCPStore("127.0.0.1", server[1], -1 if torch.__version__ < "1.13" else None, False)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=seconds(20))
+        for life in range(2):
+            dist.all_reduce(torch.ones(3 + life))
+            train(2)
+            pghardening.disable()
+            assert not watchers()
+            pghardening.enable()
+        dist.all_reduce(torch.ones(8 + rank))
+
+    if torch.__version__ < "2":
+        pytest.skip("this release hides a given store from a late enable")
+    refused(body, r"\[8\]", r"\[9\]", init=False)
+
+
+SCRIPT = """
+import os, sys, datetime, torch, torch.distributed as dist
+attempt, rank = int(os.environ["TORCHELASTIC_RESTART_COUNT"]), int(os.environ["RANK"])
+store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+# Gloo's own keys must not be stale. Ours sit on the same server.
+dist.init_process_group("gloo", store=dist.PrefixStore(str(attempt), store), rank=rank, world_size=2)
+for size in range(1, 5):
+    dist.all_reduce(torch.ones(size + attempt + (rank if size == 4 and attempt == 0 else 0)))
+sys.stdout.write(f"attempt {attempt} done\\n")
+"""
+
+
+@since(2, 6)
+def test_a_torchrun_restart_and_an_exit_without_destroy(tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    options = (
+        "--nproc-per-node=2",
+        "--max-restarts=1",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    )
+    ran = python("-m", "torch.distributed.run", *options, tmp_path / "train.py", env={"PGHARDENING": "1"})
+    assert (ran.returncode, ran.stdout) == (0, "attempt 1 done\n" * 2), ran.stderr
+    assert "sizes differ" in ran.stderr
+
+
+def test_interpreter_exit_is_silent_when_the_host_goes_first():
+    code = f"""
+import os, sys, time, torch, torch.distributed as dist
+rank = int(bool(child := os.fork())) ^ 1
+dist.init_process_group("gloo", "tcp://127.0.0.1:{free_port()}", world_size=2, rank=rank)
+dist.all_reduce(torch.ones(1))
+time.sleep(0.3 + rank)
+sys.stdout.write("done")
+"""
+    stock, guarded = (python("-c", code, env={"PGHARDENING": mode}) for mode in ("off", "on"))
+    assert (guarded.returncode, guarded.stdout) == (0, "donedone")
+    assert len(guarded.stderr.splitlines()) <= len(stock.stderr.splitlines()), guarded.stderr
+
+
+def test_a_store_of_another_kind_is_left_alone():
+    def body(rank):
+        store = dist.HashStore()
+        dist.init_process_group("gloo", store=store, rank=0, world_size=1)
+        with pytest.raises(session.StoreDown, match="HashStore"):
+            session.open_board(0, store)
+        return watchers()
+
+    assert quiet(body, world=1, init=False) == [[]]
