@@ -2,16 +2,13 @@
 
 import itertools
 import statistics
-import os
 import sys
 import time
 from functools import partial
 
 import torch
 import torch.distributed as dist
-from harness import PEER_PATCHES, against_stock, on_two_ranks, show, switch
-
-SECONDS = float(os.environ.get("BENCHMARK_SECONDS", 60))
+from harness import PEER_PATCHES, SECONDS, against_stock, on_two_ranks, show, switch
 
 
 def all_reduce(elements, rank, group=None):

@@ -1,8 +1,8 @@
 """Runs the benchmarks' ranks, and times variants against each other."""
 
 import os
-import socket
 import random
+import socket
 import sys
 import time
 from datetime import timedelta
@@ -16,6 +16,7 @@ import pghardening
 from pghardening import settings
 from pghardening.cli.ranks import run_ranks
 
+SECONDS = float(os.environ.get("BENCHMARK_SECONDS", 60))  # for each comparison
 PEER_PATCHES = ("rank_agreement", "hang_report")
 
 
@@ -88,9 +89,5 @@ def against_stock(step, seconds, calls, others=None, together=True):
 
 def show(label, value, limit=None, at_least=False, unit="x"):
     met = limit is None or (value >= limit if at_least else value <= limit)
-    bound = (
-        ""
-        if limit is None
-        else f"  (at {'least' if at_least else 'most'} {limit:g}{'' if met else ': MISSED'})"
-    )
+    bound = "" if limit is None else f"  (at {'least' if at_least else 'most'} {limit:g}{'' if met else ': MISSED'})"
     print(f"  {label:<62}{value:9.3f} {unit}{bound}", flush=True)

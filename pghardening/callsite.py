@@ -25,9 +25,7 @@ def _owner(file: str) -> int:
         return _PLUMBING
     _, installed, inside = file.partition("-packages" + os.sep)
     if installed:
-        return (
-            _PLUMBING if inside.split(os.sep)[0] in ("torch", "wrapt", "typing_extensions.py") else _FRAMEWORK
-        )
+        return _PLUMBING if inside.split(os.sep)[0] in ("torch", "wrapt", "typing_extensions.py") else _FRAMEWORK
     return _PLUMBING if file.startswith(_PYTHON) else _USER
 
 
@@ -39,7 +37,8 @@ def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
 
 def user_frame(frame: FrameType | None = None) -> FrameType:
     """The innermost frame of the user's code or, where all of it is installed, of the code above torch."""
-    best = start = frame or sys._getframe()
+    # Not this frame: held by its own variable, it would keep every caller's tensors alive.
+    best = start = frame or sys._getframe(1)
     for candidate in _outwards(start):
         owner = _owner(candidate.f_code.co_filename)
         if owner == _USER or (owner == _OURS and candidate.f_code.co_name == "reproduce"):  # for `verify`

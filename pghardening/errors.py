@@ -31,9 +31,7 @@ def error_like(kind: type[BaseException], text: str) -> HardeningError:
         if kind not in _subclasses:
             # `kind` may want other arguments, or print them in its own way.
             body = {"_like": kind, "__init__": BaseException.__init__, "__str__": BaseException.__str__}
-            _subclasses[kind] = type(
-                "HardeningError", (HardeningError, kind), {**body, "__module__": __name__}
-            )
+            _subclasses[kind] = type("HardeningError", (HardeningError, kind), {**body, "__module__": __name__})
         return _subclasses[kind](text)
     except TypeError:  # `kind` is final, or its __new__ wants other arguments
         return HardeningError(text)

@@ -148,9 +148,7 @@ def _wrap_targets(name: str, module: Any, patches: list[Patch]) -> None:
     for target in [*specs, *watchers]:
         try:
             for owner, attribute, names in _locate(module, target):
-                handler = (
-                    dispatch.handler(specs[target]) if target in specs else _handler(watchers[target], names)
-                )
+                handler = dispatch.handler(specs[target]) if target in specs else _handler(watchers[target], names)
                 _sites.append(Site(owner, attribute, handler))
         except Moved as reason:
             affected = checkers if target in specs else [patch for patch, _ in watchers[target]]
@@ -159,9 +157,7 @@ def _wrap_targets(name: str, module: Any, patches: list[Patch]) -> None:
                 logger.warning("pghardening[%s]: %s, so it runs unguarded", ", ".join(names), reason)
             for patch in affected:
                 patch.states[name] = "failed", str(reason)
-    aliases.rebind(
-        {id(site.original): site.wrapper for site in _sites[first:] if inspect.ismodule(site.owner)}
-    )
+    aliases.rebind({id(site.original): site.wrapper for site in _sites[first:] if inspect.ismodule(site.owner)})
     for patch in patches:
         patch.set_up()
 

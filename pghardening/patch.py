@@ -166,9 +166,7 @@ class Patch:
         if not self._fault:
             self._fault = f"internal fault, {text.cause(error)}"
             if log:
-                logger.warning(
-                    "pghardening[%s]: the job goes on after an %s", self.name, self._fault, exc_info=error
-                )
+                logger.warning("pghardening[%s]: the job goes on after an %s", self.name, self._fault, exc_info=error)
 
     # Reporting
 
@@ -180,9 +178,7 @@ class Patch:
         if self._fault:
             return "failed", self._fault
         states = [self.states.get(module) or _unimported(module) for module in self.modules]
-        state, reason = min(
-            states, key=lambda each: ("failed", "active", "not needed", "waiting").index(each[0])
-        )
+        state, reason = min(states, key=lambda each: ("failed", "active", "not needed", "waiting").index(each[0]))
         if state == "waiting" and self.proviso:
             return state, f"{reason}; {self.proviso}"
         return state, f"unchecked: {self.unchecked}" if state == "active" and self.unchecked else reason

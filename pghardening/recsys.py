@@ -17,9 +17,7 @@ INPUT_DISTS = (
     Target(BAGS, "ShardedEmbeddingBagCollection.input_dist", "self ctx features"),
 )
 
-DO_NOT_SKIP = (
-    "Don't catch this and skip the batch on one rank: its next batch would meet its peers' previous one."
-)
+DO_NOT_SKIP = "Don't catch this and skip the batch on one rank: its next batch would meet its peers' previous one."
 
 
 def release() -> tuple[int, ...]:

@@ -34,12 +34,8 @@ def numbers(values: Iterable[int], most: int = 8) -> str:
             spans[-1].append(value)
         else:
             spans.append([value])
-    words = [
-        word for span in spans for word in ([f"{span[0]}-{span[-1]}"] if len(span) > 4 else map(str, span))
-    ]
-    return (
-        ", ".join(words) if len(words) <= most else f"{', '.join(words[:most])}, ... ({len(ordered)} in all)"
-    )
+    words = [word for span in spans for word in ([f"{span[0]}-{span[-1]}"] if len(span) > 4 else map(str, span))]
+    return ", ".join(words) if len(words) <= most else f"{', '.join(words[:most])}, ... ({len(ordered)} in all)"
 
 
 def ranks(values: Iterable[int]) -> str:

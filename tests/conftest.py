@@ -1,5 +1,7 @@
 import os
 import sys
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 for name in [name for name in os.environ if name.startswith("PGHARDENING")]:
@@ -10,6 +12,9 @@ sys.path.append(str(Path(__file__).parent / "standins"))
 import pytest  # noqa: E402
 
 import pghardening  # noqa: E402
+
+if find_spec("torch._dynamo"):
+    import_module("torch._dynamo")  # DDP does, which takes seconds: once here, and not in each rank
 
 pghardening.disable()  # each forked rank enables it for itself
 pytest.register_assert_rewrite("jobs")

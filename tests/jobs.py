@@ -103,9 +103,7 @@ def values(outcomes):
 
 def said(outcomes):
     """Every warning and log message of ours."""
-    return re.findall(
-        r"pghardening\[.*?(?:=off|after about \d+ s)", "".join(each.log for each in outcomes), re.S
-    )
+    return re.findall(r"pghardening\[.*?(?:=off|after about \d+ s)", "".join(each.log for each in outcomes), re.S)
 
 
 def quiet(body, **options):

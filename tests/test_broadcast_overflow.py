@@ -9,9 +9,7 @@ IS_AFFECTED = torch.__version__.startswith(("1.9.", "1.10."))
 
 
 def test_state():
-    assert alone(lambda: record("broadcast_overflow").state).value == (
-        "active" if IS_AFFECTED else "not needed"
-    )
+    assert alone(lambda: record("broadcast_overflow").state).value == ("active" if IS_AFFECTED else "not needed")
 
 
 @pytest.mark.skipif(not IS_AFFECTED, reason="needs torch 1.9 or 1.10")

@@ -1,6 +1,7 @@
 """The patches for mistakes that one rank can see. test_lifecycle.py shows each fault without its patch."""
 
 import multiprocessing
+import os
 import time
 import weakref
 
@@ -114,9 +115,7 @@ def test_bad_splits_are_named():
         assert has(error_of(exchange, [5, -1], [5, -1]), "negative size, -1")
         assert has(error_of(exchange, None, None, 3), "3 rows", "multiple of 2")
         assert has(error_of(exchange, [1, 3], [2, 2]), "sends itself 4 elements")
-        assert has(
-            error_of(dist.all_gather, pair(1)[:1], torch.ones(1)), "`tensor_list` holds 1 tensor", "2 ranks"
-        )
+        assert has(error_of(dist.all_gather, pair(1)[:1], torch.ones(1)), "`tensor_list` holds 1 tensor", "2 ranks")
 
     quiet(body)
 
@@ -217,7 +216,7 @@ def test_a_dataloader_worker_raises_and_the_rank_goes_on():
 
 def test_a_forked_child_may_make_its_own_group():
     def child():
-        dist.init_process_group("gloo", "file://own", world_size=1, rank=0)
+        dist.init_process_group("gloo", f"file://{os.getcwd()}/own", world_size=1, rank=0)
         dist.all_reduce(torch.ones(1))
 
     def body(rank):

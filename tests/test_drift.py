@@ -18,9 +18,7 @@ def test_the_table_knows_every_public_collective():
         return "async_op" in names or ("group" in names and carries_data)
 
     public = {
-        name
-        for name, each in vars(dist).items()
-        if name[0] != "_" and inspect.isfunction(each) and communicates(each)
+        name for name, each in vars(dist).items() if name[0] != "_" and inspect.isfunction(each) and communicates(each)
     }
     assert {"all_reduce", "send", "barrier", "gather_object"} <= public
     assert public - {spec.name for spec in SPECS} - {BATCH.path} == set()

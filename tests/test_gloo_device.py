@@ -12,9 +12,7 @@ from pghardening.calls.table import SPECS
 from pghardening.patches import gloo_device
 
 TENSOR_CALLS = [
-    spec
-    for spec in SPECS
-    if hasattr(dist, spec.name) and (spec.reads or spec.writes) and not spec.carries_objects
+    spec for spec in SPECS if hasattr(dist, spec.name) and (spec.reads or spec.writes) and not spec.carries_objects
 ]
 
 
@@ -55,9 +53,7 @@ def test_every_call_refuses_the_cpu_on_a_cuda_only_group():
     def body(rank):
         group = dist.new_group(backend="cuda:gloo")
         for spec in TENSOR_CALLS:
-            error = error_of(
-                getattr(dist, spec.name), group=group, **arguments(spec, lambda: torch.ones(2), rank)
-            )
+            error = error_of(getattr(dist, spec.name), group=group, **arguments(spec, lambda: torch.ones(2), rank))
             assert has(error, spec.name, "is on cpu", "gloo", "cpu:gloo,cuda:nccl")
         batch = [dist.P2POp(dist.isend, torch.ones(1), 1 - rank, group)]
         assert has(error_of(dist.batch_isend_irecv, batch), "batch_isend_irecv", "is on cpu")

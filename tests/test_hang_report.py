@@ -5,7 +5,6 @@ import torch
 import torch.distributed as dist
 from jobs import has, job, quiet, refused, said, seconds, since, values
 
-from pghardening import text
 from pghardening.peers import recorder, report, session
 
 ALONE = {"RANK_AGREEMENT": "off"}
@@ -30,9 +29,7 @@ def test_a_stall_is_logged_once_and_so_is_its_end(tcp):
     outcomes = job(body, world=4, env={"STALL_SECONDS": "1.5"}, tcp=tcp)
     assert values(outcomes)
     stall, end = said(outcomes)
-    assert has(
-        stall, "ranks 0, 1 wait for ranks 2, 3 in all_reduce #1", "ranks 2, 3 are absent", "in load_the_data"
-    )
+    assert has(stall, "ranks 0, 1 wait for ranks 2, 3 in all_reduce #1", "ranks 2, 3 are absent", "in load_the_data")
     assert has(end, "all_reduce #1 .* completed")
 
 
@@ -58,9 +55,7 @@ def test_a_timeout_carries_the_report(name):
         group = hasty_group()
         load_the_data() if rank else WAITS[name](group)
 
-    refused(
-        body, "rank 0 waits for rank 1", "rank 1 is absent", "load_the_data", "Timed out", grace=0, env=ALONE
-    )
+    refused(body, "rank 0 waits for rank 1", "rank 1 is absent", "load_the_data", "Timed out", grace=0, env=ALONE)
 
 
 def test_a_deadlock_shows_who_waits_for_whom():
@@ -130,13 +125,11 @@ def test_a_report_on_ten_thousand_ranks_fits_a_screen():
             "call": "barrier",
             "text": "",
         }
-        wait.update(site=f"train.py:{rank}", note="", members=text.runs(range(world)))
+        wait.update(site=f"train.py:{rank}", note="", members=[[0, world, 1]])
         stack = [f"train.py:{rank} in step"] * 6
         return {"waits": [wait] if rank % 3 else [], "positions": {}, "stack": stack, "notes": []}
 
-    lines = report.lay_out(
-        {rank: snapshot(rank) for rank in range(5, world)}, dict.fromkeys(range(world), {}), world
-    )
+    lines = report.lay_out({rank: snapshot(rank) for rank in range(5, world)}, dict.fromkeys(range(world), {}), world)
     assert len(lines) <= 32
     assert max(map(len, lines)) < 220
     assert lines[-1] == "  ranks 0-4 did not answer: dead or frozen"

@@ -108,9 +108,7 @@ def test_under_another_wrapper(patch):
     def body():
         owner, name = attribute_of(patch)
         pghardening.enable()
-        foreign = wrapt.wrap_function_wrapper(
-            owner, name, lambda wrapped, _, args, kwargs: wrapped(*args, **kwargs)
-        )
+        foreign = wrapt.wrap_function_wrapper(owner, name, lambda wrapped, _, args, kwargs: wrapped(*args, **kwargs))
         pghardening.disable()
         assert vars(owner)[name] is foreign
         pghardening.enable()

@@ -10,9 +10,7 @@ def printed(**fields):
 
 
 def test_unpatched_a_tuple_raises():
-    assert (
-        "has no attribute 'size'" in job(lambda rank: printed(hcp=(dist.group.WORLD,)), mode="off")[0].value
-    )
+    assert "has no attribute 'size'" in job(lambda rank: printed(hcp=(dist.group.WORLD,)), mode="off")[0].value
 
 
 def test_every_kind_of_field_prints():

@@ -75,9 +75,7 @@ def test_an_empty_list_is_a_no_op(name, bare):
 def test_lists_that_do_not_fit_the_group():
     def body(rank):
         assert isinstance(error_of(dist.all_gather_object, [None], 1), IndexError)
-        assert has(
-            error_of(dist.gather_object, 1, [None], rank), "`object_gather_list` has length 1", "2 ranks"
-        )
+        assert has(error_of(dist.gather_object, 1, [None], rank), "`object_gather_list` has length 1", "2 ranks")
         assert has(error_of(dist.scatter_object_list, [None], [1, 2, 3], rank), "input_list` has length 3")
 
     quiet(body)
@@ -130,9 +128,7 @@ def test_an_unpickling_failure_names_the_sender_and_leaves_the_list(name):
 @pytest.mark.parametrize("bare", [(), (1,)])
 def test_a_size_from_another_call_is_refused(bare):
     def body(rank):
-        dist.all_gather(list(torch.zeros(2, 2)), torch.ones(2)) if rank else dist.all_gather_object(
-            [None] * 2, "x"
-        )
+        dist.all_gather(list(torch.zeros(2, 2)), torch.ones(2)) if rank else dist.all_gather_object([None] * 2, "x")
 
     refused(body, "all_gather_object", "another call|different calls", bare=bare)
 
@@ -164,9 +160,7 @@ def test_received_objects_are_as_with_stock(name, bare):
 def test_the_bytes_on_the_wire_are_upstreams():
     def body(rank):
         payload, extra = {"blob": b"x" * 200_000, "text": "é" * 9}, ("cpu", None)
-        count = len(
-            [each for each in inspect.signature(c10d._object_to_tensor).parameters if each != "weights_only"]
-        )
+        count = len([each for each in inspect.signature(c10d._object_to_tensor).parameters if each != "weights_only"])
         data, size = c10d._object_to_tensor(payload, *extra[: count - 1])
         return bytes(data.tolist()), data.dtype, size.tolist(), size.dtype
 

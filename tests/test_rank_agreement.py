@@ -199,7 +199,7 @@ def direct_collectives(rank):
 def any_source_and_monitored_barrier(rank):
     for size in range(1, 5):
         for _ in range(1 if rank else 2):
-            dist.send(ones(size), 0) if rank else dist.recv(ones(size))
+            dist.send(ones(size), 0, tag=77) if rank else dist.recv(ones(size), tag=77)
         dist.monitored_barrier()
         dist.all_reduce(ones(size))
 
@@ -254,18 +254,19 @@ def test_an_async_call_does_not_wait_for_its_peer():
 
 
 @pytest.mark.parametrize("mode", ["on", "strict"])
-def test_keys_and_requests_stay_flat(mode):
+@pytest.mark.parametrize("tcp", [False, True])
+def test_keys_and_requests_stay_flat(mode, tcp):
     def body(rank):
         board, store, counts = session.current.post.board, dist.distributed_c10d._get_default_store(), []
         for _ in range(3):
             for _ in range(200):
                 dist.all_reduce(ones(1))
                 dist.broadcast(ones(2), 0)
-            counts.append((board.requests, store.num_keys()))
+            counts.append((board.requests, tcp and store.num_keys()))
         return counts
 
-    _, (requests, keys), (later_requests, later_keys) = quiet(body, mode=mode, tcp=True)[0]
-    assert later_keys <= keys + 10
+    _, (requests, keys), (later_requests, later_keys) = quiet(body, mode=mode, tcp=tcp)[0]
+    assert not tcp or later_keys <= keys + 10
     assert mode == "strict" or later_requests - requests <= 1
 
 

@@ -47,9 +47,7 @@ def test_a_mistake_gets_one_complaint(name, value, hint):
     assert set(settings.modes.values()) == {"on"}
 
 
-@pytest.mark.parametrize(
-    "kind", [RuntimeError, ValueError, KeyError, ModuleNotFoundError, UnicodeDecodeError, OSError]
-)
+@pytest.mark.parametrize("kind", [RuntimeError, ValueError, KeyError, ModuleNotFoundError, UnicodeDecodeError, OSError])
 def test_errors_keep_upstreams_class_through_pickling(kind):
     error = pickle.loads(pickle.dumps(error_like(kind, "two\nlines")))
     assert isinstance(error, kind)
@@ -57,9 +55,7 @@ def test_errors_keep_upstreams_class_through_pickling(kind):
     assert str(error) == "two\nlines"
 
 
-@pytest.mark.parametrize(
-    "numbers", [[], [3], [0, 1, 2], [5, 4, 3], [0, 8, 16, 17, 2, 2], list(range(1, 9999, 7))]
-)
+@pytest.mark.parametrize("numbers", [[], [3], [0, 1, 2], [5, 4, 3], [0, 8, 16, 17, 2, 2], list(range(1, 9999, 7))])
 def test_packed_ranks_come_back_and_print_short(numbers):
     assert text.unpack(text.runs(numbers)) == numbers
     assert len(text.runs(numbers)) <= 3

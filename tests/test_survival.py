@@ -49,8 +49,6 @@ def test_ranks_with_other_toggles():
 
 @since(2, 13)
 def test_a_compiled_rank_and_a_mismatch_afterwards():
-    import torch._dynamo
-
     def step(tensor):
         tensor = tensor + 1
         dist.all_reduce(tensor)
@@ -67,9 +65,7 @@ def test_a_compiled_rank_and_a_mismatch_afterwards():
 def test_a_thread_for_each_group():
     def body(rank):
         results, groups = [], [dist.new_group() for _ in range(3)]
-        threads = [
-            threading.Thread(target=lambda group=group: results.append(train(30, group))) for group in groups
-        ]
+        threads = [threading.Thread(target=lambda group=group: results.append(train(30, group))) for group in groups]
         for thread in threads:
             thread.start()
         for thread in threads:
@@ -131,9 +127,7 @@ def test_garbage_under_our_keys(garbage, tcp):
             for name in now.ledger.channels
             for position in range(9)
         ]
-        names += [f"{kind}/{rank}" for kind in ("card", "inbox")] + [
-            f"mail/{rank}/{place}" for place in range(1, 4)
-        ]
+        names += [f"{kind}/{rank}" for kind in ("card", "inbox")] + [f"mail/{rank}/{place}" for place in range(1, 4)]
         now.post.board.request(*(put(name, garbage) for name in names))
         return train()
 
@@ -154,9 +148,7 @@ def test_a_rank_that_is(fate, victim):
         train(5, group)
 
     outcomes = job(body, world=3, tcp=True, deadline=25, grace=8 if fate == signal.SIGKILL else 3)
-    fact = (
-        "rank 2 did not answer: dead or frozen" if victim else "store does not answer.*rank 0.*dead or frozen"
-    )
+    fact = "rank 2 did not answer: dead or frozen" if victim else "store does not answer.*rank 0.*dead or frozen"
     assert outcomes[1].ending == "refused", outcomes
     assert has(outcomes[1].value, fact), outcomes
 

@@ -44,9 +44,7 @@ def test_the_variable_alone(value, loaded):
 
 
 def test_a_typo_gets_one_warning_and_the_job_runs():
-    ran = python(
-        "-c", "import pghardening; pghardening.enable(); print('ran')", env={"PGHARDENING": "stirct"}
-    )
+    ran = python("-c", "import pghardening; pghardening.enable(); print('ran')", env={"PGHARDENING": "stirct"})
     assert (ran.stdout, ran.stderr.count("Did you mean 'strict'?")) == ("ran\n", 1)
 
 

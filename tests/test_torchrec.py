@@ -91,9 +91,7 @@ def test_large_ids_pass_into_a_managed_collision_table():
         from torchrec.modules import mc_embedding_modules, mc_modules
 
         cpu = torch.device("cpu")
-        tables = [
-            torchrec.EmbeddingConfig(name="users", num_embeddings=16, embedding_dim=8, feature_names=["user"])
-        ]
+        tables = [torchrec.EmbeddingConfig(name="users", num_embeddings=16, embedding_dim=8, feature_names=["user"])]
         collisions = mc_modules.MCHManagedCollisionModule(
             16, cpu, mc_modules.LFU_EvictionPolicy(), 1, input_hash_size=2**50
         )
@@ -151,9 +149,7 @@ def test_keys_in_any_order_with_variable_batches():
 
     def body(rank):
         model = sharded(bags=True)
-        return [
-            look_up(model, features(order)) for order in (("user", "item", "tag"), ("tag", "user", "item"))
-        ]
+        return [look_up(model, features(order)) for order in (("user", "item", "tag"), ("tag", "user", "item"))]
 
     assert quiet(body) == [[{"user": [102, 101], "item": [203, 203], "tag": [304, 304]}] * 2] * 2
 

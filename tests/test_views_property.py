@@ -37,9 +37,7 @@ class Drawn:
 def one_case(seed, rank):
     draw = random.Random(seed)  # the same on every rank, as the layouts then are
     name, root, finish = draw.choice(CALLS), draw.randrange(WORLD), draw.choice(["sync", "wait", "future"])
-    shape = [
-        draw.choice([1, 2, 2, 3, 4, 0] if seed % 5 == 0 else [1, 2, 3]) for _ in range(draw.randint(1, 4))
-    ]
+    shape = [draw.choice([1, 2, 2, 3, 4, 0] if seed % 5 == 0 else [1, 2, 3]) for _ in range(draw.randint(1, 4))]
     dtype, whole, ranks = (
         draw.choice(SUMMED if "reduce" in name else MOVED),
         [WORLD * shape[0], *shape[1:]],
@@ -48,9 +46,9 @@ def one_case(seed, rank):
     drawn = []
 
     def data(owner, part=0):
-        return torch.randint(
-            0, 9, shape, generator=torch.Generator().manual_seed(seed * 100 + owner * 10 + part)
-        ).to(dtype)
+        return torch.randint(0, 9, shape, generator=torch.Generator().manual_seed(seed * 100 + owner * 10 + part)).to(
+            dtype
+        )
 
     def tensor(contents, becomes=None, size=shape):
         drawn.append(Drawn(draw, size, dtype, torch.zeros(size) if contents is None else contents))
@@ -102,21 +100,14 @@ def one_case(seed, rank):
     if name == "reduce" and not is_root:  # Gloo uses its tensor as scratch space
         drawn[0].expected.copy_(drawn[0].view)
     is_right = all(each.buffer.tolist() == each.twin.tolist() for each in drawn)
-    return (
-        None
-        if is_right
-        else (seed, name, dtype, finish, [(each.view.shape, each.view.stride()) for each in drawn])
-    )
+    return None if is_right else (seed, name, dtype, finish, [(each.view.shape, each.view.stride()) for each in drawn])
 
 
 @pytest.mark.parametrize("first_seed", [0, 1000])
 def test_each_call_matches_the_reference_and_touches_nothing_else(first_seed):
     def body(rank):
         return [
-            failure
-            for seed in range(first_seed, first_seed + 400)
-            for failure in [one_case(seed, rank)]
-            if failure
+            failure for seed in range(first_seed, first_seed + 400) for failure in [one_case(seed, rank)] if failure
         ]
 
     assert quiet(body, world=WORLD, deadline=120) == [[]] * WORLD

@@ -52,7 +52,8 @@ def current_scope() -> Scope:
 
 def configure(checkers: Sequence[Patch]) -> None:
     _checkers[:] = checkers
-    forget()
+    _forget_calls()
+    groups.forget(everything=True)
 
 
 def forget() -> None:
@@ -126,7 +127,7 @@ def handler(spec: Spec) -> Callable[[Any, Any, Any, Any], Any]:
                 steps = call.steps
             else:
                 around = scopes.get(thread)
-                call = plan(args, kwargs, around and around.next_call())
+                call = plan(args, kwargs, around.next_call() if around else None)
                 if call is None:
                     return function(*args, **kwargs)
                 steps = around.steps + call.steps if around else call.steps

@@ -84,6 +84,7 @@ def every() -> list[Group]:
     return [group for group in map(find, list(registry("pg_map"))) if group]
 
 
-def forget() -> None:
-    """A group closes its sockets only when the last reference to it goes."""
-    _groups.clear()
+def forget(everything: bool = False) -> None:
+    """Lets go of destroyed groups now, not when the collector finds their calls: only then do their sockets close."""
+    for handle in [each for each in _groups if everything or each not in registry("pg_map")]:
+        _groups.pop(handle).handle = None

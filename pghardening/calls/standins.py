@@ -19,9 +19,7 @@ def is_inference(tensor: Any) -> bool:
     return hasattr(tensor, "is_inference") and bool(tensor.is_inference())
 
 
-def substitute(
-    invocation: Invocation, call: Call, stand_in: Callable[[str, int, Any], Any]
-) -> Iterator[None]:
+def substitute(invocation: Invocation, call: Call, stand_in: Callable[[str, int, Any], Any]) -> Iterator[None]:
     """A guard that passes on `stand_in(argument name, index, tensor)` for each tensor of the call.
 
     A stand-in for an output either shares the output's memory, or is copied back when the call completes.

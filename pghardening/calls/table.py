@@ -21,9 +21,19 @@ class Spec:
         self.always_async = name in ("isend", "irecv")
 
 
-_IN_EVERY_RELEASE = (
-    "broadcast all_reduce reduce all_gather gather scatter barrier send recv isend irecv".split()
-)
+_IN_EVERY_RELEASE = [
+    "broadcast",
+    "all_reduce",
+    "reduce",
+    "all_gather",
+    "gather",
+    "scatter",
+    "barrier",
+    "send",
+    "recv",
+    "isend",
+    "irecv",
+]
 
 
 def _named(names: str, parameters: str, reads: str, writes: str) -> list[Spec]:

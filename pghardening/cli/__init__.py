@@ -12,9 +12,7 @@ from . import explain, run, status, verify
 def _patch_name(text: str) -> str:
     name, names = text.strip().lower().replace("-", "_"), settings.patch_names()
     if name not in names:
-        raise argparse.ArgumentTypeError(
-            f"there is no patch {text!r}. Did you mean {settings.nearest(name, names)}?"
-        )
+        raise argparse.ArgumentTypeError(f"there is no patch {text!r}. Did you mean {settings.nearest(name, names)}?")
     return name
 
 
@@ -35,9 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command.add_argument("patches", nargs="*", type=_patch_name, metavar="patch", help="default: all")
     command.set_defaults(act=lambda given: verify.show(given.patches))
 
-    command = commands.add_parser(
-        "run", help="run a command with pghardening on", usage="%(prog)s -- COMMAND..."
-    )
+    command = commands.add_parser("run", help="run a command with pghardening on", usage="%(prog)s -- COMMAND...")
     command.add_argument("command", nargs=argparse.REMAINDER)
     command.set_defaults(act=lambda given: run.execute(given.command))
 

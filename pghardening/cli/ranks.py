@@ -50,9 +50,7 @@ def _run_rank(body: Callable[[int, Path], Any], rank: int, folder: Path, pipe: A
     os._exit(0)  # a broken group may never finish closing
 
 
-def run_ranks(
-    body: Callable[[int, Path], Any], world: int, seconds: float, grace: float = 4
-) -> list[Outcome]:
+def run_ranks(body: Callable[[int, Path], Any], world: int, seconds: float, grace: float = 4) -> list[Outcome]:
     """Calls `body(rank, shared folder)`. As under torchrun, the others get `grace` seconds after one fails."""
     context = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as name:

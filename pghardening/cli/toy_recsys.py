@@ -13,7 +13,9 @@ from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.types import ShardingEnv, ShardingPlan
 
 TABLES = {"users": ["user"], "goods": ["item"], "tags": ["tag"]}
-_libraries = []  # a kernel stays registered while its library is alive
+# Old CPU builds mix up the rows of two tables on one rank.
+ONE_A_RANK = {"users": ["user"], "goods": ["item"]}
+_libraries: list[Any] = []  # a kernel stays registered while its library is alive
 
 
 def _unique_indices(starts: Any, groups: Any, offsets: Any, ids: Any) -> tuple[Any, Any, Any, Any]:
@@ -58,21 +60,15 @@ def sharded(
         _libraries.append(torch.library.Library("fbgemm", "IMPL"))
         _libraries[0].impl("jagged_unique_indices", _unique_indices, "CPU")
     config = torchrec.EmbeddingBagConfig if bags else torchrec.EmbeddingConfig
-    configs = [
-        config(name=name, num_embeddings=rows, embedding_dim=8, feature_names=tables[name]) for name in tables
-    ]
+    configs = [config(name=name, num_embeddings=rows, embedding_dim=8, feature_names=tables[name]) for name in tables]
     if bags:
         module = torchrec.EmbeddingBagCollection(configs, is_weighted=weighted, device=meta)
         sharder = EmbeddingBagCollectionSharder(fused_params=fused_params)
     else:
         module = torchrec.EmbeddingCollection(configs, device=meta)
-        sharder = EmbeddingCollectionSharder(
-            fused_params=fused_params, **({"use_index_dedup": True} if dedup else {})
-        )
+        sharder = EmbeddingCollectionSharder(fused_params=fused_params, **({"use_index_dedup": True} if dedup else {}))
     placements = {
-        name: sharding_plan.row_wise()
-        if row_wise
-        else sharding_plan.table_wise(rank=index * world // len(tables))
+        name: sharding_plan.row_wise() if row_wise else sharding_plan.table_wise(rank=index * world // len(tables))
         for index, name in enumerate(tables)
     }
     plan = sharding_plan.construct_module_sharding_plan(

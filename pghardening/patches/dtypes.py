@@ -42,26 +42,18 @@ def check(call: Call) -> Guard | None:
     name = view.dtype_name
     is_usual = name in _EVERYWHERE or (name in ("bool", "bfloat16") and torch_release() >= (2, 4))
     if call.op:
-        fits = call.op in ("SUM", "PRODUCT", "MIN", "MAX") or (
-            call.op == "AVG" and view.dtype.is_floating_point
-        )
+        fits = call.op in ("SUM", "PRODUCT", "MIN", "MAX") or (call.op == "AVG" and view.dtype.is_floating_point)
         # Releases and vendor builds differ, so upstream gets its try.
         return (
-            None
-            if is_usual and fits and (call.op != "AVG" or torch_release() >= (2, 13))
-            else partial(_reduce, call)
+            None if is_usual and fits and (call.op != "AVG" or torch_release() >= (2, 13)) else partial(_reduce, call)
         )
     if is_usual or call.backend != "gloo" or name.startswith("q") or view.strides is None:
         return None
     if name.startswith("complex"):  # upstream passes these as pairs of reals, except here
-        is_lacking = call.kind in ("gather", "gather_single") or (
-            call.kind == "broadcast" and torch_release() < (2, 4)
-        )
+        is_lacking = call.kind in ("gather", "gather_single") or (call.kind == "broadcast" and torch_release() < (2, 4))
     else:
         is_lacking = torch_release() >= (1, 8)  # the first with Tensor.view(dtype)
-    return (
-        partial(_move, call) if is_lacking and all(each.dtype == view.dtype for each in call.views) else None
-    )
+    return partial(_move, call) if is_lacking and all(each.dtype == view.dtype for each in call.views) else None
 
 
 def _move(call: Call, invocation: Invocation) -> Iterator[None]:
@@ -97,9 +89,7 @@ def _explain(call: Call, error: BaseException | None) -> None:
             fix = "use bitwise ops on uint8, int32 or int64 tensors, and on Gloo only."
         else:
             fix = f"reduce a copy in {'float32' if view.dtype.is_floating_point else 'int64'}, with SUM, PRODUCT, MIN or MAX."
-        PATCH.replace(
-            error, f"{call.where}: {call.backend} can't reduce {view.dtype_name} with {call.op}", fix
-        )
+        PATCH.replace(error, f"{call.where}: {call.backend} can't reduce {view.dtype_name} with {call.op}", fix)
 
 
 @PATCH.reproduction

@@ -31,12 +31,7 @@ def check_keys(invocation: Invocation) -> None:
     keys, inverse = list(batch.keys()), getattr(batch, "_inverse_indices", None)
     order = None if _good_keys.get(collection) == keys else _order(collection, batch, keys)
     first_inverse = _inverse_keys.setdefault(collection, list(inverse[0])) if inverse else None
-    if (
-        inverse
-        and first_inverse
-        and list(inverse[0]) != first_inverse
-        and set(first_inverse) <= set(inverse[0])
-    ):
+    if inverse and first_inverse and list(inverse[0]) != first_inverse and set(first_inverse) <= set(inverse[0]):
         inverse = first_inverse, inverse[1][[inverse[0].index(key) for key in first_inverse]]
         order = order or list(range(len(keys)))
     if order:
@@ -48,9 +43,7 @@ def check_keys(invocation: Invocation) -> None:
 
 def _order(collection: Any, batch: Any, keys: list[str]) -> list[int] | None:
     """The permutation that puts each needed key where the collection will look, or None for none."""
-    shardings = (
-        getattr(collection, "_embedding_shardings", None) or collection._sharding_type_to_sharding.values()
-    )
+    shardings = getattr(collection, "_embedding_shardings", None) or collection._sharding_type_to_sharding.values()
     needed = [name for sharding in shardings for name in sharding.feature_names()]
     counts = Counter(keys)
     repeated = [key for key in dict.fromkeys(needed) if counts[key] > 1]
@@ -98,7 +91,7 @@ def _refuse(keys: list[str], needed: list[str], missing: list[str], repeated: li
 def reproduce(rank: int) -> None:
     from ..cli import toy_recsys
 
-    model = toy_recsys.sharded()
-    toy_recsys.look_up(model, toy_recsys.batch(user=[1], item=[2], tag=[3]))
-    rows = toy_recsys.look_up(model, toy_recsys.batch(item=[2], user=[1], tag=[3]))
-    assert rows == {"user": [101], "item": [202], "tag": [303]}, f"looked up the rows {rows}"
+    model = toy_recsys.sharded(toy_recsys.ONE_A_RANK)
+    toy_recsys.look_up(model, toy_recsys.batch(user=[1], item=[2]))
+    rows = toy_recsys.look_up(model, toy_recsys.batch(item=[2], user=[1]))
+    assert rows == {"user": [101], "item": [202]}, f"looked up the rows {rows}"

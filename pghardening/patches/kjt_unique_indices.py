@@ -8,7 +8,7 @@ from typing import Any, Iterator
 from .. import recsys
 from ..guards import Invocation
 from ..patch import Patch, Target, Unsupported
-from ..upstream import dist, torch
+from ..upstream import torch
 
 PATCH = Patch(
     __name__,
@@ -29,14 +29,10 @@ _MODES = ("FATAL", "WARNING", "IGNORE", "NONE", "IGNORE", "WARNING", "FATAL")  #
 @PATCH.probe
 def probe(module: Any) -> None:
     if recsys.release() < (0, 8):
-        raise Unsupported(
-            "before TorchRec 0.8, dedup is inline in input_dist, where no wrapper can precede it"
-        )
+        raise Unsupported("before TorchRec 0.8, dedup is inline in input_dist, where no wrapper can precede it")
 
 
-@PATCH.guard(
-    Target(recsys.SEQUENCES, "ShardedEmbeddingCollection._dedup_indices", "self ctx input_feature_splits")
-)
+@PATCH.guard(Target(recsys.SEQUENCES, "ShardedEmbeddingCollection._dedup_indices", "self ctx input_feature_splits"))
 def check_ids(invocation: Invocation) -> Iterator[None]:
     collection, batches = invocation["self"], list(invocation["input_feature_splits"])
     if not all(map(recsys.is_real_batch, batches)):
@@ -61,9 +57,7 @@ def check_ids(invocation: Invocation) -> Iterator[None]:
                 if lowest <= floor < 0:
                     spread[buffers[index]] = _spread(starts[index], getattr(collection, buffers[index]))
                 if lowest < floor or highest >= rows:
-                    _report(
-                        batches[index].keys()[feature], table, highest if highest >= rows else lowest, rows
-                    )
+                    _report(batches[index].keys()[feature], table, highest if highest >= rows else lowest, rows)
                     bad = (repaired[feature] < floor) | (repaired[feature] >= rows)
                     repaired[feature] = repaired[feature].masked_fill(bad, 0)
         if any(new is not old for new, old in zip(repaired, ids[index])):
@@ -106,17 +100,13 @@ def _spread(starts: list[int], like: Any) -> Any:
 
 def _report(feature: str, table: Any, bad_id: int, rows: int) -> None:
     configured = (table.fused_params or {}).get("bounds_check_mode", 1)
-    mode = _MODES[
-        int(os.environ.get("FBGEMM_TBE_BOUNDS_CHECK_MODE", getattr(configured, "value", configured)))
-    ]
+    mode = _MODES[int(os.environ.get("FBGEMM_TBE_BOUNDS_CHECK_MODE", getattr(configured, "value", configured)))]
     problem = f"rank {recsys.rank()}: feature {feature!r} has the id {bad_id}, but table {table.name!r} has {rows} rows"
     fix = "hash or clamp the ids into the table, or enlarge it."
     if mode == "FATAL" or PATCH.mode == "strict":
         PATCH.refuse(problem, f"{fix} {recsys.DO_NOT_SKIP}")
     elif mode == "WARNING":
-        PATCH.warn(
-            f"{problem}. Such ids use its first row; this is said once a feature", fix, (table.name, feature)
-        )
+        PATCH.warn(f"{problem}. Such ids use its first row; this is said once a feature", fix, (table.name, feature))
     else:
         PATCH.fired += 1
 
@@ -125,7 +115,6 @@ def _report(feature: str, table: Any, bad_id: int, rows: int) -> None:
 def reproduce(rank: int) -> None:
     from ..cli import toy_recsys
 
-    model = toy_recsys.sharded(dedup=True)
-    rows = toy_recsys.look_up(model, toy_recsys.batch(user=[15], item=[2], tag=[3]))
-    assert rows == {"user": [100], "item": [202], "tag": [303]}, f"looked up the rows {rows}"
-    dist.barrier()
+    model = toy_recsys.sharded(toy_recsys.ONE_A_RANK, dedup=True)
+    rows = toy_recsys.look_up(model, toy_recsys.batch(user=[15], item=[2]))
+    assert rows == {"user": [100], "item": [202]}, f"looked up the rows {rows}"

@@ -77,9 +77,7 @@ def preflight(invocation: Invocation) -> None:
     )
     fix = f"before the job starts, set {_TRACE}=algostat and {_NEW_TRACE}=1, or set {_CTRAN}=1."
     if _loaded_before_us:
-        PATCH.refuse(
-            f"{problem}\n  NCCLX was loaded before pghardening, and may have read them already.", fix
-        )
+        PATCH.refuse(f"{problem}\n  NCCLX was loaded before pghardening, and may have read them already.", fix)
     elif not has_new_trace or PATCH.mode == "strict":
         PATCH.refuse(problem, fix)
     else:

@@ -47,14 +47,14 @@ def _check_lists(call: Call, invocation: Invocation) -> None:
 def _check_length(call: Call, name: str, invocation: Invocation, like: type[Exception]) -> None:
     given, size = invocation[name], call.group.size
     if isinstance(given, (list, tuple)) and len(given) != size:
-        problem = f"{call.where}: `{name}` has length {len(given)}, but {call.group.label} has {text.count(size, 'rank')}"
+        problem = (
+            f"{call.where}: `{name}` has length {len(given)}, but {call.group.label} has {text.count(size, 'rank')}"
+        )
         fix = "give it one entry for each rank of the group."
         if len(given) > size and name == call.spec.writes:
             PATCH.doubt(problem, fix)
         else:  # upstream tests an empty list of gather_object with a ValueError
-            PATCH.refuse(
-                problem, fix, like=ValueError if call.kind == "gather_object" and not given else like
-            )
+            PATCH.refuse(problem, fix, like=ValueError if call.kind == "gather_object" and not given else like)
 
 
 def _send_nothing(call: Call, device: Any, *args: Any, **kwargs: Any) -> None:

@@ -67,8 +67,7 @@ def pickle(invocation: Invocation) -> Iterator[None]:
         if PATCH.mode == "warn":
             return
         empty = [
-            torch.empty(0, dtype=dtype, device=invocation["device"] or "cpu")
-            for dtype in (torch.uint8, torch.int64)
+            torch.empty(0, dtype=dtype, device=invocation["device"] or "cpu") for dtype in (torch.uint8, torch.int64)
         ]
         invocation.result, invocation.error = tuple(empty), None
     if invocation.error is None:

@@ -7,8 +7,8 @@ from .. import text
 from ..calls.call import Call, read_splits
 from ..calls.groups import KNOWN_BACKENDS
 from ..guards import Invocation
-from ..patch import Guard, Patch
-from ..upstream import dist, torch
+from ..patch import Guard, Patch, Unsupported
+from ..upstream import dist, torch, torch_release
 
 PATCH = Patch(
     __name__,
@@ -52,9 +52,7 @@ def _check_splits(call: Call, sent_row: int, expected_row: int, invocation: Invo
         return
     input_rows, sent, output_rows, expected = splits
     size, own = call.group.size, call.group.index
-    if not (
-        _fits(call, "input", input_rows, sent, size) and _fits(call, "output", output_rows, expected, size)
-    ):
+    if not (_fits(call, "input", input_rows, sent, size) and _fits(call, "output", output_rows, expected, size)):
         return
     kept = (sent[own] if sent else input_rows // size) * sent_row
     room = (expected[own] if expected else output_rows // size) * expected_row
@@ -96,6 +94,8 @@ def _refuse(call: Call, problem: str, fix: str) -> None:
 
 @PATCH.reproduction
 def reproduce(rank: int) -> None:
+    if torch_release() < (1, 7):
+        raise Unsupported("Gloo lacks all_to_all_single in this release")
     output = torch.zeros(3, 2)
     dist.all_to_all_single(output, torch.arange(6.0).view(3, 2) + 10 * rank)
     raise AssertionError(f"3 rows were cut in two: {output.tolist()}")

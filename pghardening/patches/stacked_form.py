@@ -23,11 +23,7 @@ PATCH = Patch(
 
 @PATCH.check
 def check(call: Call) -> Guard | None:
-    if (
-        call.kind in ("all_gather_single", "reduce_scatter_single")
-        and call.backend == "gloo"
-        and len(call.views) == 2
-    ):
+    if call.kind in ("all_gather_single", "reduce_scatter_single") and call.backend == "gloo" and len(call.views) == 2:
         part, whole = (call.output, call.input) if call.op else (call.input, call.output)
         if tuple(whole.views[0].shape) == (call.group.size, *part.views[0].shape):
             return partial(_stack, call, part.name)
@@ -36,9 +32,7 @@ def check(call: Call) -> Guard | None:
 
 def _stack(call: Call, part: str, invocation: Invocation) -> Iterator[None]:
     PATCH.fired += 1
-    return substitute(
-        invocation, call, lambda name, _, tensor: tensor.data.unsqueeze(0) if name == part else tensor
-    )
+    return substitute(invocation, call, lambda name, _, tensor: tensor.data.unsqueeze(0) if name == part else tensor)
 
 
 @PATCH.reproduction

@@ -59,8 +59,7 @@ def _order_after(view: View) -> tuple[int, ...]:
 def _rows_are_alike(call: Call) -> bool:
     """Whether both sides are channels-last, the one other order that all_to_all_single takes."""
     return all(
-        len(view.shape) in (4, 5)
-        and view._replace(shape=_last(view.shape), strides=_last(view.strides)).is_contiguous
+        len(view.shape) in (4, 5) and view._replace(shape=_last(view.shape), strides=_last(view.strides)).is_contiguous
         for view in call.views
     )
 
@@ -84,9 +83,7 @@ def _pack(call: Call, misread: set[tuple[str, int]], invocation: Invocation) -> 
     def stand_in(name: str, index: int, tensor: Any) -> Any:
         is_output = name == call.output.name and name != call.input.name and not tensor.is_contiguous()
         # Gloo fills the other outputs with copy_() on its own thread, which two kinds of tensor refuse.
-        if (name, index) in misread or (
-            is_output and is_inference(tensor) and not _may_fill_inference_tensors()
-        ):
+        if (name, index) in misread or (is_output and is_inference(tensor) and not _may_fill_inference_tensors()):
             PATCH.fired += 1
             with outside_inference_mode():
                 if output is not None and output.shape == tensor.shape and call.output.views[0].is_dense:

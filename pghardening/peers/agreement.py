@@ -31,6 +31,7 @@ class Agreement:
         self.suspects: deque[tuple[Channel, int]] = deque(maxlen=16)  # for the watcher to look into
         self._is_strict = patch.mode == "strict"
         self._slots: deque[str | None] = deque()  # the keys that our recent checks made, to delete in turn
+        self._unanswered: deque[tuple[Message, set[int]]] = deque(maxlen=4)  # async calls did not wait for these
         self._has_skipped = False
         post.handlers["check"] = self._on_check
 
@@ -62,9 +63,7 @@ class Agreement:
         funds = budget.SPLITS if entry.signature.context == hash("all_to_all") else budget.OTHERS
         if not is_due and not funds.allows():
             self._has_skipped = True
-            self.patch.unchecked = (
-                "calls changed too fast for all to be compared; `strict` compares every one"
-            )
+            self.patch.unchecked = "calls changed too fast for all to be compared; `strict` compares every one"
             return
         if facts.is_only_traced():
             return
@@ -88,11 +87,7 @@ class Agreement:
 
     def _peers(self, entry: Entry) -> list[int]:
         others = [rank for rank in entry.channel.members if rank != self.post.rank]
-        if (
-            self._is_strict
-            and not entry.unseen
-            and all(self.post.cards.get(rank, {}).get("strict") for rank in others)
-        ):
+        if self._is_strict and not entry.unseen and all(self.post.cards.get(rank, {}).get("strict") for rank in others):
             return []
         return others
 
@@ -101,9 +96,7 @@ class Agreement:
         slot, text = _slot(channel, record["position"]), self.post.encode(record)
         operations: list[Operation] = [swap(slot, "", text)]
         if record["family"] == "all_to_all" and 2 < len(channel.members) <= _PAIRWISE_RANKS:
-            keys = {
-                rank: f"splits/{channel.name}/{record['position'] % 4}/{rank}" for rank in channel.members
-            }
+            keys = {rank: f"splits/{channel.name}/{record['position'] % 4}/{rank}" for rank in channel.members}
             operations += [put(keys.pop(self.post.rank), text), *map(read, keys.values())]
         with suppress(IndexError):
             oldest = self._slots.popleft() if len(self._slots) >= _KEPT_SLOTS else None
@@ -136,14 +129,14 @@ class Agreement:
         asked = [rank for rank in present if rank not in self.post.silent]
         question = {"kind": "check", "channel": channel.name, "position": entry.position, "arrival": arrival}
         replies = self.post.ask(asked, question, _ASYNC_SECONDS if is_async else self.post.patience + arrival)
-        if len(replies) < len(asked) and not is_async:
+        if len(replies) < len(asked) and is_async:
+            self._unanswered.append((question, set(asked) - set(replies)))
+        elif len(replies) < len(asked):
             self.post.silent.update(set(asked) - set(replies))
             self.patch.unchecked = "some ranks did not answer in time"
         if any(reply.get("conflict") for reply in replies.values()):
             self.disputes.resolve(channel, entry.position)
-        self.post.board.request(
-            put(_slot(channel, entry.position), self.post.encode({**record, "asking": False}))
-        )
+        self.post.board.request(put(_slot(channel, entry.position), self.post.encode({**record, "asking": False})))
         return float(max((reply.get("waited", 0) for reply in replies.values()), default=0))
 
     def _await_clearance(self, entry: Entry) -> float:
@@ -168,15 +161,25 @@ class Agreement:
         waited = time.monotonic() - question["received"]
         record = self.disputes.record_at(channel, position)
         if not record:
-            return (
-                None
-                if channel.position() <= position and waited < question["arrival"]
-                else {"waited": waited}
-            )
+            return None if channel.position() <= position and waited < question["arrival"] else {"waited": waited}
         _, conflict = self._exchange(channel, record)
         if conflict and not question["arrival"]:  # the asker may have gone on by now
             self.suspects.append((channel, position))
         return {"conflict": conflict, "waited": waited}
+
+    def finish(self) -> None:
+        """Before this rank leaves: sees through what is still open, here and with the ranks that it has asked."""
+        post, deadline = self.post, time.monotonic() + self.post.patience
+        with suppress(StoreDown):
+            for question, ranks in self._unanswered:
+                replies = post.ask(post.present(sorted(ranks), fresh=True), question, deadline - time.monotonic())
+                if (
+                    any(reply.get("conflict") for reply in replies.values())
+                    and question["channel"] in self.ledger.channels
+                ):
+                    self.disputes.resolve(self.ledger.channels[question["channel"]], question["position"])
+            post.ask([post.rank], {"kind": "flush"}, post.patience)  # it is answered after all earlier mail
+            post.until(lambda: not self.suspects, 2 * post.patience)
 
     def look_into_suspects(self) -> None:
         while self.suspects:

@@ -58,13 +58,9 @@ class Board(ABC):
             if self.closed.is_set():
                 raise StoreDown("the store is closed")
             self.requests += len(operations)
-            answers = self._perform(
-                [(name, self.prefix + str(key), *rest) for name, key, *rest in operations]
-            )
+            answers = self._perform([(name, self.prefix + str(key), *rest) for name, key, *rest in operations])
         except (OSError, RuntimeError, ValueError, IndexError) as error:  # the last two: `add` on garbage
-            self.down = (
-                f"the store does not answer ({str(error).partition(chr(10))[0] or type(error).__name__})"
-            )
+            self.down = f"the store does not answer ({str(error).partition(chr(10))[0] or type(error).__name__})"
             raise StoreDown(self.down) from None
         finally:
             self._lock.release()
@@ -106,7 +102,7 @@ class FileBoard(Board):
     def _perform(self, operations: Sequence[Operation]) -> list[Any]:
         self._size()  # if the file has been removed, FileStore would wait for it or make it anew
         self._busy_until = time.monotonic() + 0.25
-        answers = []
+        answers: list[Any] = []
         for name, *arguments in operations:
             # Old releases can't delete from a FileStore.
             with suppress(*([RuntimeError] if name == "delete_key" else [])):
@@ -119,9 +115,7 @@ class FileBoard(Board):
         with suppress(OSError):
             while self._seen == (key, self._size()):
                 now = time.monotonic()
-                if now >= deadline or self.closed.wait(
-                    min(deadline - now, 0.001 if now < self._busy_until else 0.02)
-                ):
+                if now >= deadline or self.closed.wait(min(deadline - now, 0.001 if now < self._busy_until else 0.02)):
                     return False
             if not self._path:
                 self.closed.wait(0.01)

@@ -5,25 +5,25 @@ from __future__ import annotations
 import time
 
 _SHARE = 0.01
-_BURST_SECONDS = 2.0
+_OPENING_CHECKS, _OPENING_SECONDS = 400, 10.0  # a job's first steps are all new, and the likeliest to be wrong
 
 
 class Budget:
-    """Seconds to spend, refilled at 1% of the wall clock. After `generous_for` checks, little can be saved up."""
+    """Seconds to spend, refilled at 1% of the wall clock. After the opening, at most `reserve` can be saved up."""
 
-    def __init__(self, generous_for: float = float("inf")) -> None:
-        self._generous_for = generous_for
-        self._credit, self._refilled = _BURST_SECONDS, time.monotonic()
+    def __init__(self, reserve: float) -> None:
+        self._reserve, self._checks = reserve, 0
+        self._credit, self._refilled = _OPENING_SECONDS, time.monotonic()
 
     def allows(self) -> bool:
-        now, most = time.monotonic(), _BURST_SECONDS if self._generous_for > 0 else 0.005
+        now, most = time.monotonic(), _OPENING_SECONDS if self._checks < _OPENING_CHECKS else self._reserve
         self._credit, self._refilled = min(most, self._credit + (now - self._refilled) * _SHARE), now
         return self._credit > 0
 
     def spend(self, seconds: float) -> None:
         self._credit -= seconds
-        self._generous_for -= 1
+        self._checks += 1
 
 
 # For the whole process. Expert-parallel jobs change their splits on every call, for as long as they run.
-SPLITS, OTHERS = Budget(generous_for=400), Budget()
+SPLITS, OTHERS = Budget(reserve=0.005), Budget(reserve=2.0)

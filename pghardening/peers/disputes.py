@@ -9,7 +9,7 @@ from typing import Any, Sequence
 from ..errors import message
 from ..patch import Patch
 from . import facts, recorder, rules
-from .ledger import Channel, Entry, Ledger
+from .ledger import HELD, Channel, Entry, Ledger
 from .post import Message, Post
 
 _SETTLING_SECONDS = 0.3
@@ -29,9 +29,7 @@ class Disputes:
 
     def resolve(self, channel: Channel, position: int) -> None:
         if not any(self._is_about(verdict, channel, position) for verdict in list(self.verdicts)):
-            self.post.inquire(
-                "dispute", f"{channel.name}/{position}", lambda: self._investigate(channel, position)
-            )
+            self.post.inquire("dispute", f"{channel.name}/{position}", lambda: self._investigate(channel, position))
 
     def _investigate(self, channel: Channel, position: int) -> tuple[Message, Sequence[int]]:
         audience = self.post.present(channel.members, fresh=True)
@@ -50,12 +48,8 @@ class Disputes:
                 outcome["drifted"] = True
         if not finding:
             return outcome, audience
-        calls = " and ".join(
-            dict.fromkeys(record["call"] for record in sorted(records, key=lambda each: each["rank"]))
-        )
-        title = (
-            f"ranks disagree on {calls} #{position + 1} {'from' if channel.parent else 'of'} {channel.label}"
-        )
+        calls = " and ".join(dict.fromkeys(record["call"] for record in sorted(records, key=lambda each: each["rank"])))
+        title = f"ranks disagree on {calls} #{position + 1} {'from' if channel.parent else 'of'} {channel.label}"
         outcome.update(
             problem="\n".join([f"{title}: {finding.what}", *rules.table(records)]),
             fix=finding.fix,
@@ -78,9 +72,7 @@ class Disputes:
         records = [reply for reply in replies.values() if reply]
         # Where upstream rejects a call on every rank, some may have moved on to their fallback already.
         latest = max((record["attempt"] for record in records), default=0)
-        return [record for record in records if record["attempt"] == latest or not record["held"]], list(
-            replies
-        )
+        return [record for record in records if record["attempt"] == latest or record["launched"]], list(replies)
 
     def record_at(self, channel: Channel, position: int) -> Message | None:
         is_past = channel.position() > position
@@ -96,9 +88,7 @@ class Disputes:
         return None
 
     def _launched(self, channel: Channel) -> list[recorder.Operation]:
-        return [
-            each for each in recorder.operations(channel.backend) if each.group_name == channel.group_name
-        ]
+        return [each for each in recorder.operations(channel.backend) if each.group_name == channel.group_name]
 
     def _on_record(self, question: Message) -> Message:
         channel, position = self.ledger.channels.get(question["channel"]), question["position"]
@@ -107,11 +97,7 @@ class Disputes:
         if channel.position() <= position and not channel.entry_at(position):
             channel.requested[position] = True
         record = self.record_at(channel, position)
-        return (
-            {**record, "anchor": self._anchor(channel, record)}
-            if record and question["exact"]
-            else record or {}
-        )
+        return {**record, "anchor": self._anchor(channel, record)} if record and question["exact"] else record or {}
 
     def _anchor(self, channel: Channel, record: Message) -> Any:
         """Equal on two ranks only if their records are of one and the same call."""
@@ -120,10 +106,8 @@ class Disputes:
             return "live" if record["live"] else None
         if channel.parent or channel.backend != "gloo":
             return None
-        launches = record["position"] + channel.messages
-        return max(
-            (each.collective for each in self._launched(channel) if each.launch <= launches), default=None
-        )
+        launches = record["launches"]
+        return max((each.collective for each in self._launched(channel) if each.launch <= launches), default=None)
 
     # Acting on it
 
@@ -147,7 +131,7 @@ class Disputes:
         if verdict["is_error"] and self.patch.mode != "warn":
             entry = channel.entry_at(verdict["position"])
             # If a peer was stopped in time it may yet retry, and our launched call succeed.
-            if not (verdict["stopped"] and entry and entry.state != "held") and not (
+            if not (verdict["stopped"] and entry and entry.state != HELD) and not (
                 verdict["stopped"] and not entry and channel.position() > verdict["position"]
             ):
                 self.verdicts.append(verdict)
@@ -170,11 +154,7 @@ class Disputes:
             if entry and channel and channel.position() < verdict["position"]:
                 continue
             self.verdicts.remove(verdict)
-            if (
-                entry
-                and self._is_about(verdict, entry.channel, entry.position)
-                and entry.attempt > verdict["attempt"]
-            ):
+            if entry and self._is_about(verdict, entry.channel, entry.position) and entry.attempt > verdict["attempt"]:
                 continue
             if verdict["is_error"] and self.patch.mode != "warn":
                 self.patch.refuse(verdict["problem"], verdict["fix"])

@@ -59,11 +59,7 @@ def group_signature(ranks: Sequence[int], number: int) -> Signature:
 
 def _sample(call: Call) -> list[View]:
     """The tensors that are alike on every rank."""
-    if (
-        call.kind == "all_gather"
-        and call.backend == "nccl"
-        and len({view.numel for view in call.output.views}) > 1
-    ):
+    if call.kind == "all_gather" and call.backend == "nccl" and len({view.numel for view in call.output.views}) > 1:
         return call.output.views  # NCCL allows uneven parts
     if call.kind == "reduce_scatter" and len({view.numel for view in call.input.views}) > 1:
         return call.input.views
@@ -133,9 +129,11 @@ def record(entry: Entry, rank: int) -> Message:
         **entry.signature.facts(),
         "rank": rank,
         "position": entry.position,
+        "launches": entry.launches,
         "unseen": entry.unseen,
         "attempt": entry.attempt,
         "held": entry.state == HELD,
+        "launched": bool(entry.channel.counter) and entry.channel.position() > entry.position,
         "live": in_it,
         "site": callsite.user_line(frame) if frame else entry.site,
         "note": entry.channel.note,
@@ -147,11 +145,18 @@ def recorded(operation: Any, rank: int, position: int) -> Message | None:
     if operation.name not in ("all_reduce", "broadcast", "barrier", "all_gather"):
         return None
     sizes = (
-        {"dtype": operation.dtype, "bytes": operation.size}
-        if operation.size and operation.name != "all_gather"
-        else {}
+        {"dtype": operation.dtype, "bytes": operation.size} if operation.size and operation.name != "all_gather" else {}
     )
-    place = {"rank": rank, "position": position, "unseen": None, "attempt": 0, "held": False, "live": False}
+    place = {
+        "rank": rank,
+        "position": position,
+        "launches": operation.launch - 1,
+        "unseen": None,
+        "attempt": 0,
+        "held": False,
+        "launched": True,
+        "live": False,
+    }
     return {
         "call": operation.name,
         "family": operation.name,
@@ -166,4 +171,4 @@ def recorded(operation: Any, rank: int, position: int) -> Message | None:
 def is_only_traced() -> bool:
     """Under a fake or tracing mode a call launches nothing, though its tensors may be real."""
     keys = getattr(torch._C, "_TorchDispatchModeKey", None)
-    return bool(keys) and any(torch._C._get_dispatch_mode(key) for key in (keys.FAKE, keys.PROXY))
+    return keys is not None and any(torch._C._get_dispatch_mode(key) for key in (keys.FAKE, keys.PROXY))

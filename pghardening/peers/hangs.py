@@ -20,16 +20,12 @@ class Hangs:
         self.patch, self.post, self.snapshot = patch, post, snapshot
         self._since: dict[Hashable, float] = {}  # when the watcher first saw each current wait
         self._reported: set[Hashable] = set()
-        self._logged: dict[
-            Hashable, tuple[str, float]
-        ] = {}  # the waits that this rank has logged a report on
+        self._logged: dict[Hashable, tuple[str, float]] = {}  # the waits that this rank has logged a report on
         self._last: Message | None = None
         post.handlers["snapshot"] = lambda question: self.snapshot()
         post.listeners["hang"] = self._on_outcome
 
-    def watch(
-        self, waits: Iterable[Hashable], limit: float, describe: Callable[[Hashable], Message | None]
-    ) -> None:
+    def watch(self, waits: Iterable[Hashable], limit: float, describe: Callable[[Hashable], Message | None]) -> None:
         """On the watcher, at each tick. `describe` is asked only about a wait that has lasted `limit` seconds."""
         now = time.monotonic()
         self._since = {wait: self._since.get(wait, now) for wait in waits}
@@ -74,9 +70,7 @@ class Hangs:
         return list(self._inquire(has_failed=True)["lines"])
 
     def _covers(self, wait: Message) -> bool:
-        return bool(
-            self._last and wait["position"] is not None and report.call_key(wait) in self._last["covered"]
-        )
+        return bool(self._last and wait["position"] is not None and report.call_key(wait) in self._last["covered"])
 
     def _inquire(self, has_failed: bool) -> Message:
         before = self._last
@@ -96,18 +90,12 @@ class Hangs:
 
     def _investigate(self, has_failed: bool) -> tuple[Message, Sequence[int]]:
         everyone = range(self.post.world)
-        snapshots = self.post.ask(
-            self.post.present(everyone, fresh=True), {"kind": "snapshot"}, self.post.patience
-        )
+        snapshots = self.post.ask(self.post.present(everyone, fresh=True), {"kind": "snapshot"}, self.post.patience)
         if self.post.board.down:
             raise StoreDown(self.post.board.down)
         snapshots = {rank: snapshot for rank, snapshot in snapshots.items() if snapshot}
-        self.post.present(
-            [rank for rank in everyone if rank not in snapshots], fresh=True
-        )  # they may have just left
-        covered = list(
-            {report.call_key(wait) for snapshot in snapshots.values() for wait in snapshot["waits"]}
-        )
+        self.post.present([rank for rank in everyone if rank not in snapshots], fresh=True)  # they may have just left
+        covered = list({report.call_key(wait) for snapshot in snapshots.values() for wait in snapshot["waits"]})
         lines = report.lay_out(snapshots, self.post.cards, self.post.world) if covered else []
         return {"lines": lines, "covered": covered[:_MOST_COVERED], "has_failed": has_failed}, list(snapshots)
 

@@ -40,20 +40,18 @@ def for_call(now: Session, call: Call) -> Launch | None:
         return None if call.spec.peer and call.peer is None else partial(numbered, now, channel, signature)
     tag = call.tag if call.backend == "gloo" else 0  # NCCL ignores tags
     if call.peer is None:
-        now.ledger.any_source.add((group.handle, tag))
+        now.ledger.any_source.add((channel.name, tag))
         return partial(
             _unnumbered, now, channel, Channel("", f"{group.label}, from any rank", group.members), signature
         )
     ends = (now.rank, call.peer) if call.kind == "send" else (call.peer, now.rank)
     stream = now.ledger.stream(group, call.backend, *ends, tag)
     otherwise = partial(_unnumbered, now, channel, Channel("", group.label, ends), signature)
-    inbound = (group.handle, tag) if call.kind == "recv" else None
+    inbound = (channel.name, tag) if call.kind == "recv" else None
     return partial(_message, now, channel, stream, inbound, otherwise, signature) if stream else otherwise
 
 
-def numbered(
-    now: Session, channel: Channel, signature: Signature, function: Any, args: Any, kwargs: Any
-) -> Any:
+def numbered(now: Session, channel: Channel, signature: Signature, function: Any, args: Any, kwargs: Any) -> Any:
     thread, waits, entry = get_ident(), now.ledger.waits, None
     try:
         try:

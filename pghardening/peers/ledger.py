@@ -23,9 +23,7 @@ class Signature:
         self, token: Hashable, facts: Callable[[], dict[str, Any]], is_async: bool, context: Hashable = None
     ) -> None:
         self.token = hash(token)
-        self.context = (
-            self.token if context is None else hash(context)
-        )  # how it counts as the call before another
+        self.context = self.token if context is None else hash(context)  # how it counts as the call before another
         self.facts, self.is_async = facts, is_async
 
 
@@ -36,10 +34,9 @@ class Entry:
     site = ""
     attempt = 0  # how many calls at this position failed before it, without a launch
 
-    def __init__(
-        self, channel: Channel, signature: Signature, position: int, unseen: int, thread: int
-    ) -> None:
+    def __init__(self, channel: Channel, signature: Signature, position: int, unseen: int, thread: int) -> None:
         self.channel, self.signature, self.position, self.thread = channel, signature, position, thread
+        self.launches = position + channel.messages  # the backend's own count before this call
         self.unseen = unseen  # operations so far that no wrapper saw: DDP's, compiled ones, direct ones
 
 
@@ -87,9 +84,7 @@ class Channel:
     def entry_at(self, position: int) -> Entry | None:
         entry = next((each for each in reversed(list(self.history)) if each.position == position), None)
         # A call that was only traced returns without moving the counter.
-        return (
-            None if entry and entry.state == DONE and self.counter and self.position() <= position else entry
-        )
+        return None if entry and entry.state == DONE and self.counter and self.position() <= position else entry
 
     def novelty(self, entry: Entry) -> tuple[bool, int | None] | None:
         """None for a call that follows the known pattern. Otherwise whether it is new after the calls before it,
@@ -124,7 +119,7 @@ class Ledger:
         self.creations = Channel("new_group", "the job", range(world))
         self.channels = {self.creations.name: self.creations}
         self.waits: dict[int, Entry] = {}  # by thread: the call that it is in
-        self.any_source: set[tuple[Any, int]] = set()  # groups and tags on which we can't count by sender
+        self.any_source: set[tuple[str, int]] = set()  # groups and tags on which we can't count by sender
         self._by_group: dict[tuple[Any, ...], Channel] = {}
         self._incarnations: Counter[str] = Counter()  # a destroyed group's name can come again
         self._streams = 0
@@ -136,9 +131,7 @@ class Ledger:
             channel = Channel(f"{name}-{self._incarnations[name]}", group.label, group.members, backend)
             channel.group_name = group.name
             if torch_release() >= (2, 2):  # before, it stands still
-                channel.counter = getattr(
-                    group.backend_object(backend), "_get_sequence_number_for_group", None
-                )
+                channel.counter = getattr(group.backend_object(backend), "_get_sequence_number_for_group", None)
             self._by_group[group.handle, backend] = self.channels[channel.name] = channel
         return self._by_group[group.handle, backend]
 
@@ -162,7 +155,7 @@ class Ledger:
             channel.counter = None
             channel.history.clear()
             self._streams -= channel.parent is not None
-        self.any_source = {each for each in self.any_source if each[0] in alive}
+        self.any_source = {each for each in self.any_source if each[0] in self.channels}
         for group in groups.every():
             for backend in set(group.backends.values()).intersection(KNOWN_BACKENDS):
                 self.collectives(group, backend)

@@ -82,9 +82,7 @@ class Post:
         deadline = time.monotonic() + seconds
 
         def is_over() -> bool:
-            return bool(
-                condition() or self.board.down or self.board.closed.is_set() or time.monotonic() > deadline
-            )
+            return bool(condition() or self.board.down or self.board.closed.is_set() or time.monotonic() > deadline)
 
         while not is_over():
             if threading.current_thread() is self.watcher:
@@ -153,7 +151,9 @@ class Post:
     def _collect(self, rang: bool) -> list[Message]:
         now = time.monotonic()
         self._recount_at = now + _RECOUNT_SECONDS
-        (counted,) = self.board.request(add(f"inbox/{self.rank}", 0))
+        # Not `add(0)`: on a FileStore that is a write, which would wake every rank.
+        (count,) = self.board.request(read(f"inbox/{self.rank}"))
+        counted = int(count) if count.isdecimal() else 0
         if rang and counted < self._next:
             self.board.disregard(f"mail/{self.rank}/{self._next}")
         places = range(self._next, min(counted + 1, self._next + _MOST_AT_ONCE))

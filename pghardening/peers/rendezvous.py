@@ -34,9 +34,7 @@ def open_board(rank: int, given_store: Any = None) -> Board:
     elif base is None and url.scheme == "env":
         address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     else:
-        raise StoreDown(
-            f"ranks are compared through a TCPStore or a FileStore, and this is a {type(base).__name__}"
-        )
+        raise StoreDown(f"ranks are compared through a TCPStore or a FileStore, and this is a {type(base).__name__}")
     return WireBoard(_corner(store, rank), address, torch_release())
 
 

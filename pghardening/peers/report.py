@@ -40,9 +40,7 @@ def lay_out(snapshots: Mapping[int, Message], cards: Mapping[int, Message], worl
     for waiters in sorted(calls.values(), key=lambda each: -len(each)):
         wait = waiters[0][1]
         members = [
-            rank
-            for rank in text.unpack(wait["members"])
-            if rank not in snapshots or _is_behind(snapshots[rank], wait)
+            rank for rank in text.unpack(wait["members"]) if rank not in snapshots or _is_behind(snapshots[rank], wait)
         ]
         needed.update(members)
         # Of a rank without pghardening we can't tell whether it has arrived.
@@ -59,14 +57,8 @@ def lay_out(snapshots: Mapping[int, Message], cards: Mapping[int, Message], worl
         lines.append("  ".join(filter(None, [f"  {who} {verb}{whom} in {describe(wait)}", *details])))
     lines = text.capped(lines, 6, "calls")
 
-    absent = {
-        rank: snapshots[rank] for rank in sorted(needed) if rank in snapshots and not snapshots[rank]["waits"]
-    }
-    return (
-        lines
-        + _stacks(absent)
-        + _unheard([rank for rank in range(world) if rank not in snapshots], needed, cards)
-    )
+    absent = {rank: snapshots[rank] for rank in sorted(needed) if rank in snapshots and not snapshots[rank]["waits"]}
+    return lines + _stacks(absent) + _unheard([rank for rank in range(world) if rank not in snapshots], needed, cards)
 
 
 def _stacks(absent: Mapping[int, Message]) -> list[str]:
@@ -87,9 +79,9 @@ def _unheard(ranks: Sequence[int], needed: set[int], cards: Mapping[int, Message
         if rank in cards and "left" not in cards[rank]:
             reasons.setdefault("did not answer: dead or frozen", []).append(rank)
         elif rank in needed:
-            reasons.setdefault(
-                cards.get(rank, {}).get("left", "can't be asked: pghardening is off there"), []
-            ).append(rank)
+            reasons.setdefault(cards.get(rank, {}).get("left", "can't be asked: pghardening is off there"), []).append(
+                rank
+            )
     return [f"  {text.ranks(same)} {reason}" for reason, same in reasons.items()]
 
 

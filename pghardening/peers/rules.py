@@ -28,9 +28,7 @@ def _differ(records: Sequence[Message], field: str) -> bool:
 
 def judge(records: Sequence[Message], members: Sequence[int], backend: str) -> Finding | None:
     # Flight Recorder lists Gloo's reduce_scatter as the all_reduce that it is made of.
-    if any(each["unseen"] is None for each in records) and any(
-        each["family"] == "reduce_scatter" for each in records
-    ):
+    if any(each["unseen"] is None for each in records) and any(each["family"] == "reduce_scatter" for each in records):
         return None
     if _differ(records, "family"):
         return Finding("they are in different calls", _SAME_CALLS)
@@ -38,17 +36,13 @@ def judge(records: Sequence[Message], members: Sequence[int], backend: str) -> F
     if family == "new_group":
         return _judge_groups(records)
     if _differ(records, "root"):
-        return Finding(
-            "they name different roots", "pass the same `src` or `dst`, a global rank, on every rank."
-        )
+        return Finding("they name different roots", "pass the same `src` or `dst`, a global rank, on every rank.")
     if _differ(records, "op"):
         return Finding("they use different reduce ops", "pass the same `op` on every rank.")
     sized = [record for record in records if "bytes" in record]
     if len(sized) < 2:
         return None
-    is_mixed = len({"objects" in record for record in sized}) > 1 or any(
-        each["unseen"] is None for each in sized
-    )
+    is_mixed = len({"objects" in record for record in sized}) > 1 or any(each["unseen"] is None for each in sized)
     if is_mixed and (_differ(sized, "dtype") or _differ(sized, "bytes")):
         return Finding("they are in different calls", _SAME_CALLS)
     if _differ(sized, "objects"):
@@ -58,9 +52,7 @@ def judge(records: Sequence[Message], members: Sequence[int], backend: str) -> F
     dtypes = None
     if _differ(sized, "dtype"):
         # Where data only moves, reading the same bytes as another dtype can be meant.
-        is_same_size = not (
-            _judge_splits(sized, members) if family == "all_to_all" else _differ(sized, "bytes")
-        )
+        is_same_size = not (_judge_splits(sized, members) if family == "all_to_all" else _differ(sized, "bytes"))
         dtypes = Finding("their dtypes differ", _SAME_DTYPE, bool(sized[0].get("op")) or not is_same_size)
     sizes = _judge_splits(sized, members) if family == "all_to_all" else _judge_sizes(sized, members, backend)
     if dtypes and sizes and not sizes.is_certain:  # such as bytes received into a roomy buffer
@@ -101,18 +93,10 @@ def _judge_sizes(records: Sequence[Message], members: Sequence[int], backend: st
     if not _differ(records, "bytes") and not _differ(records, "parts"):
         return None
     family = records[0]["family"]
-    if (
-        backend == "gloo"
-        and family in ("message", "broadcast", "scatter")
-        and not _overflows(records, members)
-    ):
-        return Finding(
-            "a receiver's buffer is larger than the data, so its end is not written", _SAME_SHAPE, False
-        )
+    if backend == "gloo" and family in ("message", "broadcast", "scatter") and not _overflows(records, members):
+        return Finding("a receiver's buffer is larger than the data, so its end is not written", _SAME_SHAPE, False)
     if family == "message":
-        return Finding(
-            "the recv buffer does not fit what is sent", "receive into a tensor of the sender's size."
-        )
+        return Finding("the recv buffer does not fit what is sent", "receive into a tensor of the sender's size.")
     return Finding("their sizes differ", _SAME_SHAPE)
 
 
@@ -125,12 +109,8 @@ def _overflows(records: Sequence[Message], members: Sequence[int]) -> bool:
         return False
     # It runs down a binomial tree, in which each rank passes on its whole buffer.
     indices = {rank: index for index, rank in enumerate(members)}
-    sizes = {
-        (indices[each["rank"]] - indices[each["root"]]) % len(members): each["bytes"] for each in records
-    }
-    return any(
-        size < sizes.get(node - (1 << node.bit_length() - 1), 0) for node, size in sizes.items() if node
-    )
+    sizes = {(indices[each["rank"]] - indices[each["root"]]) % len(members): each["bytes"] for each in records}
+    return any(size < sizes.get(node - (1 << node.bit_length() - 1), 0) for node, size in sizes.items() if node)
 
 
 def _judge_splits(records: Sequence[Message], members: Sequence[int]) -> Finding | None:
@@ -184,9 +164,7 @@ def table(records: Sequence[Message]) -> list[str]:
     show_call = _differ(records, "call")
     rows: dict[tuple[str, ...], list[Message]] = {}
     for record in sorted(records, key=lambda each: each["rank"]):
-        rows.setdefault((record["call"] if show_call else "", record["text"], record["note"]), []).append(
-            record
-        )
+        rows.setdefault((record["call"] if show_call else "", record["text"], record["note"]), []).append(record)
     shown = sorted(rows.items(), key=lambda row: -len(row[1]))
     labels = [text.ranks(record["rank"] for record in same) for _, same in shown]
     lines = []

@@ -38,9 +38,7 @@ class Session:
         self.post = Post(board, rank, world)
         self.ledger = Ledger(world)
         self.agreement = Agreement(agreement_patch, self.post, self.ledger)
-        self.hangs = Hangs(
-            hang_patch, self.post, lambda: snapshot.take(self.ledger, rank, self.unseen_failures > 0)
-        )
+        self.hangs = Hangs(hang_patch, self.post, lambda: snapshot.take(self.ledger, rank, self.unseen_failures > 0))
         self.compares, self.reports = agreement_patch.mode != "off", hang_patch.mode != "off"
         self.patch = agreement_patch if self.compares else hang_patch  # which owns our faults
         self.handles: WeakKeyDictionary[Any, Entry] = WeakKeyDictionary()  # of async calls
@@ -59,11 +57,7 @@ class Session:
         """A rank that exits at once, above all the store's host, would cut off those that are still joining."""
         everyone, deadline, pause = range(self.post.world), time.monotonic() + _JOIN_SECONDS, 0.001
         if self.rank == 0 or len(everyone) <= 8:
-            while (
-                self.post.present(everyone)
-                and len(self.post.cards) < len(everyone)
-                and time.monotonic() < deadline
-            ):
+            while self.post.present(everyone) and len(self.post.cards) < len(everyone) and time.monotonic() < deadline:
                 time.sleep(pause)
                 pause *= 1.5
 
@@ -78,9 +72,7 @@ class Session:
             if "nccl" in group.backends.values():
                 # NCCL's watchdog ends the process at the timeout, so the report must be out before.
                 timeout = getattr(getattr(group.backend_object("nccl"), "options", None), "_timeout", None)
-                self.stall_seconds = min(
-                    self.stall_seconds, timeout.total_seconds() / 2 if timeout else float("inf")
-                )
+                self.stall_seconds = min(self.stall_seconds, timeout.total_seconds() / 2 if timeout else float("inf"))
 
     def _watch(self) -> None:
         board, next_tick, retry_at = self.post.board, 0.0, 0.0

@@ -33,15 +33,11 @@ def _place(channel: Channel, position: int | None) -> Message:
 
 def pending(ledger: Ledger, has_failed: bool = False) -> list[Message]:
     """The oldest unfinished operation of each group. One that has just failed counts as unfinished."""
-    channels = {
-        (each.backend, each.group_name): each for each in list(ledger.channels.values()) if each.group_name
-    }
+    channels = {(each.backend, each.group_name): each for each in list(ledger.channels.values()) if each.group_name}
     waits: dict[str, Message] = {}
     for backend in {backend for backend, _ in channels}:
         operations = recorder.operations(backend)
-        unfinished = [each for each in operations if each.is_pending] or (
-            operations[-1:] if has_failed else []
-        )
+        unfinished = [each for each in operations if each.is_pending] or (operations[-1:] if has_failed else [])
         for operation in unfinished:
             channel = channels.get((backend, operation.group_name))
             if channel and channel.name not in waits:

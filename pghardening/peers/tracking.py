@@ -107,12 +107,8 @@ def _new_group(invocation: Invocation) -> Iterator[None]:
     if not invocation["use_local_synchronization"] and isinstance(ranks, (list, tuple, range, type(None))):
         members = [int(rank) for rank in (range(now.post.world) if ranks is None else ranks)]
         # Upstream's own count, which names the group.
-        number = now.ledger.creations.count = (
-            c10d._world.group_count if hasattr(c10d, "_world") else c10d._group_count
-        )
-        signature = facts.group_signature(
-            members if invocation["sort_ranks"] is False else sorted(members), number
-        )
+        number = now.ledger.creations.count = c10d._world.group_count if hasattr(c10d, "_world") else c10d._group_count
+        signature = facts.group_signature(members if invocation["sort_ranks"] is False else sorted(members), number)
         launch = partial(launches.numbered, now, now.ledger.creations, signature, invocation.function)
         invocation.function = lambda *args, **kwargs: launch(args, kwargs)
     yield
@@ -123,7 +119,7 @@ def _destroy(invocation: Invocation) -> Iterator[None]:
     now, group = session.current, invocation["group"]
     is_last = group is None or group is groups.default()
     if now and is_last:
-        now.post.until(lambda: not now.agreement.suspects, now.post.patience)
+        now.agreement.finish()
         session.stop("has called destroy_process_group")
     yield
     if now and is_last:

@@ -69,9 +69,7 @@ class WireBoard(Board):
             line = self._line = self._line or self._connect()
             for start in range(0, len(operations), _BATCH):
                 batch = operations[start : start + _BATCH]
-                line.sendall(
-                    b"".join(self._queries[str(name)] + b"".join(map(_field, rest)) for name, *rest in batch)
-                )
+                line.sendall(b"".join(self._queries[str(name)] + b"".join(map(_field, rest)) for name, *rest in batch))
                 for name, *_ in batch:
                     number = None if name == "set" else struct.unpack("=q", _receive(line, 8))[0]
                     answers.append(_receive(line, number or 0) if name == "compare_set" else number)

@@ -9,7 +9,17 @@ import tempfile
 from pathlib import Path
 
 TRAIN = Path(__file__).with_name("train.py").resolve()
-CORRECT = "ddp fsdp2 tensor_parallel pipelining checkpointing compiled accelerate lightning torchrec".split()
+CORRECT = [
+    "ddp",
+    "fsdp2",
+    "tensor_parallel",
+    "pipelining",
+    "checkpointing",
+    "compiled",
+    "accelerate",
+    "lightning",
+    "torchrec",
+]
 
 
 def torchrun(arguments, setting):
@@ -30,11 +40,7 @@ def check_correct(name):
         return False, output if stock else stock_output
     is_active = all("rank_agreement" in result.pop("active") for result in guarded)
     is_same = guarded == [{key: each[key] for key in guarded[0]} for each in stock]
-    if (
-        not is_active
-        or not is_same
-        or "pghardening" in output.replace(sys.prefix, "").replace(str(TRAIN), "")
-    ):
+    if not is_active or not is_same or "pghardening" in output.replace(sys.prefix, "").replace(str(TRAIN), ""):
         return False, f"active: {is_active}\n{stock}\n{guarded}\n{output}"
     return (
         True,
@@ -51,16 +57,10 @@ def check_mistake(arguments, line):
 
 def main(names):
     lines = TRAIN.read_text().splitlines()
-    planted = {
-        line.partition("# planted: ")[2]: number
-        for number, line in enumerate(lines, 1)
-        if "# planted" in line
-    }
+    planted = {line.partition("# planted: ")[2]: number for number, line in enumerate(lines, 1) if "# planted" in line}
     failed = 0
     for name in names or [*CORRECT, *planted]:
-        passed, detail = (
-            check_mistake(name.split(), planted[name]) if name in planted else check_correct(name)
-        )
+        passed, detail = check_mistake(name.split(), planted[name]) if name in planted else check_correct(name)
         print(f"{'ok  ' if passed else 'FAIL'} {name}: {detail[-6000:]}", flush=True)
         failed += not passed
     return int(failed > 0)

@@ -51,9 +51,7 @@ def fsdp2():
 def tensor_parallel():
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-    return fit(
-        parallelize_module(network(), mesh(), {"0": ColwiseParallel(), "2": RowwiseParallel()}), batches(0)
-    )
+    return fit(parallelize_module(network(), mesh(), {"0": ColwiseParallel(), "2": RowwiseParallel()}), batches(0))
 
 
 def pipelining():
@@ -143,9 +141,7 @@ def lightning(mistake=""):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.1)
 
-    trainer = lightning.Trainer(
-        accelerator="cpu", devices=2, strategy="ddp", max_epochs=2, enable_progress_bar=False
-    )
+    trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=2, enable_progress_bar=False)
     trainer.fit(Model(), torch.utils.data.DataLoader(batches(0).flatten(0, 1), batch_size=2))
     return losses
 
@@ -159,8 +155,7 @@ def torchrec():
     torch.manual_seed(0)
     keys, cpu = ["user", "item"], torch.device("cpu")
     tables = [
-        torchrec.EmbeddingBagConfig(name=key, num_embeddings=50, embedding_dim=8, feature_names=[key])
-        for key in keys
+        torchrec.EmbeddingBagConfig(name=key, num_embeddings=50, embedding_dim=8, feature_names=[key]) for key in keys
     ]
     bags = torchrec.EmbeddingBagCollection(tables, device=torch.device("meta"))
     model = DistributedModelParallel(DLRMTrain(DLRM(bags, 4, [8], [4, 1], cpu)), device=cpu)

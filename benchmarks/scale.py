@@ -1,0 +1,139 @@
+"""The real protocol with many simulated ranks, against a real TCPStore on loopback; and a million real calls.
+
+A simulated rank is a thread with its own two connections, inbox and ledger. Only its snapshot is made up.
+"""
+
+import gc
+import resource
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import torch
+import torch.distributed as dist
+from harness import on_two_ranks, show, switch
+
+from pghardening import HardeningError
+from pghardening.patches import hang_report, rank_agreement
+from pghardening.peers import budget, session
+from pghardening.peers.agreement import Agreement
+from pghardening.peers.board import StoreDown
+from pghardening.peers.hangs import Hangs
+from pghardening.peers.ledger import LAUNCHED, Channel, Ledger, Signature
+from pghardening.peers.post import Post
+from pghardening.peers.wire import WireBoard
+from pghardening.upstream import torch_release
+
+
+class Rank:
+    def __init__(self, rank, world, port):
+        self.post = Post(WireBoard(f"simulated{world}/", ("127.0.0.1", port), torch_release()), rank, world)
+        ledger, self.channel = Ledger(world), Channel("world", "the default group", range(world), "gloo")
+        self.channel.counter = lambda: self.channel.count
+        ledger.channels["world"] = self.channel
+        self.agreement = Agreement(rank_agreement.PATCH, self.post, ledger)
+        self.hangs = Hangs(hang_report.PATCH, self.post, self.snapshot)
+        self.wait = {"channel": "world", "position": 211, "call": "all_reduce", "label": "of the default group"}
+        self.wait.update(text="float32[32] op=SUM", site="train.py:88", note="", members=[[0, world, 1]])
+        self.is_absent = rank % 100 == 7
+        self.post.publish({})
+        self.post.watcher = threading.Thread(target=self.watch, daemon=True)
+        self.post.watcher.start()
+
+    def watch(self):
+        with suppress(StoreDown):
+            while not self.post.board.closed.is_set():
+                self.post.serve(60)
+
+    def snapshot(self):
+        stack = ["train.py:80 in main", f"data.py:{12 + self.post.rank % 3} in load_the_data"]
+        return {
+            "waits": [] if self.is_absent else [self.wait],
+            "positions": {"world": 211},
+            "stack": stack,
+            "notes": [],
+        }
+
+    def time_out(self):
+        return None if self.is_absent else self.hangs.explain(self.wait, is_lost_connection=False)
+
+    def all_reduce(self, size):
+        facts = {
+            "call": "all_reduce",
+            "family": "all_reduce",
+            "op": "SUM",
+            "bytes": 4 * size,
+            "text": f"float32[{size}]",
+        }
+        entry = self.channel.open(Signature(size, lambda: facts, False), threading.get_ident())
+        try:
+            self.agreement.before(entry)
+        except HardeningError as error:
+            return str(error)
+        entry.state = LAUNCHED
+        self.channel.count += 1
+        return None
+
+
+def simulate(world, port):
+    ranks = [Rank(rank, world, port) for rank in range(world)]
+
+    def together(label, act, limit=None):
+        """All ranks at once. They share two cores and one interpreter lock with the server."""
+        before, start = sum(each.post.board.requests for each in ranks), time.monotonic()
+        results = list(pool.map(act, ranks))
+        show(f"{label}: time", time.monotonic() - start, limit, unit="s")
+        show(f"{label}: requests a rank", (sum(each.post.board.requests for each in ranks) - before) / world, unit="")
+        return results
+
+    print(f"{world} simulated ranks")
+    with ThreadPoolExecutor(world) as pool:
+        list(pool.map(lambda _, barrier=threading.Barrier(world): barrier.wait(), ranks))  # noqa: B008  (starts the threads)
+        reports = {"\n".join(each) for each in together("a hang report", Rank.time_out, 5) if each}
+        assert not any(together("a new call", lambda rank: rank.all_reduce(32)))
+        together("its repeat", lambda rank: rank.all_reduce(32))
+        errors = together("one odd rank", lambda rank: rank.all_reduce(17 if rank.post.rank == 3 else 32))
+    for rank in ranks:
+        rank.post.board.close()
+    assert len(reports) == 1
+    return f"{reports.pop()}\n{errors[3]}"
+
+
+def a_million_calls(rank):
+    switch("on")
+    tensor, store, samples = torch.zeros(1), dist.distributed_c10d._get_default_store(), []
+    done = dist.all_reduce(tensor, async_op=True)
+    done.wait()
+    channel = next(each for each in session.current.ledger.channels.values() if each.counter)
+    # Without the transport, or this would take ten minutes.
+    channel.counter, dist.ProcessGroup.allreduce = lambda: channel.count, lambda *args: done
+    for calls in (10_000, 1_000_000):
+        for _ in range(calls):
+            dist.all_reduce(tensor)
+        gc.collect()
+        samples.append(
+            (sys.getallocatedblocks(), store.num_keys(), session.current.post.board.requests, time.monotonic())
+        )
+    switch("off")
+    return [after - before for before, after in zip(*samples)]
+
+
+def main():
+    blocks, keys, requests, seconds = on_two_ranks(a_million_calls)[0]
+    print("A million calls")
+    show("more memory blocks", blocks, unit="")
+    show("more store keys", keys, unit="")
+    show("requests in ten seconds", 10 * requests / seconds, 1, unit="")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    rank_agreement.PATCH.mode = hang_report.PATCH.mode = "on"
+    budget.OTHERS.allows = lambda: True  # each real rank has its own
+    for world in (64, 256, 1024):
+        messages = simulate(world, server.port)
+    print(messages)
+
+
+if __name__ == "__main__":
+    main()
