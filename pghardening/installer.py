@@ -182,8 +182,8 @@ def _locate(module: Any, target: Target) -> list[tuple[Any, str, Sequence[str]]]
 
 
 def _check_signature(function: Any, target: Target) -> None:
-    if not callable(function):
-        raise Moved(f"{target.module}.{target.path} is not a function")
+    if not callable(function) or getattr(function, "__isabstractmethod__", False):
+        raise Moved(f"{target.module} does not implement {target.path}")
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except ValueError:  # a builtin

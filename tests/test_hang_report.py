@@ -34,10 +34,12 @@ def test_a_stall_is_logged_once_and_so_is_its_end(tcp):
 
 
 def test_short_waits_say_nothing():
-    assert quiet(
-        lambda rank: [load_the_data(0.2 * rank) or dist.barrier() for _ in range(15)][0],
-        env={"STALL_SECONDS": "2"},
-    )
+    def body(rank):
+        for _ in range(15):
+            load_the_data(0.2 * rank)
+            dist.barrier()
+
+    assert quiet(body, env={"STALL_SECONDS": "2"}) == [None, None]
 
 
 WAITS = {
@@ -129,7 +131,9 @@ def test_a_report_on_ten_thousand_ranks_fits_a_screen():
         stack = [f"train.py:{rank} in step"] * 6
         return {"waits": [wait] if rank % 3 else [], "positions": {}, "stack": stack, "notes": []}
 
-    lines = report.lay_out({rank: snapshot(rank) for rank in range(5, world)}, dict.fromkeys(range(world), {}), world)
+    lines = report.lay_out(
+        {rank: snapshot(rank) for rank in range(5, world)}, {rank: {} for rank in range(world)}, world
+    )
     assert len(lines) <= 32
     assert max(map(len, lines)) < 220
     assert lines[-1] == "  ranks 0-4 did not answer: dead or frozen"

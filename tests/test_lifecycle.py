@@ -51,7 +51,6 @@ def foreign_wrapper(function):
     return wrapper
 
 
-@functools.lru_cache(maxsize=None)
 def states_after(first, second):
     modules = sorted(
         {each for patch in load_patches().values() if libraries.is_installed(patch) for each in patch.modules}

@@ -1,9 +1,9 @@
 """In each of these, the cross-rank checks say nothing false and add no hang."""
 
+import multiprocessing
 import os
 import signal
 import socket
-import sys
 import threading
 import time
 from pathlib import Path
@@ -78,14 +78,22 @@ def test_a_thread_for_each_group():
 @pytest.fixture
 def server():
     """A TCPStore in a process of its own."""
-    import subprocess
-
     port = free_port()
-    code = f"import time, torch.distributed as d; s = d.TCPStore('127.0.0.1', {port}, 1, True); print(flush=True); time.sleep(120)"
-    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as process:
-        process.stdout.readline()
-        yield process.pid, port
-        process.kill()
+    context = multiprocessing.get_context("fork")
+    ready = context.Event()
+
+    def serve():
+        store = dist.TCPStore("127.0.0.1", port, 1, True)
+        ready.set()
+        time.sleep(120)
+        return store
+
+    process = context.Process(target=serve)
+    process.start()
+    assert ready.wait(30)
+    yield process.pid, port
+    process.kill()
+    process.join()
 
 
 @pytest.mark.parametrize("fate", [signal.SIGSTOP, signal.SIGKILL], ids=["slow", "lost"])

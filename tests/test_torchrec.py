@@ -110,6 +110,7 @@ def test_large_ids_pass_into_a_managed_collision_table():
             world_size=2,
             device_type="cpu",
         )
+        plan["users"].compute_kernel = "fused"
         model = sharder.shard(
             module,
             plan,

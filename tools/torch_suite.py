@@ -54,8 +54,6 @@ def run(name, is_patched):
         result = unittest.TestResult()
         unittest.TestSuite([Suite(name)]).run(result)
         output = Path(log.name).read_text(errors="replace")
-    if result.skipped and os.environ.get("WHY"):
-        open("/tmp/why", "a").write(str(result.skipped[0][1])[:50] + "\n")
     outcome = "failed" if not result.wasSuccessful() else "skipped" if result.skipped else "passed"
     return outcome, next(iter(re.findall(r"(?:pghardening\[|SUITE: ).*", output)), "")
 

@@ -88,7 +88,8 @@ def _explain(call: Call, error: BaseException | None) -> None:
         elif call.op.startswith("B"):
             fix = "use bitwise ops on uint8, int32 or int64 tensors, and on Gloo only."
         else:
-            fix = f"reduce a copy in {'float32' if view.dtype.is_floating_point else 'int64'}, with SUM, PRODUCT, MIN or MAX."
+            wider = "float32" if view.dtype.is_floating_point else "int64"
+            fix = f"reduce a copy in {wider}, with SUM, PRODUCT, MIN or MAX."
         PATCH.replace(error, f"{call.where}: {call.backend} can't reduce {view.dtype_name} with {call.op}", fix)
 
 

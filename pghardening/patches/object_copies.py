@@ -14,7 +14,7 @@ from ..upstream import C10D, c10d, dist, torch
 
 PATCH = Patch(
     __name__,
-    symptom="A large object takes several times as long to move as its bytes, and three to four times its size in memory.",
+    symptom="A large object takes several times as long to move as its bytes, and 3 to 4 times its size in memory.",
     cause="The helpers between objects and tensors copy the whole payload once more than they need to, on each side.",
     remedy="Pickles into the tensor and unpickles out of it, with c10d's own pickler and the same bytes on the wire. "
     "Calls with `weights_only=True` keep upstream's path.",

@@ -36,10 +36,9 @@ def _check_lists(call: Call, invocation: Invocation) -> None:
         _check_length(call, call.spec.writes, invocation, IndexError)
     elif call.kind == "scatter_object_list" and call.is_root:
         _check_length(call, call.spec.reads, invocation, ValueError)
-    elif objects.only_sends(call) and isinstance(invocation["object_list"], (list, tuple)):
-        if not invocation["object_list"]:
-            PATCH.fired += 1
-            invocation.function = partial(_send_nothing, call, invocation["device"])
+    elif objects.only_sends(call) and isinstance(invocation["object_list"], list) and not invocation["object_list"]:
+        PATCH.fired += 1
+        invocation.function = partial(_send_nothing, call, invocation["device"])
     if not objects.only_sends(call):
         dispatch.current_scope().steps.append((PATCH, partial(_check_sizes, call)))
 
@@ -81,9 +80,9 @@ def _check_sizes(call: Call, invocation: Invocation) -> Iterator[None]:
     sizes = (torch.cat(received) if len(received) > 1 else received[0]).tolist()
     senders = objects.senders(call, len(sizes), invocation.result)
     if is_list and _UNWRITTEN in sizes:
-        sent = text.count(sizes.index(_UNWRITTEN), "object")
+        sent, slots = text.count(sizes.index(_UNWRITTEN), "object"), text.count(len(sizes), "slot")
         PATCH.refuse(
-            f"{call.where}: rank {senders[0]} sends {sent}, rank {call.group.rank} has {text.count(len(sizes), 'slot')}",
+            f"{call.where}: rank {senders[0]} sends {sent}, rank {call.group.rank} has {slots}",
             "give every rank a list of the same length.",
         )
     elif sizes and not 2 <= min(sizes) <= max(sizes) <= 2 * total_memory():  # room for swap

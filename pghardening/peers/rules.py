@@ -124,7 +124,8 @@ def _judge_splits(records: Sequence[Message], members: Sequence[int]) -> Finding
             )
             if sent * sender["width"] != expected * receiver["width"]:
                 return Finding(
-                    f"rank {sender['rank']} sends {text.count(sent, 'element')} to rank {receiver['rank']}, which expects {expected}",
+                    f"rank {sender['rank']} sends {text.count(sent, 'element')} to rank {receiver['rank']}, "
+                    f"which expects {expected}",
                     "exchange the split sizes first, so that each rank expects what the others send to it.",
                 )
     return None
