@@ -4,18 +4,22 @@ A simulated rank is a thread with its own two connections, inbox and ledger. Onl
 """
 
 import gc
+import multiprocessing
 import resource
+import socket
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from harness import on_two_ranks, show, switch
 
 from pghardening import HardeningError
+from pghardening.cli.ranks import run_ranks
 from pghardening.patches import hang_report, rank_agreement
 from pghardening.peers import budget, session
 from pghardening.peers.agreement import Agreement
@@ -25,6 +29,8 @@ from pghardening.peers.ledger import LAUNCHED, Channel, Ledger, Signature
 from pghardening.peers.post import Post
 from pghardening.peers.wire import WireBoard
 from pghardening.upstream import torch_release
+
+PER_HOST = 16
 
 
 class Rank:
@@ -57,7 +63,7 @@ class Rank:
         }
 
     def time_out(self):
-        return None if self.is_absent else self.hangs.explain(self.wait, is_lost_connection=False)
+        return None if self.is_absent else "\n".join(self.hangs.explain(self.wait, is_lost_connection=False))
 
     def all_reduce(self, size):
         facts = {
@@ -77,28 +83,45 @@ class Rank:
         return None
 
 
+PHASES = {
+    "a hang report": Rank.time_out,
+    "a new call": lambda rank: rank.all_reduce(32),
+    "its repeat": lambda rank: rank.all_reduce(32),
+    "a steady call": lambda rank: rank.all_reduce(32),
+    "one odd rank": lambda rank: rank.all_reduce(17 if rank.post.rank == 3 else 32),
+}
+
+
+def host(world, port, barrier, number, folder):
+    """Some of the ranks. In one process, all of them would queue for one interpreter lock."""
+    gc.disable()  # it would copy the whole forked heap
+    ranks, results = [Rank(rank, world, port) for rank in range(number * PER_HOST, (number + 1) * PER_HOST)], {}
+    with ThreadPoolExecutor(PER_HOST) as pool:
+        for name, act in PHASES.items():
+            before = sum(each.post.board.requests for each in ranks)
+            barrier.wait()
+            start, said = time.monotonic(), set(pool.map(act, ranks))
+            end = time.monotonic()
+            barrier.wait()
+            results[name] = start, end, sum(each.post.board.requests for each in ranks) - before, said
+            barrier.wait()
+    return results
+
+
 def simulate(world, port):
-    ranks = [Rank(rank, world, port) for rank in range(world)]
-
-    def together(label, act, limit=None):
-        """All ranks at once. They share two cores and one interpreter lock with the server."""
-        before, start = sum(each.post.board.requests for each in ranks), time.monotonic()
-        results = list(pool.map(act, ranks))
-        show(f"{label}: time", time.monotonic() - start, limit, unit="s")
-        show(f"{label}: requests a rank", (sum(each.post.board.requests for each in ranks) - before) / world, unit="")
-        return results
-
+    barrier = multiprocessing.get_context("fork").Barrier(world // PER_HOST)
+    outcomes = run_ranks(partial(host, world, port, barrier), world // PER_HOST, 120)
     print(f"{world} simulated ranks")
-    with ThreadPoolExecutor(world) as pool:
-        list(pool.map(lambda _, barrier=threading.Barrier(world): barrier.wait(), ranks))  # noqa: B008  (starts the threads)
-        reports = {"\n".join(each) for each in together("a hang report", Rank.time_out, 5) if each}
-        assert not any(together("a new call", lambda rank: rank.all_reduce(32)))
-        together("its repeat", lambda rank: rank.all_reduce(32))
-        errors = together("one odd rank", lambda rank: rank.all_reduce(17 if rank.post.rank == 3 else 32))
-    for rank in ranks:
-        rank.post.board.close()
-    assert len(reports) == 1
-    return f"{reports.pop()}\n{errors[3]}"
+    messages = []
+    for name in PHASES:
+        starts, ends, requests, said = zip(*(outcome.value[name] for outcome in outcomes))
+        show(
+            f"{name}: until every rank has its answer", max(ends) - min(starts), 5 if "hang" in name else None, unit="s"
+        )
+        show(f"{name}: requests a rank", sum(requests) / world, unit="")
+        messages += set().union(*said) - {None}
+    assert len(messages) == 2, messages  # one report and one verdict, the same everywhere
+    return "\n".join(messages)
 
 
 def a_million_calls(rank):
@@ -127,7 +150,12 @@ def main():
     show("more store keys", keys, unit="")
     show("requests in ten seconds", 10 * requests / seconds, 1, unit="")
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    # The server looks up each client's name. On its own dual-stack socket that would be a DNS query.
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    server = dist.TCPStore(
+        "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
     rank_agreement.PATCH.mode = hang_report.PATCH.mode = "on"
     budget.OTHERS.allows = lambda: True  # each real rank has its own
     for world in (64, 256, 1024):

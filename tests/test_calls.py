@@ -11,6 +11,7 @@ import torch.distributed as dist
 from jobs import error_of, has, job, pair, quiet, record, seconds, since
 
 from pghardening.patches import p2p_handles
+from pghardening.upstream import torch_release
 
 
 def test_strided_parameters_and_inference_tensors():
@@ -93,7 +94,8 @@ def test_legal_sharing_passes():
             torch.arange(4.0),
         )
         dist.all_gather(list(flat.chunk(2)), flat.chunk(2)[rank])
-        dist.all_gather([torch.zeros(0)] * 2, torch.zeros(0))
+        if torch_release() >= (2, 4):  # old releases divide by zero
+            dist.all_gather([torch.zeros(0)] * 2, torch.zeros(0))
         dist.scatter(received, None if rank else [one, one], 0)
         dist.all_to_all_single(halves[2:], halves[:2])
         own = [0, 1] if rank else [1, 0]

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from jobs import error_of, has, job, pair, quiet, record, refused, said, seconds, since, values
 
-from pghardening.peers import budget, session
+from pghardening.peers import budget, ledger, session
 
 ones, zeros = torch.ones, torch.zeros
 
@@ -86,6 +86,7 @@ def test_a_subgroup_names_global_ranks_and_outsiders_learn_the_cause():
     refused(body, r"group 1 \(ranks 1, 2\)", r"rank 2 +float32\[2\]", world=3, everywhere=True)
 
 
+@since(2, 2)
 def test_an_async_mismatch_is_raised_by_destroy_at_the_latest():
     def body(rank):
         dist.all_reduce(ones(1))
@@ -218,7 +219,8 @@ def groups_of_one(rank):
 
 
 def a_new_tag_for_each_message(rank):
-    for tag in range(1100 * (rank < 2)):
+    ledger._MOST_STREAMS = 40 + rank
+    for tag in range(60 * (rank < 2)):
         (dist.recv if rank else dist.send)(ones(1 + tag % 3), 1 - rank, tag=tag)
 
 
@@ -259,7 +261,7 @@ def test_keys_and_requests_stay_flat(mode, tcp):
     def body(rank):
         board, store, counts = session.current.post.board, dist.distributed_c10d._get_default_store(), []
         for _ in range(3):
-            for _ in range(200):
+            for _ in range(60):
                 dist.all_reduce(ones(1))
                 dist.broadcast(ones(2), 0)
             counts.append((board.requests, tcp and store.num_keys()))

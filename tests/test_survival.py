@@ -238,9 +238,9 @@ dist.all_reduce(torch.ones(1))
 time.sleep(0.3 + rank)
 sys.stdout.write("done")
 """
-    stock, guarded = (python("-c", code, env={"PGHARDENING": mode}) for mode in ("off", "on"))
+    guarded = python("-c", code, env={"PGHARDENING": "1"})
     assert (guarded.returncode, guarded.stdout) == (0, "donedone")
-    assert len(guarded.stderr.splitlines()) <= len(stock.stderr.splitlines()), guarded.stderr
+    assert not has(guarded.stderr, "pghardening|c10d|terminate"), guarded.stderr
 
 
 def test_a_store_of_another_kind_is_left_alone():

@@ -14,6 +14,7 @@ CALLS = ["all_reduce", "reduce", "broadcast", "all_gather", "gather", "scatter",
 CALLS += ["all_gather_into_tensor", "reduce_scatter_tensor"] if torch_release() >= (2, 4) else []
 CALLS += ["reduce_scatter", "all_to_all"] if torch_release() >= (2, 13) else []
 CALLS += ["gather_single"] if hasattr(dist, "gather_single") else []
+TAKE_EMPTY = ["all_reduce", "broadcast", "send", *(["all_gather"] if torch_release() >= (2, 4) else [])]
 SUMMED = [torch.float32, torch.float64, torch.int64, torch.float16]
 MOVED = [*SUMMED, torch.int16, torch.bfloat16, torch.bool, torch.complex64, torch.uint8]
 
@@ -85,8 +86,8 @@ def one_case(seed, rank):
     elif name == "reduce_scatter_tensor":
         joined = draw.choice([torch.cat, torch.stack])(parts)
         arguments = [tensor(None, sum(for_me)), tensor(joined, size=list(joined.shape))]
-    if 0 in shape and name not in ("all_reduce", "broadcast", "all_gather", "send"):
-        return None  # Gloo rejects these by itself
+    if 0 in shape and name not in TAKE_EMPTY:
+        return None
 
     if name == "send":
         sending = dist.isend(tensor(mine), (rank + 1) % WORLD)

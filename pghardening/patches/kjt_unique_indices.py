@@ -40,7 +40,7 @@ def check_ids(invocation: Invocation) -> Iterator[None]:
     buffers = [f"_hash_size_cumsum_tensor_{index}" for index in range(len(batches))]
     ids = [_ids_by_feature(batch) for batch in batches]
     measured = [getattr(collection, name) for name in buffers]
-    measured += [torch.stack([end for each in split for end in _extremes(each)]) for split in ids if split]
+    measured += [_extremes(each) for split in ids for each in split]
     # One transfer for all of it: on CUDA, each is a host sync.
     numbers = iter(torch.cat([each.to(batches[0].device(), torch.int64) for each in measured]).tolist())
     starts = [[next(numbers) for _ in range(len(split) + 1)] for split in ids]
@@ -77,7 +77,15 @@ def _ids_by_feature(batch: Any) -> list[Any]:
 
 
 def _extremes(ids: Any) -> Any:
-    return torch.aminmax(ids) if ids.numel() else ids.new_zeros(2)
+    """The lowest id, or 0 if none is negative, and the highest."""
+    if not ids.numel():
+        return ids.new_zeros(2)
+    if ids.device.type == "cpu" and ids.dtype == torch.int64:
+        # Read as unsigned, a negative id is huge. One pass in NumPy takes two thirds of aminmax's time.
+        highest = int(ids.numpy().view("uint64").max())
+        if highest < 2**63:
+            return ids.new_tensor([0, highest])
+    return torch.stack(torch.aminmax(ids))
 
 
 def _rows(starts: list[int]) -> list[int]:

@@ -103,7 +103,8 @@ class Disputes:
         """Equal on two ranks only if their records are of one and the same call."""
         if not (channel.parent or channel).counter:
             # Ranks that are still in their calls after a while can't be a step apart.
-            return "live" if record["live"] else None
+            is_awaited = channel.entry_at(record["position"]) in list(self.ledger.waits.values())
+            return "live" if record["live"] or is_awaited else None
         if channel.parent or channel.backend != "gloo":
             return None
         launches = record["launches"]

@@ -89,7 +89,7 @@ class Post:
                 self.serve(deadline - time.monotonic())
             else:
                 with self._changed:
-                    self._changed.wait_for(is_over, min(0.2, deadline - time.monotonic()))
+                    self._changed.wait_for(is_over, min(0.5, deadline - time.monotonic()))
 
     def inquire(
         self, subject: str, topic: str, investigate: Callable[[], tuple[Message, Sequence[int]]]
@@ -98,34 +98,34 @@ class Post:
 
         That keeps requests linear in the ranks. `investigate` returns the outcome and whom to tell.
         """
-        key, mine, stale = f"lead/{topic}", f"{self.rank}/{next(self._numbers)}", ""
+        key, mine = f"lead/{topic}", f"{self.rank}/{next(self._numbers)}"
         outcomes = self._outcomes.setdefault(topic, [])
+        started, pause, stale = time.monotonic(), 0.02 + self.world / 1000, ""
         try:
-            for _ in range(2):
+            while not outcomes and time.monotonic() - started < 5 * self.patience:
                 (leader,) = self.board.request(swap(key, stale, mine))
-                if leader != mine and not outcomes:
-                    self.until(lambda: outcomes, 3 * self.patience if "/" in leader else 0)
-                    stale = leader  # it has died, or the key holds garbage
-                elif leader == mine:
+                if leader == mine:
                     try:
-                        outcome, audience = investigate()
-                        letter = {
-                            **outcome,
-                            "kind": "outcome",
-                            "subject": subject,
-                            "topic": topic,
-                            "leader": self.rank,
-                        }
-                        self._on_outcome(letter)
-                        # Wait until they have it: this process may host the store, and be about to exit.
-                        self.ask((rank for rank in audience if rank != self.rank), letter, self.patience)
+                        if not outcomes:  # the last leader may have finished while our request was on its way
+                            self._lead(subject, topic, investigate)
                     finally:
                         self.board.request(delete(key), swap(key, mine, ""))
-                if outcomes:
                     break
+                # Its outcome may have passed us by already, so look again now and then.
+                self.until(lambda: outcomes, pause)
+                pause = min(2 * pause, self.patience)
+                has_died = time.monotonic() - started > 3 * self.patience
+                stale = leader if has_died or "/" not in leader else ""  # or the key holds garbage
         finally:
             self._outcomes.pop(topic, None)
         return outcomes[-1] if outcomes else None
+
+    def _lead(self, subject: str, topic: str, investigate: Callable[[], tuple[Message, Sequence[int]]]) -> None:
+        outcome, audience = investigate()
+        letter = {**outcome, "kind": "outcome", "subject": subject, "topic": topic, "leader": self.rank}
+        self._on_outcome(letter)
+        # Wait until they have it: this process may host the store, and be about to exit.
+        self.ask((rank for rank in audience if rank != self.rank), letter, self.patience)
 
     def _on_outcome(self, letter: Message) -> Message:
         if letter["subject"] in self.listeners:

@@ -25,14 +25,21 @@ def _field(value: str | int) -> bytes:
     return struct.pack("=Q", len(data)) + data
 
 
-def _receive(connection: socket.socket, size: int) -> bytes:
-    data = b""
-    while len(data) < size:
-        part = connection.recv(min(size - len(data), 1 << 16))
-        if not part:
-            raise ConnectionResetError("it closed the connection")
-        data += part
-    return data
+class _Reader:
+    """Takes many answers in one system call."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection, self._buffer = connection, bytearray()
+
+    def take(self, size: int) -> bytes:
+        while len(self._buffer) < size:
+            part = self._connection.recv(1 << 16)
+            if not part:
+                raise ConnectionResetError("it closed the connection")
+            self._buffer += part
+        data = bytes(self._buffer[:size])
+        del self._buffer[:size]
+        return data
 
 
 class WireBoard(Board):
@@ -67,12 +74,13 @@ class WireBoard(Board):
         answers: list[Any] = []
         try:
             line = self._line = self._line or self._connect()
+            reader = _Reader(line)
             for start in range(0, len(operations), _BATCH):
                 batch = operations[start : start + _BATCH]
                 line.sendall(b"".join(self._queries[str(name)] + b"".join(map(_field, rest)) for name, *rest in batch))
                 for name, *_ in batch:
-                    number = None if name == "set" else struct.unpack("=q", _receive(line, 8))[0]
-                    answers.append(_receive(line, number or 0) if name == "compare_set" else number)
+                    number = None if name == "set" else struct.unpack("=q", reader.take(8))[0]
+                    answers.append(reader.take(number or 0) if name == "compare_set" else number)
         except BaseException as error:  # after an interrupt too, answers and requests no longer pair up
             self._gone |= isinstance(error, ConnectionError)
             self._line = _hang_up(self._line)
@@ -90,7 +98,7 @@ class WireBoard(Board):
                 bell.sendall(self._queries["wait"] + _field(1) + _field(self.prefix + key))
                 self._awaited, self.requests = key, self.requests + 1
             bell.settimeout(max(seconds, 1e-4))
-            _receive(bell, 1)
+            _Reader(bell).take(1)
         except socket.timeout:
             return False
         except OSError as error:
