@@ -11,13 +11,14 @@ C10D = "torch.distributed.distributed_c10d"
 
 
 class _Module:
+    """Looks each attribute up anew, so that it sees other libraries' replacements."""
+
     def __init__(self, name: str) -> None:
         self._module_name = name
 
-    def __getattr__(self, attribute: str) -> Any:
-        if attribute.startswith("__") and self._module_name not in sys.modules:
-            raise AttributeError(attribute)
-        return getattr(sys.modules[self._module_name], attribute)
+    def __getattribute__(self, attribute: str) -> Any:  # __getattr__ would first raise and catch an error
+        module = sys.modules.get(object.__getattribute__(self, "_module_name"))
+        return object.__getattribute__(self, attribute) if module is None else getattr(module, attribute)
 
 
 torch: Any = _Module("torch")

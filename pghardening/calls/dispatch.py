@@ -36,7 +36,7 @@ class Scope:
     def __init__(self, name: str, call: Call | None = None) -> None:
         self.name, self.call = name, call
         self.stage = 0  # how many calls an object call has made
-        self.steps: list[Step] = []  # further guards for each call inside
+        self.size_steps: list[Step] = []  # further guards for the first call inside, which brings the sizes
         self.notes: dict[Patch, Any] = {}  # what a patch's guards tell each other during this call
 
     def next_call(self) -> Outer:
@@ -130,7 +130,7 @@ def handler(spec: Spec) -> Callable[[Any, Any, Any, Any], Any]:
                 call = plan(args, kwargs, around.next_call() if around else None)
                 if call is None:
                     return function(*args, **kwargs)
-                steps = around.steps + call.steps if around else call.steps
+                steps = around.size_steps + call.steps if around and around.stage == 1 else call.steps
             if steps:
                 return run(steps, Invocation(function, names, args, kwargs), call.launch)
             return call.launch(function, args, kwargs) if call.launch else function(*args, **kwargs)

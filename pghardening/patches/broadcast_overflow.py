@@ -59,13 +59,13 @@ def check(call: Call) -> Guard | None:
 
 def _watch_sizes(invocation: Invocation) -> None:
     # First in the list, so last to see the sizes.
-    dispatch.current_scope().steps.insert(0, (PATCH, _widen))
+    dispatch.current_scope().size_steps.insert(0, (PATCH, _widen))
 
 
 def _widen(invocation: Invocation) -> Iterator[None]:
     sizes = invocation["tensor"]
     yield
-    if invocation.error is None and sizes.dtype == torch.int64 and sum(sizes.tolist()) >= 2**31:
+    if invocation.error is None and sum(sizes.tolist()) >= 2**31:
         PATCH.fired += 1
         sizes.__class__ = _wide_sizes()
 

@@ -4,7 +4,8 @@ import ctypes
 import io
 import pickle
 import tracemalloc
-from typing import Any
+from functools import lru_cache
+from typing import Any, Callable
 
 from ..calls import objects
 from ..calls.table import PICKLE, UNPICKLE
@@ -27,31 +28,40 @@ PATCH.probe(objects.probe)
 _LARGE = 1 << 16
 
 
+@lru_cache(maxsize=8)
+def _is_upstreams_own(function: Any, parameters: int) -> bool:
+    """False under another library's wrapper, and for a release whose helper takes an argument that we don't know."""
+    if getattr(function, "__globals__", {}).get("__name__") != C10D or hasattr(function, "__wrapped__"):
+        return False
+    return bool(function.__code__.co_argcount + function.__code__.co_kwonlyargcount <= parameters)
+
+
+@lru_cache(maxsize=None)
+def _special_modes() -> list[Callable[[], Any]]:
+    """Tests for what upstream's helpers do besides copying: hashes in NCCL's debug log, and fake tensors."""
+    tests = [torch._C._len_torch_dispatch_stack] if hasattr(torch._C, "_len_torch_dispatch_stack") else []
+    if hasattr(c10d, "get_debug_level") and c10d.is_nccl_available():
+        tests.append(lambda: c10d.get_debug_level() == c10d.DebugLevel.DETAIL)
+    return tests
+
+
 def _is_plain(invocation: Invocation) -> bool:
-    """Whether upstream would do nothing else: no other wrapper, no new argument, no debug log, no fake mode."""
-    function = invocation.function
-    return (
-        getattr(function, "__globals__", {}).get("__name__") == C10D
-        and not hasattr(function, "__wrapped__")
-        and function.__code__.co_argcount + function.__code__.co_kwonlyargcount <= len(invocation.names)
-        and not invocation["weights_only"]
-        and not (hasattr(c10d, "get_debug_level") and c10d.get_debug_level() == c10d.DebugLevel.DETAIL)
-        and not getattr(torch._C, "_len_torch_dispatch_stack", int)()
-    )
+    for is_special in _special_modes():
+        if is_special():
+            return False
+    return _is_upstreams_own(invocation.function, len(invocation.names)) and not invocation["weights_only"]
 
 
 @PATCH.guard(PICKLE)
 def pickle_in_place(invocation: Invocation) -> None:
-    if _is_plain(invocation) and c10d._pickler is pickle.Pickler:
+    if c10d._pickler is pickle.Pickler and _is_plain(invocation):
         invocation.function = _to_tensor
 
 
 @PATCH.guard(UNPICKLE)
 def unpickle_in_place(invocation: Invocation) -> None:
     unpickler = c10d._unpickler
-    is_standard = isinstance(unpickler, type) and issubclass(unpickler, pickle.Unpickler)
-    if invocation["tensor"].numel() >= _LARGE and is_standard and _is_plain(invocation):
-        PATCH.fired += 1
+    if isinstance(unpickler, type) and issubclass(unpickler, pickle.Unpickler) and _is_plain(invocation):
         invocation.function = _to_object
 
 
@@ -67,15 +77,16 @@ class _Pieces:
 
 def _to_tensor(obj: Any, device: Any = "cpu", *args: Any, **kwargs: Any) -> tuple[Any, Any]:
     file = _Pieces()
-    c10d._pickler(file).dump(obj)
+    pickle.Pickler(file).dump(obj)
     size = end = sum(map(len, file.pieces))
-    data = torch.empty(size, dtype=torch.uint8, device="cpu")
+    data, sizes = torch.ByteTensor(size), torch.LongTensor(1)  # on the CPU, whatever the default device is
     # Not through NumPy or frombuffer: upstream resizes this tensor, which they would forbid.
     while file.pieces:
         piece = file.pieces.pop()
         end -= len(piece)
         ctypes.memmove(data.data_ptr() + end, piece, len(piece))
-    return data.to(device), torch.tensor([size], dtype=torch.int64, device=device)
+    ctypes.c_int64.from_address(sizes.data_ptr()).value = size
+    return (data, sizes) if device == "cpu" else (data.to(device), sizes.to(device))
 
 
 class _Reader(io.RawIOBase):
@@ -94,8 +105,11 @@ class _Reader(io.RawIOBase):
 
 
 def _to_object(tensor: Any, tensor_size: Any, *args: Any, **kwargs: Any) -> Any:
-    memory = memoryview(tensor.cpu().numpy())[: int(tensor_size)]
-    return c10d._unpickler(io.BufferedReader(_Reader(memory))).load()
+    size, tensor = int(tensor_size), tensor.cpu()
+    if size < _LARGE:
+        return c10d._unpickler(io.BytesIO(bytes(tensor.numpy().data[:size]))).load()
+    PATCH.fired += 1
+    return c10d._unpickler(io.BufferedReader(_Reader(tensor.numpy().data[:size]))).load()
 
 
 @PATCH.reproduction

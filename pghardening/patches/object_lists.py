@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Iterator
 
 from .. import text
@@ -40,7 +40,7 @@ def _check_lists(call: Call, invocation: Invocation) -> None:
         PATCH.fired += 1
         invocation.function = partial(_send_nothing, call, invocation["device"])
     if not objects.only_sends(call):
-        dispatch.current_scope().steps.append((PATCH, partial(_check_sizes, call)))
+        dispatch.current_scope().size_steps.append((PATCH, partial(_check_sizes, call)))
 
 
 def _check_length(call: Call, name: str, invocation: Invocation, like: type[Exception]) -> None:
@@ -64,10 +64,12 @@ def _send_nothing(call: Call, device: Any, *args: Any, **kwargs: Any) -> None:
         send(torch.empty(0, dtype=dtype, device=device), call.peer, call.group.handle)
 
 
+@lru_cache(maxsize=None)
+def _most_bytes() -> int:
+    return 2 * total_memory()  # room for swap
+
+
 def _check_sizes(call: Call, invocation: Invocation) -> Iterator[None]:
-    """Guards each call inside an object call. The first one brings the sizes."""
-    if dispatch.current_scope().stage != 1:
-        return
     received = tensors_in(invocation[invocation.names[0]])
     is_list = call.spec.writes == "object_list" and call.kind != "all_gather_object"
     if is_list:  # so that slots which the sender doesn't fill can be told
@@ -85,8 +87,8 @@ def _check_sizes(call: Call, invocation: Invocation) -> Iterator[None]:
             f"{call.where}: rank {senders[0]} sends {sent}, rank {call.group.rank} has {slots}",
             "give every rank a list of the same length.",
         )
-    elif sizes and not 2 <= min(sizes) <= max(sizes) <= 2 * total_memory():  # room for swap
-        sender, size = next(each for each in zip(senders, sizes) if not 2 <= each[1] <= 2 * total_memory())
+    elif sizes and not 2 <= min(sizes) <= max(sizes) <= _most_bytes():
+        sender, size = next(each for each in zip(senders, sizes) if not 2 <= each[1] <= _most_bytes())
         PATCH.refuse(
             f"{call.where}: rank {sender} seems to send an object of {size} bytes, a size that can't be real. "
             "It is probably in another call",
