@@ -75,6 +75,19 @@ def test_a_thread_for_each_group():
     assert quiet(body, tcp=True) == [([{2}] * 3, 1)] * 2
 
 
+def test_two_threads_on_one_group():
+    def body(rank):
+        first = threading.Thread(target=dist.all_reduce, args=[torch.ones(1)])
+        time.sleep(1.0 * rank)
+        first.start()
+        time.sleep(0.3)
+        totals = train(2)
+        first.join()
+        return totals, "several threads" in record("rank_agreement").reason
+
+    assert quiet(body) == [({2}, True), ({2}, False)]
+
+
 @pytest.fixture
 def server():
     """A TCPStore in a process of its own."""

@@ -67,6 +67,10 @@ class Agreement:
             return
         if facts.is_only_traced():
             return
+        if any(other.channel is channel and other is not entry for other in list(self.ledger.waits.values())):
+            # Two threads race for this position, and holding one of them back could change who gets it.
+            channel.drifted, self.patch.unchecked = True, f"several threads use {channel.label} at once"
+            return
         started, waited = time.monotonic(), 0.0
         entry.site = callsite.user_line()
         record = facts.record(entry, self.post.rank)

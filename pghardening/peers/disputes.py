@@ -131,10 +131,9 @@ class Disputes:
             return
         if verdict["is_error"] and self.patch.mode != "warn":
             entry = channel.entry_at(verdict["position"])
+            has_launched = entry.state != HELD if entry else channel.position() > verdict["position"]
             # If a peer was stopped in time it may yet retry, and our launched call succeed.
-            if not (verdict["stopped"] and entry and entry.state != HELD) and not (
-                verdict["stopped"] and not entry and channel.position() > verdict["position"]
-            ):
+            if not (verdict["stopped"] and has_launched):
                 self.verdicts.append(verdict)
         elif verdict["doubt"] not in self._doubts:
             self._doubts.add(verdict["doubt"])

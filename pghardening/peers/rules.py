@@ -93,7 +93,8 @@ def _judge_sizes(records: Sequence[Message], members: Sequence[int], backend: st
     if not _differ(records, "bytes") and not _differ(records, "parts"):
         return None
     family = records[0]["family"]
-    if backend == "gloo" and family in ("message", "broadcast", "scatter") and not _overflows(records, members):
+    may_have_room = family == "message" or (backend == "gloo" and family in ("broadcast", "scatter"))
+    if may_have_room and not _overflows(records, members):
         return Finding("a receiver's buffer is larger than the data, so its end is not written", _SAME_SHAPE, False)
     if family == "message":
         return Finding("the recv buffer does not fit what is sent", "receive into a tensor of the sender's size.")
