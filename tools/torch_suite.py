@@ -24,7 +24,12 @@ import pghardening
 FORK = multiprocessing.get_context("fork")
 MUST_BE_ACTIVE = {"gloo_device", "strided_views", "object_pickling", "rank_agreement", "hang_report"}
 
-WRONG_ON_PURPOSE = {}
+# Each lets a barrier time out, and expects the error. It passes with the hang report added to that error.
+WRONG_ON_PURPOSE = {
+    "test_barrier_timeout_full_group",
+    "test_monitored_barrier_gloo",
+    "test_monitored_barrier_gloo_subgroup",
+}
 
 
 class Suite(TestDistBackend, DistributedTest._DistTestBase):
@@ -73,7 +78,7 @@ def main():
     with ProcessPoolExecutor(given.jobs, mp_context=FORK) as pool:
         for name, (stock, patched, message) in zip(names, pool.map(compare, names)):
             is_same = stock == patched and not message
-            is_excused = name in WRONG_ON_PURPOSE and "fault" not in message and "SUITE" not in message
+            is_excused = name in WRONG_ON_PURPOSE and stock == patched and message == "pghardening[hang_report] acted"
             counts[f"{stock} without, {patched} with"] += 1
             changed += not (is_same or is_excused)
             if not is_same or stock == "failed":

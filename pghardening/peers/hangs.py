@@ -40,7 +40,7 @@ class Hangs:
 
     def _log_stall(self, wait: Hashable, described: Message, since: float) -> None:
         waited, name = time.monotonic() - since, report.describe(described)
-        outcome = self._inquire(has_failed=False)
+        outcome = self._inquire(False, self._last)
         if outcome["leader"] == self.post.rank and outcome["lines"]:
             self.patch.fired += 1
             self._logged[wait] = name, since
@@ -67,15 +67,18 @@ class Hangs:
         is_recent = last and last["has_failed"] and time.monotonic() - last["at"] < _REUSE_SECONDS
         if last and is_recent and (is_lost_connection or (wait and self._covers(wait))):
             return list(last["lines"])
-        return list(self._inquire(has_failed=True)["lines"])
+        return list(self._inquire(True, last)["lines"])
 
     def _covers(self, wait: Message) -> bool:
         return bool(self._last and wait["position"] is not None and report.call_key(wait) in self._last["covered"])
 
-    def _inquire(self, has_failed: bool) -> Message:
-        before = self._last
+    def _inquire(self, has_failed: bool, before: Message | None) -> Message:
+        def investigate() -> tuple[Message, Sequence[int]]:
+            # One that came in meanwhile is better than ours, for which some ranks would have left already.
+            return (self._last, []) if self._last and self._last is not before else self._investigate(has_failed)
+
         try:
-            outcome = self.post.inquire("hang", "hang", lambda: self._investigate(has_failed))
+            outcome = self.post.inquire("hang", "hang", investigate)
         except StoreDown:
             outcome = None
         if outcome or self._last is not before:

@@ -122,7 +122,7 @@ class Post:
 
     def _lead(self, subject: str, topic: str, investigate: Callable[[], tuple[Message, Sequence[int]]]) -> None:
         outcome, audience = investigate()
-        letter = {**outcome, "kind": "outcome", "subject": subject, "topic": topic, "leader": self.rank}
+        letter = {"leader": self.rank, **outcome, "kind": "outcome", "subject": subject, "topic": topic}
         self._on_outcome(letter)
         # Wait until they have it: this process may host the store, and be about to exit.
         self.ask((rank for rank in audience if rank != self.rank), letter, self.patience)
