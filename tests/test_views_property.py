@@ -13,7 +13,6 @@ WORLD = 3
 CALLS = ["all_reduce", "reduce", "broadcast", "all_gather", "gather", "scatter", "all_to_all_single", "send"]
 CALLS += ["all_gather_into_tensor", "reduce_scatter_tensor"] if torch_release() >= (2, 4) else []
 CALLS += ["reduce_scatter", "all_to_all"] if torch_release() >= (2, 13) else []
-CALLS += ["gather_single"] if hasattr(dist, "gather_single") else []
 TAKE_EMPTY = ["all_reduce", "broadcast", "send", *(["all_gather"] if torch_release() >= (2, 4) else [])]
 SUMMED = [torch.float32, torch.float64, torch.int64, torch.float16]
 MOVED = [*SUMMED, torch.int16, torch.bfloat16, torch.bool, torch.complex64, torch.uint8]
@@ -68,9 +67,6 @@ def one_case(seed, rank):
     elif name == "gather":
         outputs = [tensor(None, each if is_root else None) for each in everyone]
         arguments = [tensor(mine), outputs if is_root else None, root]
-    elif name == "gather_single":
-        output = tensor(None, torch.cat(everyone) if is_root else None, whole)
-        arguments = [tensor(mine), output if is_root else None, root]
     elif name == "scatter":
         inputs = [tensor(each) for each in parts]
         arguments = [tensor(None, data(root, rank)), inputs if is_root else None, root]

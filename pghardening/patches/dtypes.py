@@ -50,7 +50,7 @@ def check(call: Call) -> Guard | None:
     if is_usual or call.backend != "gloo" or name.startswith("q") or view.strides is None:
         return None
     if name.startswith("complex"):  # upstream passes these as pairs of reals, except here
-        is_lacking = call.kind in ("gather", "gather_single") or (call.kind == "broadcast" and torch_release() < (2, 4))
+        is_lacking = call.kind == "gather" or (call.kind == "broadcast" and torch_release() < (2, 4))
     else:
         is_lacking = torch_release() >= (1, 8)  # the first with Tensor.view(dtype)
     return partial(_move, call) if is_lacking and all(each.dtype == view.dtype for each in call.views) else None
