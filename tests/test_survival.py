@@ -265,3 +265,22 @@ def test_a_store_of_another_kind_is_left_alone():
         return watchers()
 
     assert quiet(body, world=1, init=False) == [[]]
+
+
+@pytest.mark.parametrize("tcp", [False, True])
+def test_python_never_allocates_without_the_interpreter_lock(tcp, tmp_path):
+    """Some of torch's store methods do, in old releases. The debug allocator makes that abort every time."""
+    method = f"tcp://127.0.0.1:{free_port()}" if tcp else f"file://{tmp_path}/store"
+    code = f"""
+import os, sys, torch, torch.distributed as dist, pghardening
+child = os.fork()
+dist.init_process_group("gloo", "{method}", world_size=2, rank=int(not child))
+for size in (1, 1, 2):
+    dist.all_reduce(torch.ones(size))
+sys.stdout.write(str(pghardening.peers.session.current.post.board.requests > 3))
+dist.destroy_process_group()
+sys.stdout.flush()
+os._exit(bool(child and os.wait()[1]))  # old releases fail this allocator's checks at exit by themselves
+"""
+    ran = python("-c", code, env={"PYTHONMALLOC": "debug"})
+    assert (ran.returncode, ran.stdout) == (0, "TrueTrue"), ran.stderr

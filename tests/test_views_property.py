@@ -100,7 +100,6 @@ def one_case(seed, rank):
     return None if is_right else (seed, name, dtype, finish, [(each.view.shape, each.view.stride()) for each in drawn])
 
 
-@pytest.mark.xfail(torch_release() < (2, 0), reason="a rank sometimes dies of SIGSEGV: see docs/limits.md")
 @pytest.mark.parametrize("first_seed", [0, 1000])
 def test_each_call_matches_the_reference_and_touches_nothing_else(first_seed):
     def body(rank):

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import threading
-import time
 from abc import ABC, abstractmethod
-from contextlib import suppress
 from typing import Any, Sequence, Tuple, Union
 
 Operation = Tuple[Union[str, int], ...]
@@ -73,10 +70,7 @@ class Board(ABC):
 
     @abstractmethod
     def wait(self, key: str, seconds: float) -> bool:
-        """Sleeps, without polling the store, until the key may exist. For one thread only."""
-
-    def disregard(self, key: str) -> None:  # noqa: B027
-        """For a key that ended a `wait`, though no rank of ours has written it."""
+        """Sleeps, with no further request to the store, until the key exists. For one thread only."""
 
     @abstractmethod
     def close(self) -> None:
@@ -85,46 +79,3 @@ class Board(ABC):
     @abstractmethod
     def abandon(self) -> None:
         """Lets go in a forked child, without disturbing the parent."""
-
-
-class FileBoard(Board):
-    """A FileStore only ever appends to its file, so the file's size tells when to look."""
-
-    def __init__(self, prefix: str, store: Any, path: str | None) -> None:
-        super().__init__(prefix)
-        self._store, self._path = store, path
-        self._seen: tuple[str, int] | None = None
-        self._busy_until = 0.0
-
-    def _size(self) -> int:
-        return os.stat(self._path).st_size if self._path else time.monotonic_ns() // 2_000_000
-
-    def _perform(self, operations: Sequence[Operation]) -> list[Any]:
-        self._size()  # if the file has been removed, FileStore would wait for it or make it anew
-        self._busy_until = time.monotonic() + 0.25
-        answers: list[Any] = []
-        for name, *arguments in operations:
-            # Old releases can't delete from a FileStore.
-            with suppress(*([RuntimeError] if name == "delete_key" else [])):
-                answers.append(None)
-                answers[-1] = getattr(self._store, str(name))(*arguments)
-        return answers
-
-    def wait(self, key: str, seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
-        with suppress(OSError):
-            while self._seen == (key, self._size()):
-                now = time.monotonic()
-                if now >= deadline or self.closed.wait(min(deadline - now, 0.001 if now < self._busy_until else 0.02)):
-                    return False
-            if not self._path:
-                self.closed.wait(0.01)
-            self._seen = key, self._size()
-        return True
-
-    def close(self) -> None:
-        self.closed.set()
-        self._store = None  # the last rank to let go of a FileStore removes its file
-
-    def abandon(self) -> None:
-        """The child keeps the store: letting go of it would count as this rank's leaving."""

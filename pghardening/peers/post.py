@@ -151,11 +151,11 @@ class Post:
     def _collect(self, rang: bool) -> list[Message]:
         now = time.monotonic()
         self._recount_at = now + _RECOUNT_SECONDS
-        # Not `add(0)`: on a FileStore that is a write, which would wake every rank.
+        # Not `add(0)`: on a FileStore that is a write, which every rank would have to read.
         (count,) = self.board.request(read(f"inbox/{self.rank}"))
         counted = int(count) if count.isdecimal() else 0
-        if rang and counted < self._next:
-            self.board.disregard(f"mail/{self.rank}/{self._next}")
+        if rang and counted < self._next:  # no rank of ours wrote it, and every wait for it would end at once
+            self.board.request(delete(f"mail/{self.rank}/{self._next}"))
         places = range(self._next, min(counted + 1, self._next + _MOST_AT_ONCE))
         texts = self.board.request(*(read(f"mail/{self.rank}/{place}") for place in places)) if places else []
         # A sender takes a place and then fills it. One that died in between leaves a gap, to be skipped.

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import time
 import zlib
 from typing import Any
 from urllib.parse import urlparse
 
 from ..upstream import c10d, torch, torch_release
-from .board import Board, FileBoard, StoreDown
+from .board import Board, StoreDown
+from .filestore import FileBoard
 from .wire import WireBoard
 
 _PREFIX = "pghardening/1"
@@ -45,11 +47,28 @@ def _corner(store: Any, rank: int) -> str:
     """
     attempt = f"{_PREFIX}/attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
     try:
-        # Not `add`: on garbage, the server would drop the job's own connection.
-        before = store.compare_set(f"{attempt}/joins/{rank}", "0", "0")
-        joins = int(before) + 1 if before.isdigit() else 1
-        store.set(f"{attempt}/joins/{rank}", str(joins))
-        name = store.compare_set(f"{attempt}/run{joins}", "", os.urandom(8).hex())
+        # Until 2.4, compare_set makes its result without the interpreter lock, which can crash the process.
+        joins, name = (_swap_name if torch_release() >= (2, 5) else _add_name)(store, attempt, rank)
     except RuntimeError as error:
         raise StoreDown(f"the store does not answer ({type(error).__name__})") from None
     return f"{_PREFIX}/{zlib.crc32(name):08x}-{joins}/"
+
+
+def _swap_name(store: Any, attempt: str, rank: int) -> tuple[int, bytes]:
+    """How often this rank has joined, and the name that the first rank to join that often has drawn."""
+    before = store.compare_set(f"{attempt}/joins/{rank}", "0", "0")
+    joins = int(before) + 1 if before.isdigit() else 1
+    store.set(f"{attempt}/joins/{rank}", str(joins))
+    return joins, store.compare_set(f"{attempt}/run{joins}", "", os.urandom(8).hex())
+
+
+def _add_name(store: Any, attempt: str, rank: int) -> tuple[int, bytes]:
+    """The same with `add`, which is second best: on garbage, the server drops the job's own connection."""
+    joins = store.add(f"{attempt}/joins/{rank}", 1)
+    is_first = store.add(f"{attempt}/claims{joins}", 1) == 1
+    for _ in range(200):
+        name = store.add(f"{attempt}/number{joins}", int(os.urandom(7).hex(), 16) if is_first else 0)
+        if name:
+            return joins, b"%d" % name
+        time.sleep(0.01)
+    raise StoreDown("the first rank to join did not finish")

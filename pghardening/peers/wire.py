@@ -11,7 +11,7 @@ import struct
 from contextlib import suppress
 from typing import Any, Sequence
 
-from .board import Board, Operation, StoreDown, delete
+from .board import Board, Operation, StoreDown
 
 _TIMEOUT = 2.0
 _BATCH = 256  # operations in flight, so that neither side's buffer fills up
@@ -108,9 +108,6 @@ class WireBoard(Board):
             raise StoreDown(self.down) from None
         self._awaited = ""
         return True
-
-    def disregard(self, key: str) -> None:
-        self.request(delete(key))  # or every wait for it would end at once
 
     def close(self) -> None:
         self.closed.set()
