@@ -157,7 +157,7 @@ def main():
         "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
     rank_agreement.PATCH.mode = hang_report.PATCH.mode = "on"
-    budget.OTHERS.allows = lambda: True  # each real rank has its own
+    budget.OTHERS.spend = lambda seconds: None  # each real rank has its own
     for world in (64, 256, 1024):
         messages = simulate(world, server.port)
     print(messages)

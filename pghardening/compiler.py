@@ -15,15 +15,29 @@ def frame_hook_setter() -> Callable[[Any], Any]:
     return getattr(_hook_api(), "set_eval_frame", lambda hook: None)
 
 
-def never_compile(*functions: Any) -> None:
-    """For the frames that start before the hook can be switched off. What they call is compiled as ever."""
+def never_compile(function: Any, nor_what_it_calls: bool = False) -> Any:
+    """Returns the function to use in its place."""
     api = _hook_api()
-    for function in functions:
-        if hasattr(api, "set_code_exec_strategy"):
-            strategy = api._FrameExecStrategy(api._FrameAction.SKIP, api._FrameAction.DEFAULT)
-            api.set_code_exec_strategy(function.__code__, strategy)
-        elif hasattr(api, "skip_code"):
-            api.skip_code(function.__code__)
+    if hasattr(api, "set_code_exec_strategy"):
+        below = api._FrameAction.SKIP if nor_what_it_calls else api._FrameAction.DEFAULT
+        api.set_code_exec_strategy(function.__code__, api._FrameExecStrategy(api._FrameAction.SKIP, below))
+    elif hasattr(api, "skip_code"):  # before torch 2.7
+        function = _with_hook_off(function) if nor_what_it_calls else function
+        api.skip_code(function.__code__)
+    return function
+
+
+def _with_hook_off(function: Any) -> Any:
+    set_hook = frame_hook_setter()
+
+    def unhooked(*args: Any) -> Any:
+        hook = set_hook(None)
+        try:
+            return function(*args)
+        finally:
+            set_hook(hook)
+
+    return unhooked
 
 
 # Dynamo takes torch's own test for True while it traces, and then follows only upstream's code.

@@ -12,7 +12,7 @@ import wrapt
 
 from . import aliases, compiler, guards
 from .calls import dispatch
-from .calls.table import SPECS, Spec
+from .calls.table import SPECS, WAIT, Spec
 from .patch import Guard, NotNeeded, Patch, Target, Unsupported, load_patches, logger
 from .settings import Settings
 from .upstream import C10D
@@ -33,6 +33,11 @@ class Moved(Exception):
 
 class _FunctionWrapper(wrapt.FunctionWrapper):  # type: ignore[misc]
     """Pickles and copies as the function that it stands for does."""
+
+    def __init__(self, function: Any, handler: Handler, enabled: Any) -> None:
+        # With None for the instance, wrapt would look for one on every call. The AttributeError that it
+        # swallows there costs as much as all our checks.
+        super(wrapt.FunctionWrapper, self).__init__(function, False, handler, enabled, "function")
 
     def __reduce_ex__(self, protocol: Any) -> str:
         return str(self.__qualname__)
@@ -149,7 +154,11 @@ def _wrap_targets(name: str, module: Any, patches: list[Patch]) -> None:
         try:
             for owner, attribute, names in _locate(module, target):
                 handler = dispatch.handler(specs[target]) if target in specs else _handler(watchers[target], names)
-                _sites.append(Site(owner, attribute, handler))
+                wrap = functools.partial(_wrap, owner, attribute, handler)
+                if target is WAIT:  # every sync call passes through it, for nothing
+                    dispatch.on_first_async_call.append(wrap)
+                else:
+                    wrap()
         except Moved as reason:
             affected = checkers if target in specs else [patch for patch, _ in watchers[target]]
             if any(patch.states[name][0] == "active" for patch in affected):
@@ -160,6 +169,10 @@ def _wrap_targets(name: str, module: Any, patches: list[Patch]) -> None:
     aliases.rebind({id(site.original): site.wrapper for site in _sites[first:] if inspect.ismodule(site.owner)})
     for patch in patches:
         patch.set_up()
+
+
+def _wrap(owner: Any, name: str, handler: Handler) -> None:
+    _sites.append(Site(owner, name, handler))
 
 
 def _locate(module: Any, target: Target) -> list[tuple[Any, str, Sequence[str]]]:

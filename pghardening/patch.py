@@ -8,7 +8,7 @@ import warnings
 from functools import lru_cache
 from importlib import import_module
 from importlib.machinery import PathFinder
-from typing import TYPE_CHECKING, Any, Callable, Dict, Hashable, Iterator, NamedTuple, Optional
+from typing import TYPE_CHECKING, Any, Callable, Dict, Hashable, Iterator, NamedTuple, Optional, Union
 
 from . import callsite, settings, text
 from .errors import HardeningWarning, error_like, message
@@ -21,7 +21,15 @@ if TYPE_CHECKING:
 logger = logging.getLogger("pghardening")
 
 Guard = Callable[["Invocation"], Optional[Iterator[None]]]
-Check = Callable[["Call"], Optional[Guard]]
+
+
+class Inspection(NamedTuple):
+    """A guard that only looks, and costs less for it: `look` is called with upstream's own arguments."""
+
+    look: Callable[..., None]
+
+
+Check = Callable[["Call"], Union[Guard, Inspection, None]]
 
 
 class NotNeeded(Exception):
@@ -107,7 +115,7 @@ class Patch:
         return declare
 
     def check(self, check: Check) -> Check:
-        """Runs once for each distinct call to torch.distributed, and may return a guard for its repeats."""
+        """Runs once for each distinct call to torch.distributed, and may return what guards its repeats."""
         self.check_call = check
         return check
 

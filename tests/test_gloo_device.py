@@ -1,5 +1,6 @@
 import importlib
 import inspect
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -66,10 +67,10 @@ def test_cuda_tensors_by_their_metadata():
 
     def body(rank):
         def call(name):
-            tensor = torch.float32, torch.Size([2]), True, torch.device("cuda", 0)
+            tensor = SimpleNamespace(dtype=torch.float32, shape=torch.Size([2]), device=torch.device("cuda", 0))
+            vars(tensor).update(layout=torch.strided, stride=lambda: (1,), is_contiguous=lambda: True)
             spec = next(each for each in SPECS if each.name == name)
-            peer = 1 - rank if spec.peer else None
-            return Call(spec, groups.find(None), (None, False, None, peer, None, 0, tensor, tensor), None)
+            return Call(spec, groups.find(None), {"tensor": tensor, "tensors": [tensor], "src": 1 - rank, "dst": 1 - rank})
 
         assert gloo_device.check(call("all_reduce")) is None
         for name in ("send", "irecv", "all_reduce_coalesced"):

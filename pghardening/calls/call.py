@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from operator import index
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple, Sequence
 
 from .. import callsite
 from ..guards import Launch, Step
+from ..patch import Patch
 from ..upstream import torch
 from .groups import Group
 from .table import Spec
@@ -32,45 +33,24 @@ class Outer(NamedTuple):
 
 
 class Splits(NamedTuple):
-    """The sizes of one all_to_all_single, which a Call leaves out."""
+    """The sizes of one all_to_all_single, which a Call leaves out. Empty ones mean equal shares."""
 
     input_rows: int
-    sent: tuple[int, ...]
+    sent: Sequence[int]
     output_rows: int
-    expected: tuple[int, ...]
+    expected: Sequence[int]
 
 
-def read_splits(
-    output: Any = None,
-    input: Any = None,
-    output_split_sizes: Any = None,
-    input_split_sizes: Any = None,
-    *_: Any,
-    **__: Any,
-) -> Splits | None:
-    """Takes upstream's arguments. None for those that upstream will reject by itself."""
-    try:
-        sent = () if input_split_sizes is None else tuple(map(index, input_split_sizes))
-        expected = () if output_split_sizes is None else tuple(map(index, output_split_sizes))
-        return tuple.__new__(Splits, (input.shape[0], sent, output.shape[0], expected))
-    except (TypeError, IndexError, AttributeError):
-        return None
-
-
-def _operand(name: str, described: Any) -> Operand:
-    if not described:
-        return Operand(name, [], False)
-    if described[0] is list:
-        return Operand(name, [view for each in described[1:] for view in _operand(name, each).views], True)
-    dtype, shape, strides, device = described
-    device = torch.device("cpu") if device is True else device
-    if strides is ...:
-        shape = type(shape)((2, *shape))  # any number of rows above one has the same layout
-    return Operand(
-        name,
-        [View(dtype, shape, packed_strides(shape) if strides in (True, ...) else strides, device)],
-        False,
-    )
+def _views(argument: Any, has_splits: bool) -> list[View]:
+    views = []
+    for tensor in tensors_in(argument):
+        shape, strides = tensor.shape, tensor.stride() if tensor.layout is torch.strided else None
+        if strides is not None and tensor.is_contiguous():
+            # The rows may differ on the next such call. Any number above one has the same layout.
+            shape = torch.Size((2, *shape[1:])) if has_splits else shape
+            strides = packed_strides(shape)
+        views.append(View(tensor.dtype, shape, strides, tensor.device))
+    return views
 
 
 def tensors_in(argument: Any) -> list[Any]:
@@ -81,17 +61,21 @@ def tensors_in(argument: Any) -> list[Any]:
 
 
 class Call:
-    def __init__(self, spec: Spec, group: Group, key: tuple[Any, ...], outer: Outer | None) -> None:
-        _, is_async, op, peer, group_peer, tag, source, target = key
-        target = source if spec.reads == spec.writes else target
+    def __init__(self, spec: Spec, group: Group, arguments: dict[str, Any], outer: Outer | None = None) -> None:
         self.spec, self.kind, self.group, self.outer = spec, spec.kind, group, outer
         self.name = outer.name if outer else spec.name
-        self.is_async = bool(is_async) or spec.always_async
-        self.op = "" if "op" not in spec.parameters else "SUM" if op is None else _op_name(op)
-        self.tag = tag or 0
-        self.steps: list[Step] = []
-        self.launch: Launch | None = None  # calls upstream, after the steps; set by the cross-rank patches
+        self.is_async = bool(arguments.get("async_op")) or spec.always_async
+        self.op = _op_name(arguments.get("op")) if "op" in spec.parameters else ""
+        self.tag = arguments.get("tag") or 0
 
+        # What each repeat of this call goes through, in this order.
+        self.inspections: list[tuple[Patch, Callable[..., None]]] = []
+        self.steps: list[Step] = []
+        self.launch: Launch | None = None  # calls upstream; set by the cross-rank patches
+        self.goes_straight = False  # to the launch, or to upstream
+
+        given = arguments.get(spec.peer), arguments.get(f"group_{spec.peer}")
+        peer, group_peer = (each if each is None else index(each) for each in given)
         # As the caller gave them. Calls that have a root take rank 0 if it is left out.
         self.given_peer, self.given_group_peer = peer, group_peer
         if peer is None and group_peer is None and spec.peer and not spec.is_p2p:
@@ -107,14 +91,18 @@ class Call:
         # What this rank reads and writes: a root's list means nothing elsewhere.
         reads = spec.peer != "src" or self.is_root
         writes = self.is_root if spec.peer == "dst" else not (self.is_root and spec.reads == spec.writes)
-        self.input = _operand(spec.reads, source if reads else None)
-        self.output = _operand(spec.writes, target if writes else None)
+        self.input = self._operand(spec.reads, arguments if reads else {})
+        self.output = self._operand(spec.writes, arguments if writes else {})
         self.views = self.input.views + self.output.views
         if self.views:
             self.backend = group.backends.get(self.views[0].device.type, "")
         else:
             names = set(group.backends.values())
             self.backend = names.pop() if len(names) == 1 else ""
+
+    def _operand(self, name: str, arguments: dict[str, Any]) -> Operand:
+        argument = None if self.spec.carries_objects else arguments.get(name)
+        return Operand(name, _views(argument, self.spec.has_splits), isinstance(argument, (list, tuple)))
 
     def shares(self, splits: Splits | None) -> tuple[list[int], list[int]]:
         """For an all-to-all: the elements sent to each member, and expected from each. Empty if malformed."""
@@ -123,10 +111,8 @@ class Call:
             sent, expected = ([view.numel for view in each.views] for each in (self.input, self.output))
         else:
             sent_row, expected_row = (view.shape[1:].numel() for view in self.views)
-            sent = [rows * sent_row for rows in splits.sent] or [splits.input_rows * sent_row // size] * size
-            expected = [rows * expected_row for rows in splits.expected] or [
-                splits.output_rows * expected_row // size
-            ] * size
+            sent = _shares(splits.input_rows, splits.sent, sent_row, size)
+            expected = _shares(splits.output_rows, splits.expected, expected_row, size)
         return (sent, expected) if len(sent) == len(expected) == size else ([], [])
 
     @property
@@ -134,6 +120,10 @@ class Call:
         return f"{self.name} on rank {self.group.rank} ({callsite.user_line()})"
 
 
+def _shares(rows: int, splits: Sequence[int], row: int, ranks: int) -> list[int]:
+    return [int(each) * row for each in splits] or [rows * row // ranks] * ranks
+
+
 def _op_name(op: Any) -> str:
     """'SUM', from ReduceOp.SUM or from an instance of ReduceOp."""
-    return str(getattr(op, "op", op)).rpartition(".")[2].partition(":")[0]
+    return "SUM" if op is None else str(getattr(op, "op", op)).rpartition(".")[2].partition(":")[0]

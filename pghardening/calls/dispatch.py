@@ -13,7 +13,7 @@ from typing import Any, Callable, Iterator, Sequence
 
 from .. import compiler
 from ..guards import MEANT, Invocation, Step, run
-from ..patch import Guard, Patch, Target
+from ..patch import Guard, Inspection, Patch, Target
 from ..upstream import C10D, c10d
 from . import groups, keys
 from .call import Call, Outer
@@ -26,7 +26,10 @@ _DEFERRED = ("all_reduce", "all_gather_single", "reduce_scatter_single")
 _checkers: list[Patch] = []
 _calls: dict[str, dict[Any, Call]] = {}  # by name, then by key
 _planners: dict[str, Callable[[Any, Any, Outer | None], Call | None]] = {}
-busy: set[int] = set()  # threads inside a tensor call: what upstream calls from there is the same call
+# Threads inside a tensor call, each with that call's entry in the ledger, if it has one. What upstream calls from
+# there is the same call.
+busy: dict[int, Any] = {}
+on_first_async_call: list[Callable[[], None]] = []
 scopes: dict[int, Scope] = {}  # by thread
 
 
@@ -52,6 +55,7 @@ def current_scope() -> Scope:
 
 def configure(checkers: Sequence[Patch]) -> None:
     _checkers[:] = checkers
+    on_first_async_call.clear()
     _forget_calls()
     groups.forget(everything=True)
 
@@ -66,37 +70,39 @@ def _forget_calls() -> None:
         known.clear()
 
 
-def _check(spec: Spec, key: keys.Key, outer: Outer | None) -> Call | None:
+def _check(spec: Spec, handle: Any, arguments: dict[str, Any], outer: Outer | None) -> tuple[Call | None, bool]:
+    """Has every patch check a call. Also returns whether none of them had anything to say."""
     try:
-        group = groups.find(key[0])
+        group = groups.find(handle)
         if group is None:
-            return None
-        call = Call(spec, group, key, outer)
+            return None, False
+        call = Call(spec, group, arguments, outer)
+        while call.is_async and on_first_async_call:
+            on_first_async_call.pop()()
     except Exception as fault:
         _checkers[0].fault(fault)
-        return None
-    quiet = True
+        return None, False
+    is_quiet = True
     for patch in _checkers:
         fired = patch.fired
         try:
-            guard = patch.check_call and patch.check_call(call)
-            if guard:
+            guard = patch.check_call(call) if patch.check_call else None
+            if isinstance(guard, Inspection):
+                call.inspections.append((patch, guard.look))
+            elif guard:
                 call.steps.append((patch, guard))
         except MEANT:
             raise
         except Exception as fault:
             patch.fault(fault)
-        quiet = quiet and patch.fired == fired
-    if quiet:  # a call that drew a warning may come again from another line
-        known = _calls[spec.name]
-        if len(known) >= _REMEMBERED_CALLS:
-            known.clear()
-        known[(key, outer) if outer else key] = call
-    return call
+        is_quiet = is_quiet and patch.fired == fired
+    # A send is made of an isend, which must find this thread busy. A launch sees to that by itself.
+    call.goes_straight = not (call.inspections or call.steps or (spec.is_p2p and not call.launch))
+    return call, is_quiet
 
 
 def handler(spec: Spec) -> Callable[[Any, Any, Any, Any], Any]:
-    read_key, set_hook, names = keys.reader(spec), compiler.frame_hook_setter(), spec.parameters
+    (read_usual_key, read_key), names = keys.readers(spec), spec.parameters
     coalescing = groups.registry("pg_coalesce_state") if spec.kind in _DEFERRED else {}
     known = _calls.setdefault(spec.name, {})
 
@@ -108,21 +114,29 @@ def handler(spec: Spec) -> Callable[[Any, Any, Any, Any], Any]:
             return None
         if coalescing and key[0] in coalescing:
             return None
-        return call or _check(spec, key, outer)
+        if not call:
+            call, is_quiet = _check(spec, key[0], {**dict(zip(names, args)), **kwargs}, outer)
+            if call and is_quiet:  # one that drew a warning may come again from another line
+                if len(known) >= _REMEMBERED_CALLS:
+                    known.clear()
+                known[(key, outer) if outer else key] = call
+        return call
 
     def handle(function: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        call = None
+        if not (busy or scopes or coalescing):
+            try:
+                call = known[read_usual_key(*args, **kwargs)]
+            except Exception:
+                pass
+            else:
+                if call.goes_straight:
+                    return call.launch(function, args, kwargs) if call.launch else function(*args, **kwargs)
         thread = get_ident()
         if thread in busy:
             return function(*args, **kwargs)
-        hook = set_hook(None)
         try:
-            busy.add(thread)
-            call = None
-            if not scopes and not coalescing:
-                try:  # noqa: SIM105
-                    call = known.get(read_key(*args, **kwargs))
-                except Exception:
-                    pass
+            busy[thread] = None
             if call:
                 steps = call.steps
             else:
@@ -131,16 +145,21 @@ def handler(spec: Spec) -> Callable[[Any, Any, Any, Any], Any]:
                 if call is None:
                     return function(*args, **kwargs)
                 steps = around.size_steps + call.steps if around and around.stage == 1 else call.steps
+            for patch, look in call.inspections:
+                try:
+                    look(*args, **kwargs)
+                except MEANT:
+                    raise
+                except Exception as fault:
+                    patch.fault(fault)
             if steps:
                 return run(steps, Invocation(function, names, args, kwargs), call.launch)
             return call.launch(function, args, kwargs) if call.launch else function(*args, **kwargs)
         finally:
-            busy.discard(thread)
-            if hook is not None:
-                set_hook(hook)
+            busy.pop(thread, None)
 
     def handle_objects(function: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-        thread, hook = get_ident(), set_hook(None)
+        thread = get_ident()
         around = scopes.get(thread)  # an object may make a call of its own while it is pickled
         try:
             call = plan(args, kwargs, None)
@@ -148,11 +167,9 @@ def handler(spec: Spec) -> Callable[[Any, Any, Any, Any], Any]:
             return run(call.steps if call else (), Invocation(function, names, args, kwargs))
         finally:
             _leave(thread, around)
-            set_hook(hook)
 
     _planners[spec.name] = plan
-    compiler.never_compile(handle, handle_objects)
-    return handle_objects if spec.carries_objects else handle
+    return compiler.never_compile(handle_objects if spec.carries_objects else handle, nor_what_it_calls=True)
 
 
 def _leave(thread: int, around: Scope | None) -> None:

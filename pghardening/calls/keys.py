@@ -4,28 +4,25 @@ from __future__ import annotations
 
 import sys
 from operator import index
-from typing import Any, Callable, Tuple
+from typing import Any, Callable, Hashable, Tuple
 
 from ..upstream import C10D, torch
 from . import groups
 from .table import Spec
 
-# The group, async_op, op, the peer, the group peer, the tag, the input and the output. A tensor is its dtype,
-# shape, strides and device. The strides are True if it is contiguous, and `...` if it also leaves out its rows.
-# The device may be True for the CPU.
-Key = Tuple[Any, ...]
+Reader = Callable[..., Tuple[Hashable, ...]]  # the group comes first
 
 
-def _describer() -> Callable[[Any], Any]:
+def _describer() -> Callable[[Any], Hashable]:
     tensor_class, strided = torch.Tensor, torch.strided
-    plain = {tensor_class}
+    plain, has_is_cpu = {tensor_class}, hasattr(tensor_class, "is_cpu")
 
-    def describe(value: Any) -> Any:
+    def describe(value: Any) -> Hashable:
         """Raises for what has no memory of its own to speak of: fx proxies, FakeTensors, DTensors."""
         kind = type(value)
         if kind in plain:
-            strides = value.is_contiguous() or (value.stride() if value.layout is strided else None)
-            return value.dtype, value.shape, strides, value.device
+            strides = value.is_contiguous() or (value.layout is strided and value.stride())
+            return value.dtype, value.shape, strides, (has_is_cpu and value.is_cpu) or value.device
         if kind is list or kind is tuple:
             return (list, *map(describe, value))
         if value is None:
@@ -44,32 +41,26 @@ def _only_holds_data(kind: Any) -> bool:
     return not any(hooks & set(vars(base)) for base in kind.__mro__ if base not in known)
 
 
-def reader(spec: Spec) -> Callable[..., Key]:
-    """A lambda with upstream's parameters, since Signature.bind alone would cost more than all the rest.
+def readers(spec: Spec) -> tuple[Reader, Reader]:
+    """Two lambdas with upstream's parameters, since Signature.bind alone would cost more than all the rest.
 
-    Its source is made of the names in the table, and of nothing else.
+    The first is quicker, and the second also takes arguments that the table doesn't list. Their source is made of
+    the names in the table, and of nothing else.
     """
-
-    def field(name: str, form: str = "{0}") -> str:
-        return form.format(name) if name in spec.parameters else "None"
-
-    number = "{0} if {0} is None else index({0})"
-    # Splits can be new on every call. Leaving the rows out keeps such calls from looking distinct.
-    shape = "{0}.shape[1:], ..." if spec.has_splits else "{0}.shape, True"
-    device = "{0}.is_cpu or {0}.device" if hasattr(torch.Tensor, "is_cpu") else "{0}.device"
-    usual = f"({{0}}.dtype, {shape}, {device})"
-    tensors = f"{usual} if type({{0}}) is Tensor and {{0}}.is_contiguous() else describe({{0}})"
-    fields = [
-        f"c10d.{groups.default_path()} if group is None else group",
-        field("async_op"),
-        field("op"),
-        field(spec.peer, number),
-        field(f"group_{spec.peer}", number),
-        field("tag"),
-        "None" if spec.carries_objects else field(spec.reads, tensors),
-        "None" if spec.carries_objects or spec.reads == spec.writes else field(spec.writes, tensors),
-    ]
+    options = [f"c10d.{groups.default_path()} if group is None else group"]
+    options += [name for name in ("async_op", "op", "tag") if name in spec.parameters]
+    peers = [name for name in (spec.peer, f"group_{spec.peer}") if name in spec.parameters]
+    options += [f"{name} if {name} is None else index({name})" for name in peers]
+    tensors = [] if spec.carries_objects else [name for name in dict.fromkeys((spec.reads, spec.writes)) if name]
+    key = f"({', '.join([*options, *(f'describe({name})' for name in tensors)])},)"
+    if tensors:  # spelled out for the usual case
+        # Splits can be new on every call. Leaving the rows out keeps such calls from looking distinct.
+        shape = "{0}.shape[1:]" if spec.has_splits else "{0}.shape"
+        device = "{0}.is_cpu or {0}.device" if hasattr(torch.Tensor, "is_cpu") else "{0}.device"
+        facts = map(f"{{0}}.dtype, {shape}, {device}".format, tensors)
+        tests = map("type({0}) is Tensor and {0}.is_contiguous()".format, tensors)
+        key = f"({', '.join([*options, *facts])}) if {' and '.join(tests)} else {key}"
     parameters = ", ".join(f"{name}=None" for name in spec.parameters)
     names = {"describe": _describer(), "index": index, "Tensor": torch.Tensor, "c10d": sys.modules[C10D]}
-    read: Callable[..., Key] = eval(f"lambda {parameters}, *_, **__: ({', '.join(fields)})", names)
-    return read
+    exact, tolerant = (eval(f"lambda {parameters}{rest}: {key}", names) for rest in ("", ", *_, **__"))
+    return exact, tolerant

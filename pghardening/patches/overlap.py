@@ -1,12 +1,12 @@
 from __future__ import annotations
 
-from functools import partial
+from operator import sub
+from typing import Any
 
-from ..calls.call import Call, read_splits, tensors_in
+from ..calls.call import Call, Splits, tensors_in
 from ..calls.groups import KNOWN_BACKENDS
 from ..calls.views import overlap, repeats_memory
-from ..guards import Invocation
-from ..patch import Guard, Patch
+from ..patch import Inspection, Patch
 from ..upstream import dist, torch
 
 PATCH = Patch(
@@ -23,7 +23,7 @@ PATCH = Patch(
 
 
 @PATCH.check
-def check(call: Call) -> Guard | None:
+def check(call: Call) -> Inspection | None:
     outputs = call.output.views
     if call.backend not in KNOWN_BACKENDS or not outputs or any(view.strides is None for view in call.views):
         return None
@@ -37,22 +37,36 @@ def check(call: Call) -> Guard | None:
     if call.kind == "all_to_all_single":
         # A view that is not dense reaches the backend as a copy, if at all.
         in_place_fails = len(call.views) == 2 and call.views[0].is_dense and outputs[0].is_dense
-        return partial(_check_exchange, call, outputs[0].itemsize) if in_place_fails else None
+        return _exchange_inspection(call) if in_place_fails else None
     # A tensor that is listed twice for an in-place reduction gets the same sum twice.
     if len(outputs) > 1 and call.input.name != call.output.name:
-        return partial(_check_list, call, max(view.span for view in call.views))
+        return _list_inspection(call)
     return None
 
 
-def _check_list(call: Call, longest: int, invocation: Invocation) -> None:
-    tensors, views = tensors_in(invocation[call.output.name]), call.output.views
-    outputs = len(views)
+def _list_inspection(call: Call) -> Inspection:
+    names = [call.output.name]
     if call.kind == "all_to_all" and call.backend == "nccl":  # Gloo copies these inputs first
-        tensors, views = tensors + tensors_in(invocation[call.input.name]), views + call.input.views
-    starts = [tensor.data_ptr() for tensor in tensors]
-    ordered = sorted(starts)
-    if min(map(int.__sub__, ordered[1:], ordered)) >= longest:
-        return
+        names.append(call.input.name)
+    places = [(call.spec.parameters.index(name), name) for name in names]
+    longest, address = max(view.span for view in call.views), torch.Tensor.data_ptr
+    is_flat = not call.output.name.endswith("_lists")
+
+    def look(*args: Any, **kwargs: Any) -> None:
+        tensors: list[Any] = []
+        for place, name in places:
+            tensors += args[place] if place < len(args) else kwargs[name]
+        starts = list(map(address, tensors if is_flat else tensors_in(tensors)))
+        ordered = sorted(starts)
+        if min(map(sub, ordered[1:], ordered)) < longest:
+            _check_neighbours(call, starts)
+
+    return Inspection(look)
+
+
+def _check_neighbours(call: Call, starts: list[int]) -> None:
+    """`starts` holds the address of each output, and then of each input if those count."""
+    outputs, views = len(call.output.views), (call.output.views + call.input.views)[: len(starts)]
     # In order of address, each tensor need only be compared with the one before that reaches furthest.
     furthest: dict[bool, int] = {}  # among the outputs, and among the inputs
     previous = None
@@ -78,14 +92,25 @@ def _check_list(call: Call, longest: int, invocation: Invocation) -> None:
     return None
 
 
-def _check_exchange(call: Call, itemsize: int, invocation: Invocation) -> None:
-    source, target = invocation["input"], invocation["output"]
-    distance = target.data_ptr() - source.data_ptr()
-    if abs(distance) >= (source if distance >= 0 else target).numel() * itemsize:
-        return
-    sent, expected = call.shares(read_splits(*invocation.args, **invocation.kwargs))
+def _exchange_inspection(call: Call) -> Inspection:
+    itemsize = call.output.views[0].itemsize
+
+    def look(
+        output: Any, input: Any, output_split_sizes: Any = None, input_split_sizes: Any = None, *_: Any, **__: Any
+    ) -> None:
+        distance = output.data_ptr() - input.data_ptr()
+        if (distance < input.numel() * itemsize) if distance >= 0 else (-distance < output.numel() * itemsize):
+            sent, expected = (() if each is None else each for each in (input_split_sizes, output_split_sizes))
+            if input.numel() and output.numel() and input.dim() and output.dim():
+                _check_exchange(call, distance, Splits(len(input), sent, len(output), expected))
+
+    return Inspection(look)
+
+
+def _check_exchange(call: Call, distance: int, splits: Splits) -> None:
+    sent, expected = call.shares(splits)
     stays_here = sent == expected and sum(sent) == sum(sent[call.group.index :][:1])
-    if source.numel() and target.numel() and not (stays_here and distance == 0):
+    if distance or not stays_here:
         PATCH.refuse(
             f"{call.where}: `output` and `input` overlap in memory, so rows would be overwritten before they are sent",
             "receive into another tensor, such as torch.empty_like(input).",

@@ -1,13 +1,12 @@
 from __future__ import annotations
 
-from functools import partial
-from typing import Sequence
+from operator import index
+from typing import Any, Sequence
 
 from .. import text
-from ..calls.call import Call, read_splits
+from ..calls.call import Call
 from ..calls.groups import KNOWN_BACKENDS
-from ..guards import Invocation
-from ..patch import Guard, Patch, Unsupported
+from ..patch import Inspection, Patch, Unsupported
 from ..upstream import dist, torch, torch_release
 
 PATCH = Patch(
@@ -25,11 +24,11 @@ _ONE_BUFFER = ("all_gather_single", "gather_single", "reduce_scatter_single")
 
 
 @PATCH.check
-def check(call: Call) -> Guard | None:
+def check(call: Call) -> Inspection | None:
     if call.backend not in KNOWN_BACKENDS or call.outer:
         return None
     if call.spec.has_splits and len(call.views) == 2:
-        return partial(_check_splits, call, *(view.shape[1:].numel() for view in call.views))
+        return _splits_inspection(call)
     if call.kind in _ONE_PART_A_RANK:
         for operand in (call.input, call.output):
             if operand.is_list and len(operand.views) != call.group.size:
@@ -46,12 +45,36 @@ def check(call: Call) -> Guard | None:
     return None
 
 
-def _check_splits(call: Call, sent_row: int, expected_row: int, invocation: Invocation) -> None:
-    splits = read_splits(*invocation.args, **invocation.kwargs)
-    if not splits:
-        return
-    input_rows, sent, output_rows, expected = splits
+def _splits_inspection(call: Call) -> Inspection:
     size, own = call.group.size, call.group.index
+    sent_row, expected_row = (view.shape[1:].numel() for view in call.views)
+
+    def look(
+        output: Any, input: Any, output_split_sizes: Any = None, input_split_sizes: Any = None, *_: Any, **__: Any
+    ) -> None:
+        sent, expected = input_split_sizes, output_split_sizes
+        try:
+            input_rows, output_rows = input.shape[0], output.shape[0]
+            if (  # the usual case, in few steps
+                type(sent) is type(expected) is list
+                and len(sent) == size == len(expected)
+                and sum(sent) == input_rows
+                and sum(expected) == output_rows
+                and min(sent + expected) >= 0
+                and sent[own] * sent_row == expected[own] * expected_row
+            ):
+                return
+            sent, expected = (() if each is None else tuple(map(index, each)) for each in (sent, expected))
+        except (TypeError, IndexError):  # upstream will reject these arguments by itself
+            return
+        _check_splits(call, input_rows, sent, output_rows, expected)
+
+    return Inspection(look)
+
+
+def _check_splits(call: Call, input_rows: int, sent: Sequence[int], output_rows: int, expected: Sequence[int]) -> None:
+    size, own = call.group.size, call.group.index
+    sent_row, expected_row = (view.shape[1:].numel() for view in call.views)
     if not (_fits(call, "input", input_rows, sent, size) and _fits(call, "output", output_rows, expected, size)):
         return
     kept = (sent[own] if sent else input_rows // size) * sent_row

@@ -29,55 +29,48 @@ class Agreement:
         self.patch, self.post, self.ledger = patch, post, ledger
         self.disputes = Disputes(patch, post, ledger)
         self.suspects: deque[tuple[Channel, int]] = deque(maxlen=16)  # for the watcher to look into
-        self._is_strict = patch.mode == "strict"
+        self.is_strict = patch.mode == "strict"
         self._slots: deque[str | None] = deque()  # the keys that our recent checks made, to delete in turn
         self._unanswered: deque[tuple[Message, set[int]]] = deque(maxlen=4)  # async calls did not wait for these
         self._has_skipped = False
         post.handlers["check"] = self._on_check
 
     def before(self, entry: Entry) -> None:
-        """Runs before every launch. A call that follows the known pattern touches no store."""
-        channel = entry.channel
-        novelty = channel.novelty(entry)
-        if novelty or channel.requested or self._is_strict or self.disputes.verdicts:
-            try:
-                if self.disputes.verdicts:
-                    self.disputes.settle(entry)
-                self._check(entry, *(novelty or (False, 0)))
-            except StoreDown as reason:
-                self.patch.unchecked = str(reason)
-            if self.disputes.verdicts:
-                self.disputes.settle(entry)
-
-    def _check(self, entry: Entry, is_new: bool, streak: int | None) -> None:
-        channel = entry.channel
-        is_disputed = None
-        if channel.requested:
-            is_disputed = channel.requested.pop(entry.position, None)
-            for stale in [position for position in list(channel.requested) if position < entry.position]:
-                channel.requested.pop(stale, None)
+        """Before the launch of a call that is novel or asked about; in `strict`, or with a verdict due, of any."""
+        if self.disputes.verdicts:
+            self.disputes.settle(entry)
+        channel, (is_new, streak) = entry.channel, entry.novelty or (False, 0)
+        is_disputed = channel.take_request(entry.position) if channel.requested else None
+        is_due = is_disputed is not None or self.is_strict
         is_volatile = (streak or 0) > _VOLATILE or channel is self.ledger.creations
-        is_due = is_disputed is not None or self._is_strict
-        if channel.drifted or not (is_new or is_volatile or is_due):
-            return
-        funds = budget.SPLITS if entry.signature.context == hash("all_to_all") else budget.OTHERS
-        if not is_due and not funds.allows():
-            self._has_skipped = True
-            self.patch.unchecked = "calls changed too fast for all to be compared; `strict` compares every one"
-            return
+        if (is_new or is_volatile or is_due) and not channel.drifted:
+            funds = budget.SPLITS if entry.signature.context == facts.EXCHANGE else budget.OTHERS
+            if is_due or time.monotonic() >= funds.resumes_at:
+                # A peer whose call is not new won't look at the store unless its watcher is told to.
+                may_be_alone = (streak is not None or entry.unseen) and (self._has_skipped or not is_volatile)
+                try:
+                    self._check(entry, funds, bool(is_new and may_be_alone), bool(is_disputed))
+                except StoreDown as reason:
+                    self.patch.unchecked = str(reason)
+            else:
+                self._has_skipped = True
+                self.patch.unchecked = "calls changed too fast for all to be compared; `strict` compares every one"
+        if self.disputes.verdicts:
+            self.disputes.settle(entry)
+
+    def _check(self, entry: Entry, funds: budget.Budget, must_ask: bool, is_disputed: bool) -> None:
+        channel = entry.channel
         if facts.is_only_traced():
             return
-        if any(other.channel is channel and other is not entry for other in list(self.ledger.waits.values())):
+        if any(other.channel is channel and other is not entry for other in self.ledger.waits.values()):
             # Two threads race for this position, and holding one of them back could change who gets it.
             channel.drifted, self.patch.unchecked = True, f"several threads use {channel.label} at once"
             return
         started, waited = time.monotonic(), 0.0
         entry.site = callsite.user_line()
         record = facts.record(entry, self.post.rank)
-        # A peer whose call is not new won't look at the store unless its watcher is told to.
-        may_be_alone = (streak is not None or entry.unseen) and (self._has_skipped or not is_volatile)
         self._has_skipped = False
-        peers = self._peers(entry) if is_new and may_be_alone else []
+        peers = self._peers(entry) if must_ask else []
         try:
             first, conflict = self._exchange(channel, {**record, "asking": bool(peers)})
             if conflict or is_disputed:
@@ -91,7 +84,7 @@ class Agreement:
 
     def _peers(self, entry: Entry) -> list[int]:
         others = [rank for rank in entry.channel.members if rank != self.post.rank]
-        if self._is_strict and not entry.unseen and all(self.post.cards.get(rank, {}).get("strict") for rank in others):
+        if self.is_strict and not entry.unseen and all(self.post.cards.get(rank, {}).get("strict") for rank in others):
             return []
         return others
 

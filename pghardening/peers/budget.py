@@ -13,16 +13,12 @@ class Budget:
 
     def __init__(self, reserve: float) -> None:
         self._reserve, self._checks = reserve, 0
-        self._credit, self._refilled = _OPENING_SECONDS, time.monotonic()
-
-    def allows(self) -> bool:
-        now, most = time.monotonic(), _OPENING_SECONDS if self._checks < _OPENING_CHECKS else self._reserve
-        self._credit, self._refilled = min(most, self._credit + (now - self._refilled) * _SHARE), now
-        return self._credit > 0
+        self.resumes_at = float("-inf")  # by time.monotonic(); how long ago that was says how much is saved up
 
     def spend(self, seconds: float) -> None:
-        self._credit -= seconds
         self._checks += 1
+        most = _OPENING_SECONDS if self._checks < _OPENING_CHECKS else self._reserve
+        self.resumes_at = max(self.resumes_at, time.monotonic() - most / _SHARE) + seconds / _SHARE
 
 
 # For the whole process. Expert-parallel jobs change their splits on every call, for as long as they run.

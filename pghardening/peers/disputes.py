@@ -103,7 +103,7 @@ class Disputes:
         """Equal on two ranks only if their records are of one and the same call."""
         if not (channel.parent or channel).counter:
             # Ranks that are still in their calls after a while can't be a step apart.
-            is_awaited = channel.entry_at(record["position"]) in list(self.ledger.waits.values())
+            is_awaited = channel.entry_at(record["position"]) in self.ledger.waits.values()
             return "live" if record["live"] or is_awaited else None
         if channel.parent or channel.backend != "gloo":
             return None
@@ -168,7 +168,7 @@ class Disputes:
             channel = self.ledger.channels.get(verdict["channel"])
             is_unseen = not entry and channel and channel.position() > verdict["position"] and is_fresh
             if verdict["is_error"] and (is_ours or is_unseen or (is_lost_connection and is_fresh)):
-                self.verdicts = [each for each in self.verdicts if each is not verdict]
+                self.verdicts[:] = [each for each in self.verdicts if each is not verdict]
                 return verdict
         return None
 

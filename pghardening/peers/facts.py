@@ -35,6 +35,7 @@ _RAW = (
     "reduce_scatter_single",
     "all_to_all_single",
 )
+EXCHANGE = hash("all_to_all")  # the context that every all-to-all is for the call after it
 
 
 def signature(call: Call) -> Signature:
@@ -42,7 +43,7 @@ def signature(call: Call) -> Signature:
     if call.outer and call.outer.stage:  # an object's bytes, whose size the ranks have just exchanged
         return Signature((family, call.outer), facts, call.is_async)
     if family == "all_to_all":  # its sizes differ by rank, so they must not make the next call look new
-        return Signature(tuple(call.views), facts, call.is_async, context=family)
+        return Signature(tuple(call.views), facts, call.is_async, EXCHANGE)
     root = None if call.spec.is_p2p else call.peer
     return Signature((family, call.op, root, call.outer, *_sample(call)), facts, call.is_async)
 
@@ -68,8 +69,30 @@ def _sample(call: Call) -> list[View]:
     return call.input.views or call.output.views
 
 
-def split_signature(call: Call, base: Signature, splits: Splits | None) -> Signature:
-    return Signature((base.token, splits), partial(_facts, call, splits), call.is_async, context="all_to_all")
+class SplitSignature(Signature):
+    """Of one all_to_all_single. Takes upstream's arguments, and does little: the splits may be new on every call."""
+
+    context = EXCHANGE
+
+    def __init__(
+        self,
+        call: Call,
+        base: Signature,
+        /,
+        output: Any,
+        input: Any,
+        output_split_sizes: Any = None,
+        input_split_sizes: Any = None,
+        *_: Any,
+        **__: Any,
+    ) -> None:
+        sent = () if input_split_sizes is None else tuple(input_split_sizes)
+        expected = () if output_split_sizes is None else tuple(output_split_sizes)
+        self._call, self._splits = call, (len(input), sent, len(output), expected)
+        self.token, self.is_async = hash((base.token, self._splits)), call.is_async
+
+    def facts(self) -> Message:  # type: ignore[override]
+        return _facts(self._call, Splits(*self._splits))
 
 
 def _facts(call: Call, splits: Splits | None = None) -> Message:
@@ -129,7 +152,7 @@ def record(entry: Entry, rank: int) -> Message:
         **entry.signature.facts(),
         "rank": rank,
         "position": entry.position,
-        "launches": entry.launches,
+        "launches": entry.position + entry.messages,
         "unseen": entry.unseen,
         "attempt": entry.attempt,
         "held": entry.state == HELD,

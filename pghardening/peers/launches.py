@@ -1,16 +1,17 @@
 """Launches a call: enters it in the ledger, has it compared, and explains its failure.
 
-These are plain functions and not guards, because they run on every call and a guard costs several microseconds.
+These are closures and not guards, because they run on every call. Just after a thread has woken, each Python
+call costs half a percent of a small collective.
 """
 
 from __future__ import annotations
 
 import re
-from functools import partial
 from threading import get_ident
-from typing import Any
+from typing import Any, Callable
 
-from ..calls.call import Call, read_splits
+from ..calls.call import Call
+from ..calls.dispatch import busy
 from ..calls.groups import KNOWN_BACKENDS
 from ..errors import HardeningError
 from ..guards import MEANT, Launch
@@ -30,54 +31,66 @@ _LATE = re.compile(
 def for_call(now: Session, call: Call) -> Launch | None:
     signature, group = facts.signature(call), call.group
     if call.backend not in KNOWN_BACKENDS or "multigpu" in call.kind:
-        return partial(_unnumbered, now, None, Channel("", group.label, group.members), signature)
+        return _unnumbered(now, None, Channel("", group.label, group.members), signature)
     channel = now.ledger.collectives(group, call.backend)
     if call.kind == "monitored_barrier":  # it is made of sends and receives, more on rank 0 than on others
-        return partial(_unnumbered, now, channel, Channel("", group.label, group.members), signature)
+        return _unnumbered(now, channel, Channel("", group.label, group.members), signature)
     if call.spec.has_splits:
-        return partial(_with_splits, now, channel, signature, call)
+        return _with_splits(now, channel, signature, call)
     if not call.spec.is_p2p:
-        return None if call.spec.peer and call.peer is None else partial(numbered, now, channel, signature)
+        return None if call.spec.peer and call.peer is None else numbered(now, channel, signature)
     tag = call.tag if call.backend == "gloo" else 0  # NCCL ignores tags
     if call.peer is None:
         now.ledger.any_source.add((channel.name, tag))
-        return partial(
-            _unnumbered, now, channel, Channel("", f"{group.label}, from any rank", group.members), signature
+        return _unnumbered(
+            now, channel, Channel("", f"{group.label}, from any rank", group.members), signature
         )
     ends = (now.rank, call.peer) if call.kind == "send" else (call.peer, now.rank)
     stream = now.ledger.stream(group, call.backend, *ends, tag)
-    otherwise = partial(_unnumbered, now, channel, Channel("", group.label, ends), signature)
+    otherwise = _unnumbered(now, channel, Channel("", group.label, ends), signature)
     inbound = (channel.name, tag) if call.kind == "recv" else None
-    return partial(_message, now, channel, stream, inbound, otherwise, signature) if stream else otherwise
+    return _message(now, channel, inbound, numbered(now, stream, signature), otherwise) if stream else otherwise
 
 
-def numbered(now: Session, channel: Channel, signature: Signature, function: Any, args: Any, kwargs: Any) -> Any:
-    thread, waits, entry = get_ident(), now.ledger.waits, None
-    try:
+def numbered(now: Session, channel: Channel, usual: Signature) -> Callable[..., Any]:
+    verdicts, is_strict = now.agreement.disputes.verdicts, now.agreement.is_strict
+
+    def launch(function: Any, args: Any, kwargs: Any, signature: Signature = usual) -> Any:
+        thread = get_ident()
         try:
-            entry = waits[thread] = channel.open(signature, thread)
-            if now.compares:
-                now.agreement.before(entry)
-            entry.state = LAUNCHED
-        except MEANT:
-            raise
+            entry = busy[thread] = channel.open(signature, thread)
         except Exception as fault:
             now.patch.fault(fault)
-        result = function(*args, **kwargs)
-    except BaseException as error:
-        if entry:
+            return function(*args, **kwargs)
+        try:
+            if entry.novelty or channel.requested or verdicts or is_strict:
+                _compare(now, entry)
+            entry.state = LAUNCHED
+            result = function(*args, **kwargs)
+        except BaseException as error:
             _account_for_failure(channel, entry, error)
             explain(now, entry, error)
-        raise
-    finally:
-        waits.pop(thread, None)
-    channel.count += 1
-    if entry:
-        if signature.is_async and result is not None:
+            raise
+        finally:
+            busy.pop(thread, None)
+        channel.count += 1
+        if result is not None and signature.is_async:
             now.remember(result, entry)
         else:
             entry.state = DONE
-    return result
+        return result
+
+    return launch
+
+
+def _compare(now: Session, entry: Entry) -> None:
+    try:
+        if now.compares:
+            now.agreement.before(entry)
+    except MEANT:
+        raise
+    except Exception as fault:
+        now.patch.fault(fault)
 
 
 def _account_for_failure(channel: Channel, entry: Entry, error: BaseException) -> None:
@@ -88,27 +101,26 @@ def _account_for_failure(channel: Channel, entry: Entry, error: BaseException) -
         channel.withdraw(entry)
 
 
-def _with_splits(
-    now: Session, channel: Channel, base: Signature, call: Call, function: Any, args: Any, kwargs: Any
-) -> Any:
-    signature = facts.split_signature(call, base, read_splits(*args, **kwargs))
-    return numbered(now, channel, signature, function, args, kwargs)
+def _with_splits(now: Session, channel: Channel, base: Signature, call: Call) -> Launch:
+    launch_as = numbered(now, channel, base)
+
+    def launch(function: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            signature: Signature = facts.SplitSignature(call, base, *args, **kwargs)
+        except TypeError:  # upstream will reject these arguments by itself
+            signature = base
+        return launch_as(function, args, kwargs, signature)
+
+    return launch
 
 
-def _message(
-    now: Session,
-    group: Channel,
-    stream: Channel,
-    inbound: Any,
-    otherwise: Launch,
-    signature: Signature,
-    function: Any,
-    args: Any,
-    kwargs: Any,
-) -> Any:
-    if inbound in now.ledger.any_source:
-        return otherwise(function, args, kwargs)
-    return numbered(now, stream, signature, _beside_collectives, (group, function, args, kwargs), {})
+def _message(now: Session, group: Channel, inbound: Any, on_stream: Launch, otherwise: Launch) -> Launch:
+    def launch(function: Any, args: Any, kwargs: Any) -> Any:
+        if inbound in now.ledger.any_source:
+            return otherwise(function, args, kwargs)
+        return on_stream(_beside_collectives, (group, function, args, kwargs), {})
+
+    return launch
 
 
 def _beside_collectives(group: Channel, function: Any, args: Any, kwargs: Any) -> Any:
@@ -124,28 +136,25 @@ def _beside_collectives(group: Channel, function: Any, args: Any, kwargs: Any) -
         group.messages += group.position() - before
 
 
-def _unnumbered(
-    now: Session,
-    group: Channel | None,
-    place: Channel,
-    signature: Signature,
-    function: Any,
-    args: Any,
-    kwargs: Any,
-) -> Any:
+def _unnumbered(now: Session, group: Channel | None, place: Channel, signature: Signature) -> Launch:
     """For a call that hang reports should show, though no peer could tell which of its own calls matches it."""
-    thread = get_ident()
-    entry = now.ledger.waits[thread] = Entry(place, signature, 0, 0, thread)
-    try:
-        result = _beside_collectives(group, function, args, kwargs) if group else function(*args, **kwargs)
-    except Exception as error:
-        explain(now, entry, error)
-        raise
-    finally:
-        now.ledger.waits.pop(thread, None)
-    if signature.is_async and result is not None:
-        now.remember(result, entry)
-    return result
+
+    def launch(function: Any, args: Any, kwargs: Any) -> Any:
+        entry, thread = Entry(), get_ident()
+        entry.channel, entry.signature, entry.thread = place, signature, thread
+        busy[thread] = entry
+        try:
+            result = _beside_collectives(group, function, args, kwargs) if group else function(*args, **kwargs)
+        except Exception as error:
+            explain(now, entry, error)
+            raise
+        finally:
+            busy.pop(thread, None)
+        if signature.is_async and result is not None:
+            now.remember(result, entry)
+        return result
+
+    return launch
 
 
 def _is_wait_failure(error: BaseException) -> bool:

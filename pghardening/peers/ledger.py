@@ -6,7 +6,7 @@ import zlib
 from collections import Counter, deque
 from typing import Any, Callable, Hashable, Sequence
 
-from ..calls import groups
+from ..calls import dispatch, groups
 from ..calls.groups import KNOWN_BACKENDS, Group
 from ..upstream import torch_release
 
@@ -20,24 +20,28 @@ class Signature:
     """What ranks must agree on in one distinct call."""
 
     def __init__(
-        self, token: Hashable, facts: Callable[[], dict[str, Any]], is_async: bool, context: Hashable = None
+        self, token: Hashable, facts: Callable[[], dict[str, Any]], is_async: bool, context: int | None = None
     ) -> None:
         self.token = hash(token)
-        self.context = self.token if context is None else hash(context)  # how it counts as the call before another
+        self.context = self.token if context is None else context  # how it counts as the call before another
         self.facts, self.is_async = facts, is_async
 
 
 class Entry:
-    """One call. Defaults live on the class, since one is made for every call."""
+    """One call. Every call makes one, so defaults live on the class and there is no __init__ to run."""
 
+    channel: Channel
+    signature: Signature
+    thread: int
+    position = 0
+    messages = 0  # the channel's, before this call
+    unseen = 0  # operations so far that no wrapper saw: DDP's, compiled ones, direct ones
+    attempt = 0  # how many calls at this position failed before it, without a launch
+    # None for a call that follows the known pattern. Otherwise whether it is new after the calls before it, and how
+    # many new calls in a row came in that context: None for a context that is new itself.
+    novelty: tuple[bool, int | None] | None = None
     state = HELD
     site = ""
-    attempt = 0  # how many calls at this position failed before it, without a launch
-
-    def __init__(self, channel: Channel, signature: Signature, position: int, unseen: int, thread: int) -> None:
-        self.channel, self.signature, self.position, self.thread = channel, signature, position, thread
-        self.launches = position + channel.messages  # the backend's own count before this call
-        self.unseen = unseen  # operations so far that no wrapper saw: DDP's, compiled ones, direct ones
 
 
 class Channel:
@@ -59,7 +63,8 @@ class Channel:
         self.requested: dict[int, bool] = {}  # positions that a peer has asked about; True if disputed
         self.drifted = False
         self.note = ""  # the last call that did nothing
-        self._streaks: dict[int, int] = {}  # by context: how many times in a row the next call was new
+        self._streaks: dict[int, int] = {}  # by context: how many times in a row the next call was new, if any
+        self._contexts: set[int] = set()
         self._transitions: set[tuple[int, int, int, int]] = set()
         self._context = self._repeats = self._unseen = 0
 
@@ -67,32 +72,16 @@ class Channel:
         return self.counter() - self.messages if self.counter else self.count
 
     def open(self, signature: Signature, thread: int) -> Entry:
-        position = self.counter() - self.messages if self.counter else self.count
-        unseen = self.parent.position() - self.parent.count if self.parent else position - self.count
-        entry = Entry(self, signature, position, unseen, thread)
+        """Enters a call. A run of like calls may go on for any length, but where it ends is part of the pattern."""
+        entry = Entry()
+        entry.channel, entry.signature, entry.thread = self, signature, thread
+        entry.messages = messages = self.messages
+        counter, context = self.counter, self._context
+        entry.position = position = counter() - messages if counter else self.count
+        entry.unseen = unseen = self.parent.position() - self.parent.count if self.parent else position - self.count
         if position == self._failed_at:
             entry.attempt = self._failures
         self.history.append(entry)
-        return entry
-
-    def withdraw(self, entry: Entry) -> None:
-        """For a call that launched nothing: the next one takes its position."""
-        if entry in self.history:
-            self.history.remove(entry)
-        self._failed_at, self._failures = entry.position, entry.attempt + 1
-
-    def entry_at(self, position: int) -> Entry | None:
-        entry = next((each for each in reversed(list(self.history)) if each.position == position), None)
-        # A call that was only traced returns without moving the counter.
-        return None if entry and entry.state == DONE and self.counter and self.position() <= position else entry
-
-    def novelty(self, entry: Entry) -> tuple[bool, int | None] | None:
-        """None for a call that follows the known pattern. Otherwise whether it is new after the calls before it,
-        and how many new calls in a row came in that context; None for a context that is new itself.
-
-        A run of like calls may go on for any length, but where it ends is part of the pattern.
-        """
-        signature, context, unseen = entry.signature, self._context, entry.unseen
         if signature.context == context:
             transition = context, 0, unseen - self._unseen, signature.token
             self._repeats += 1
@@ -100,29 +89,56 @@ class Channel:
             transition = context, self._repeats, unseen - self._unseen, signature.token
             self._context, self._repeats = signature.context, 1
         self._unseen = unseen
-        streak = self._streaks.get(context)
-        if transition in self._transitions:
-            if not streak:
-                return None
-            self._streaks[context] = 0
-            return False, streak
+        if transition not in self._transitions:
+            entry.novelty = True, self._learn(transition)
+        elif context in self._streaks:
+            entry.novelty = False, self._streaks.pop(context)
+        return entry
+
+    def _learn(self, transition: tuple[int, int, int, int]) -> int | None:
         if len(self._transitions) >= _MOST_TRANSITIONS:
-            self._transitions.clear()
-            self._streaks = {}
+            for table in (self._transitions, self._contexts, self._streaks):
+                table.clear()
+        context = transition[0]
+        streak = self._streaks.get(context, 0)
         self._transitions.add(transition)
-        self._streaks[context] = (streak or 0) + 1
-        return True, streak
+        self._streaks[context] = streak + 1
+        if context in self._contexts:
+            return streak
+        self._contexts.add(context)
+        return None
+
+    def withdraw(self, entry: Entry) -> None:
+        """For a call that launched nothing: the next one takes its position."""
+        if entry in self.history:
+            self.history.remove(entry)
+        self._failed_at, self._failures = entry.position, entry.attempt + 1
+
+    def take_request(self, position: int) -> bool | None:
+        """None unless a peer has asked about this position. Forgets the earlier ones."""
+        for stale in [each for each in list(self.requested) if each < position]:
+            self.requested.pop(stale, None)
+        return self.requested.pop(position, None)
+
+    def entry_at(self, position: int) -> Entry | None:
+        entry = next((each for each in reversed(list(self.history)) if each.position == position), None)
+        # A call that was only traced returns without moving the counter.
+        return None if entry and entry.state == DONE and self.counter and self.position() <= position else entry
 
 
 class Ledger:
     def __init__(self, world: int) -> None:
         self.creations = Channel("new_group", "the job", range(world))
         self.channels = {self.creations.name: self.creations}
-        self.waits: dict[int, Entry] = {}  # by thread: the call that it is in
         self.any_source: set[tuple[str, int]] = set()  # groups and tags on which we can't count by sender
         self._by_group: dict[tuple[Any, ...], Channel] = {}
         self._incarnations: Counter[str] = Counter()  # a destroyed group's name can come again
         self._streams = 0
+
+    @property
+    def waits(self) -> dict[int, Entry]:
+        """By thread: the call that it is in."""
+        return {thread: entry for thread, entry in dispatch.busy.copy().items() if entry}
 
     def collectives(self, group: Group, backend: str) -> Channel:
         if (group.handle, backend) not in self._by_group:
@@ -165,5 +181,5 @@ class Ledger:
         for channel in self.channels.values():
             channel.counter = None
             channel.history.clear()
-        for table in (self.channels, self.waits, self.any_source, self._by_group):
+        for table in (self.channels, self.any_source, self._by_group):
             table.clear()

@@ -101,7 +101,7 @@ class Session:
 
     def _tick(self) -> None:
         if self.reports:
-            waits: list[Hashable] = list(self.ledger.waits.copy().items())
+            waits: list[Hashable] = list(self.ledger.waits.items())
             waits += [mark for backend in self.backends for mark in recorder.unfinished(backend)]
             self.hangs.watch(waits, self.stall_seconds, self._describe)
 

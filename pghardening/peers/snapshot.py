@@ -55,7 +55,7 @@ def pending(ledger: Ledger, has_failed: bool = False) -> list[Message]:
 
 
 def take(ledger: Ledger, rank: int, has_failed: bool = False) -> Message:
-    waits = [wait_of(entry, thread, rank) for thread, entry in list(ledger.waits.items())]
+    waits = [wait_of(entry, thread, rank) for thread, entry in ledger.waits.items()]
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     site = callsite.user_line(frame) if frame else ""
     # An earlier operation that is stuck says more than the call that queues behind it.

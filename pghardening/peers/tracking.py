@@ -9,7 +9,7 @@ from threading import get_ident
 from typing import Any, Iterator
 
 from .. import callsite
-from ..calls import groups
+from ..calls import dispatch, groups
 from ..calls.call import Call
 from ..calls.table import ABORT, DESTROY, INIT, NEW_GROUP, WAIT
 from ..guards import Invocation
@@ -73,7 +73,7 @@ def _wait(invocation: Invocation) -> Iterator[None]:
         return
     entry = now.handles.get(invocation["self"])
     if entry:
-        now.ledger.waits[thread] = entry
+        dispatch.busy[thread] = entry
     yield
     try:
         timeout = invocation["timeout"]
@@ -83,7 +83,7 @@ def _wait(invocation: Invocation) -> Iterator[None]:
         elif entry and not invocation.error:
             entry.state = DONE
     finally:
-        now.ledger.waits.pop(thread, None)
+        dispatch.busy.pop(thread, None)
 
 
 def _backward(invocation: Invocation) -> Iterator[None]:
@@ -109,8 +109,8 @@ def _new_group(invocation: Invocation) -> Iterator[None]:
         # Upstream's own count, which names the group.
         number = now.ledger.creations.count = c10d._world.group_count if hasattr(c10d, "_world") else c10d._group_count
         signature = facts.group_signature(members if invocation["sort_ranks"] is False else sorted(members), number)
-        launch = partial(launches.numbered, now, now.ledger.creations, signature, invocation.function)
-        invocation.function = lambda *args, **kwargs: launch(args, kwargs)
+        launch, function = launches.numbered(now, now.ledger.creations, signature), invocation.function
+        invocation.function = lambda *args, **kwargs: launch(function, args, kwargs)
     yield
     now.follow_groups()
 
