@@ -13,11 +13,12 @@ from harness import PEER_PATCHES, SECONDS, against_stock, on_two_ranks, show, sw
 
 def all_reduce(elements, rank, group=None):
     tensor = torch.zeros(elements)
-    return lambda: dist.all_reduce(tensor, group=group)
+    return (lambda: dist.all_reduce(tensor, group=group)) if group else lambda: dist.all_reduce(tensor)
 
 
-def changing_splits(rank, group=None):
-    source, target, numbers = torch.zeros(4096), torch.zeros(4096), itertools.count()
+def changing_splits(width, rank, group=None):
+    """Each rank sends each 1 to 73 rows of `width` floats."""
+    source, target, numbers = torch.zeros(256, width), torch.zeros(256, width), itertools.count()
 
     def step():
         number = next(numbers)
@@ -26,6 +27,12 @@ def changing_splits(rank, group=None):
         dist.all_to_all_single(target[: sum(expected)], source[: sum(sent)], expected, sent, group=group)
 
     return step
+
+
+def after_an_async_call(rank, group=None):
+    """From then on Work.wait is wrapped."""
+    dist.barrier(async_op=True).wait()
+    return all_reduce(1, rank, group)
 
 
 def ddp_step(rank, group=None):
@@ -56,11 +63,15 @@ def added_time(rank):
     """Microseconds that the checks add, with the transport taken out: its noise is 100 times larger."""
     done = dist.all_reduce(torch.zeros(1), async_op=True)
     done.wait()
-    dist.ProcessGroup.allreduce = dist.ProcessGroup.allgather = lambda *args: done
+    for method in ("allreduce", "broadcast", "allgather", "alltoall_base", "all_to_all_single"):
+        setattr(dist.ProcessGroup, method, lambda *args: done)
     switch("on", without=PEER_PATCHES)
     tensor, outputs = torch.zeros(1), [torch.zeros(1), torch.zeros(1)]
+    source, target = torch.zeros(2), torch.zeros(2)
     steps = {
         "all_reduce": lambda: dist.all_reduce(tensor),
+        "broadcast": lambda: dist.broadcast(tensor, 0),
+        "all_to_all_single with splits": lambda: dist.all_to_all_single(target, source, [1, 1], [1, 1]),
         "all_gather into 2 tensors": lambda: dist.all_gather(outputs, tensor),
     }
     timed = {name: against_stock(step, 2, 200, together=False) for name, step in steps.items() if rank == 0}
@@ -85,11 +96,13 @@ def long_lists(rank):
 def main(words):
     tiny = partial(all_reduce, 1)
     for title, make_step, mode, without, calls, limit in [
-        ("4-byte all_reduce, one-rank checks", tiny, "on", PEER_PATCHES, 20, 1.05),
-        ("4-byte all_reduce, everything", tiny, "on", (), 20, 1.10),
-        ("4-byte all_reduce, strict", tiny, "strict", (), 20, 2.5),
+        ("4-byte all_reduce, one-rank checks", tiny, "on", PEER_PATCHES, 200, 1.05),
+        ("4-byte all_reduce, everything", tiny, "on", (), 200, 1.10),
+        ("4-byte all_reduce, everything, in a job with async calls", after_an_async_call, "on", (), 200, 1.10),
+        ("4-byte all_reduce, strict", tiny, "strict", (), 200, 2.5),
         ("4 MB all_reduce", partial(all_reduce, 1 << 20), "on", (), 2, 1.02),
-        ("all_to_all_single, splits never repeat", changing_splits, "on", (), 200, 1.15),
+        ("all_to_all_single, splits never repeat, 4 KB rows", partial(changing_splits, 1024), "on", (), 200, 1.15),
+        ("all_to_all_single, splits never repeat, 4-byte rows", partial(changing_splits, 1), "on", (), 200, 1.15),
         ("small DDP step", ddp_step, "on", (), 4, 1.02),
     ]:
         if all(word in title for word in words):
@@ -101,7 +114,7 @@ def main(words):
     if all(word in "added time" for word in words):
         print("Added time of the one-rank checks")
         for name, added in on_two_ranks(added_time)[0].items():
-            show(name, added, 5 if name == "all_reduce" else None, unit="us")
+            show(name, added, 5, unit="us")
         for count, cost in on_two_ranks(long_lists)[0].items():
             show(f"a whole all_gather into {count} columns, for each", cost, unit="us")
 

@@ -65,19 +65,19 @@ def against_stock(step, seconds, calls, others=None, together=True):
 
     Returns stock's seconds a step, and each variant's ratio to it: the median over the rounds.
     """
-    variants = {"stock": (False, step), "stock again": (False, step), "pghardening": (True, step)}
-    variants.update({name: (False, other) for name, other in (others or {}).items()})
+    variants = {"stock": (False, step, calls), "stock again": (False, step, calls), "pghardening": (True, step, calls)}
+    variants.update({name: (False, other, -(-calls // 10)) for name, other in (others or {}).items()})  # slow ones
     times, order = {name: [] for name in variants}, random.Random(0)
     deadline, is_over = time.monotonic() + seconds, torch.zeros(1)
     while not is_over:
         for name in order.sample(list(variants), len(variants)):
-            is_patched, act = variants[name]
+            is_patched, act, count = variants[name]
             flip(is_patched)
             act()
             start = time.perf_counter()
-            for _ in range(calls):
+            for _ in range(count):
                 act()
-            times[name].append((time.perf_counter() - start) / calls)
+            times[name].append((time.perf_counter() - start) / count)
         flip(False)
         is_over.fill_(time.monotonic() > deadline and len(times["stock"]) >= 5)
         if together:

@@ -54,7 +54,7 @@ def large(call, kind, size, rounds, rank):
 def small(call, rank):
     switch("on")
     payload = {"step": 7, "loss": 0.25, "name": "run"}
-    return against_stock(lambda: move(call, payload, rank), SECONDS / 2, 10)
+    return against_stock(lambda: move(call, payload, rank), SECONDS, 50)
 
 
 def main(words):

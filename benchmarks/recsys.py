@@ -35,7 +35,7 @@ def share(dedup, rank):
         stock.append(time.perf_counter() - start)
         features = batch().sync()  # upstream sums the lengths too, once for both of us
         invocation = Invocation(
-            None, (), (), {"self": module, "features": features, "input_feature_splits": [features]}
+            None, {}, (), {"self": module, "features": features, "input_feature_splits": [features]}
         )
         start = time.perf_counter()
         if dedup:

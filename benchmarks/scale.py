@@ -25,7 +25,7 @@ from pghardening.peers import budget, session
 from pghardening.peers.agreement import Agreement
 from pghardening.peers.board import StoreDown
 from pghardening.peers.hangs import Hangs
-from pghardening.peers.ledger import LAUNCHED, Channel, Ledger, Signature
+from pghardening.peers.ledger import Channel, FixedSignature, Ledger
 from pghardening.peers.post import Post
 from pghardening.peers.wire import WireBoard
 from pghardening.upstream import torch_release
@@ -73,12 +73,14 @@ class Rank:
             "bytes": 4 * size,
             "text": f"float32[{size}]",
         }
-        entry = self.channel.open(Signature(size, lambda: facts, False), threading.get_ident())
+        novelty = self.channel.open(FixedSignature(size, lambda: facts, False), threading.get_ident())
+        entry = self.channel.history[-1]
         try:
-            self.agreement.before(entry)
+            entry.is_held = True
+            self.agreement.before(entry, *(novelty or (False, 0)))
         except HardeningError as error:
             return str(error)
-        entry.state = LAUNCHED
+        entry.is_held = False
         self.channel.count += 1
         return None
 

@@ -38,13 +38,15 @@ def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
 def user_frame(frame: FrameType | None = None) -> FrameType:
     """The innermost frame of the user's code or, where all of it is installed, of the code above torch."""
     # Not this frame: held by its own variable, it would keep every caller's tensors alive.
-    best = start = frame or sys._getframe(1)
-    for candidate in _outwards(start):
-        owner = _owner(candidate.f_code.co_filename)
-        if owner == _USER or (owner == _OURS and candidate.f_code.co_name == "reproduce"):  # for `verify`
-            return candidate
-        if owner < _owner(best.f_code.co_filename):
-            best = candidate
+    best = frame = frame or sys._getframe(1)
+    nearest = _OURS
+    while frame:
+        owner = _owner(frame.f_code.co_filename)
+        if owner == _USER or frame.f_code.co_name == "reproduce":  # which stands for the user in `verify`
+            return frame
+        if owner < nearest:
+            best, nearest = frame, owner
+        frame = frame.f_back
     return best
 
 

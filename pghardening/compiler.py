@@ -15,7 +15,7 @@ def frame_hook_setter() -> Callable[[Any], Any]:
     return getattr(_hook_api(), "set_eval_frame", lambda hook: None)
 
 
-def never_compile(function: Any, nor_what_it_calls: bool = False) -> Any:
+def never_compile(function: Callable[..., Any], nor_what_it_calls: bool = False) -> Callable[..., Any]:
     """Returns the function to use in its place."""
     api = _hook_api()
     if hasattr(api, "set_code_exec_strategy"):

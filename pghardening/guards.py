@@ -8,8 +8,9 @@ from .errors import HardeningError, HardeningWarning
 from .patch import Guard, Patch
 
 Step = Tuple[Patch, Guard]
-Launch = Callable[[Any, Any, Any], Any]  # calls a function with args and kwargs
+Launch = Callable[..., Any]  # calls a function with args and kwargs; takes `splits` too, if the call has them
 MEANT = (HardeningError, HardeningWarning)  # a warning is raised under `-W error`
+_NOWHERE = 1 << 20
 
 
 class Invocation:
@@ -18,23 +19,25 @@ class Invocation:
     Before its `yield` a guard may set arguments or `function`. After it, it may set `result` or `error`.
     """
 
-    __slots__ = ("args", "error", "function", "kwargs", "names", "result")
+    __slots__ = ("args", "error", "function", "kwargs", "places", "result")
 
-    def __init__(self, function: Callable[..., Any], names: Sequence[str], args: Any, kwargs: Any) -> None:
-        self.function, self.names, self.args, self.kwargs = function, names, args, kwargs
+    def __init__(self, function: Callable[..., Any], places: dict[str, int], args: Any, kwargs: Any) -> None:
+        self.function = function
+        self.places = places  # of upstream's parameters
+        self.args = args
+        self.kwargs = kwargs
         self.result: Any = None
         self.error: BaseException | None = None
 
     def __getitem__(self, name: str) -> Any:
         """None for an argument that the caller left out."""
-        if name in self.names[: len(self.args)]:
-            return self.args[self.names.index(name)]
-        return self.kwargs.get(name)
+        args, place = self.args, self.places.get(name, _NOWHERE)
+        return args[place] if place < len(args) else self.kwargs.get(name)
 
     def __setitem__(self, name: str, value: Any) -> None:
-        if name in self.names[: len(self.args)]:
-            index = self.names.index(name)
-            self.args = (*self.args[:index], value, *self.args[index + 1 :])
+        place = self.places.get(name, _NOWHERE)
+        if place < len(self.args):
+            self.args = (*self.args[:place], value, *self.args[place + 1 :])
         else:
             self.kwargs = {**self.kwargs, name: value}
 

@@ -11,13 +11,13 @@ from typing import Any, Callable, Sequence
 import wrapt
 
 from . import aliases, compiler, guards
-from .calls import dispatch
+from .calls import dispatch, plans
+from .calls.dispatch import Handler
 from .calls.table import SPECS, WAIT, Spec
+from .calls.threads import busy
 from .patch import Guard, NotNeeded, Patch, Target, Unsupported, load_patches, logger
 from .settings import Settings
 from .upstream import C10D
-
-Handler = Callable[[Any, Any, Any, Any], Any]  # wrapt's: the function, its instance, args and kwargs
 
 _lock = RLock()
 _enabled: list[Patch] = []
@@ -74,7 +74,6 @@ class Site:
 
 def _method_wrapper(original: Any, handler: Handler, live: list[bool]) -> Any:
     """A plain function: Dynamo skips wrapt's on methods, and bound ones can't be deep-copied."""
-    busy = dispatch.busy
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
         # Busy, as in the wait() inside a sync collective, which is guarded as a whole.
@@ -108,7 +107,7 @@ def uninstall() -> None:
         for site in reversed(_sites):
             site.retire()
         aliases.rebind({id(site.wrapper): site.original for site in _sites})
-        dispatch.configure([])
+        plans.configure([])
         _enabled.clear()
         _sites.clear()
 
@@ -145,18 +144,18 @@ def _wrap_targets(name: str, module: Any, patches: list[Patch]) -> None:
     checkers = [patch for patch in patches if patch.check_call and name == C10D]
     specs: dict[Target, Spec] = {spec.target: spec for spec in SPECS} if checkers else {}
     if checkers:
-        dispatch.configure(checkers)
+        plans.configure(checkers)
         for target, guard in dispatch.GUARDS:
             watchers.setdefault(target, []).append((checkers[0], guard))
 
     first = len(_sites)
     for target in [*specs, *watchers]:
         try:
-            for owner, attribute, names in _locate(module, target):
-                handler = dispatch.handler(specs[target]) if target in specs else _handler(watchers[target], names)
+            for owner, attribute in _locate(module, target):
+                handler = dispatch.handler(specs[target]) if target in specs else _handler(watchers[target], target)
                 wrap = functools.partial(_wrap, owner, attribute, handler)
                 if target is WAIT:  # every sync call passes through it, for nothing
-                    dispatch.on_first_async_call.append(wrap)
+                    plans.on_first_async_call.append(wrap)
                 else:
                     wrap()
         except Moved as reason:
@@ -175,8 +174,8 @@ def _wrap(owner: Any, name: str, handler: Handler) -> None:
     _sites.append(Site(owner, name, handler))
 
 
-def _locate(module: Any, target: Target) -> list[tuple[Any, str, Sequence[str]]]:
-    """The attributes to wrap, each as its owner, its name and its parameters."""
+def _locate(module: Any, target: Target) -> list[tuple[Any, str]]:
+    """The attributes to wrap, each as its owner and its name."""
     *path, attribute = target.path.split(".")
     try:
         owner = functools.reduce(getattr, path, module)
@@ -191,7 +190,7 @@ def _locate(module: Any, target: Target) -> list[tuple[Any, str, Sequence[str]]]
     public = sys.modules.get("torch.distributed") if owner is module and target.module == C10D else None
     if public and vars(public).get(attribute, function) is not function:
         owners.append(public)
-    return [(each, attribute, target.parameters.replace("|", " ").split()) for each in owners]
+    return [(each, attribute) for each in owners]
 
 
 def _check_signature(function: Any, target: Target) -> None:
@@ -210,16 +209,17 @@ def _check_signature(function: Any, target: Target) -> None:
         raise Moved(f"the signature of {target.path} is ({', '.join(actual)}), not ({', '.join(expected)})")
 
 
-def _handler(steps: Sequence[guards.Step], names: Sequence[str]) -> Handler:
-    set_hook = compiler.frame_hook_setter()
+def _handler(steps: Sequence[guards.Step], target: Target) -> Handler:
+    set_hook, places = compiler.frame_hook_setter(), target.places
 
     def handle(function: Any, instance: Any, args: Any, kwargs: Any) -> Any:
         hook = set_hook(None)
         try:
             call = functools.partial(_call_with_hook, set_hook, hook) if hook is not None else None
-            return guards.run(steps, guards.Invocation(function, names, args, kwargs), call)
+            return guards.run(steps, guards.Invocation(function, places, args, kwargs), call)
         finally:
-            set_hook(hook)
+            if hook is not None:
+                set_hook(hook)
 
     compiler.never_compile(handle)
     return handle

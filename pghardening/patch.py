@@ -24,9 +24,9 @@ Guard = Callable[["Invocation"], Optional[Iterator[None]]]
 
 
 class Inspection(NamedTuple):
-    """A guard that only looks, and costs less for it: `look` is called with upstream's own arguments."""
+    """A guard that only looks, and costs less for it: `look` gets the call's input, output and Splits."""
 
-    look: Callable[..., None]
+    look: Callable[[Any, Any, Any], None]
 
 
 Check = Callable[["Call"], Union[Guard, Inspection, None]]
@@ -47,6 +47,11 @@ class Target(NamedTuple):
     path: str
     parameters: str = ""
     optional: bool = False
+
+    @property
+    def places(self) -> dict[str, int]:
+        """Each parameter's position."""
+        return {name: place for place, name in enumerate(self.parameters.replace("|", " ").split())}
 
 
 class Status(Dict[str, Any]):

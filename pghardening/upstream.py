@@ -11,14 +11,19 @@ C10D = "torch.distributed.distributed_c10d"
 
 
 class _Module:
-    """Looks each attribute up anew, so that it sees other libraries' replacements."""
+    """From its first use it shares the module's namespace, so it sees other libraries' replacements."""
+
+    __slots__ = ("__dict__", "_module_name")
 
     def __init__(self, name: str) -> None:
         self._module_name = name
 
-    def __getattribute__(self, attribute: str) -> Any:  # __getattr__ would first raise and catch an error
-        module = sys.modules.get(object.__getattribute__(self, "_module_name"))
-        return object.__getattribute__(self, attribute) if module is None else getattr(module, attribute)
+    def __getattr__(self, attribute: str) -> Any:
+        module = sys.modules.get(self._module_name)
+        if module is None:
+            raise AttributeError(attribute)
+        self.__dict__ = vars(module)
+        return getattr(module, attribute)
 
 
 torch: Any = _Module("torch")

@@ -70,7 +70,9 @@ def test_cuda_tensors_by_their_metadata():
             tensor = SimpleNamespace(dtype=torch.float32, shape=torch.Size([2]), device=torch.device("cuda", 0))
             vars(tensor).update(layout=torch.strided, stride=lambda: (1,), is_contiguous=lambda: True)
             spec = next(each for each in SPECS if each.name == name)
-            return Call(spec, groups.find(None), {"tensor": tensor, "tensors": [tensor], "src": 1 - rank, "dst": 1 - rank})
+            return Call(
+                spec, groups.find(None), {"tensor": tensor, "tensors": [tensor], "src": 1 - rank, "dst": 1 - rank}
+            )
 
         assert gloo_device.check(call("all_reduce")) is None
         for name in ("send", "irecv", "all_reduce_coalesced"):

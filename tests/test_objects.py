@@ -190,3 +190,25 @@ def test_weights_only_keeps_refusing(name):
             return rank and allowed.sum().item(), "Weights only load failed" in str(error)
 
     assert quiet(body)[1] == (100_000, True)
+
+
+def summed(value):
+    total = torch.tensor([[value, 7.0], [value, 7.0]])
+    dist.all_reduce(total[:, 0])
+    return total.tolist()
+
+
+class Metric:
+    """Like a metric that syncs its state whenever it is saved or loaded."""
+
+    def __reduce__(self):
+        return summed, (summed(0.5)[0][0],)
+
+
+def test_an_object_may_make_calls_of_its_own():
+    def body(rank):
+        gathered = [None, None]
+        dist.all_gather_object(gathered, Metric())
+        return gathered
+
+    assert quiet(body) == [[[[2, 7], [2, 7]]] * 2] * 2

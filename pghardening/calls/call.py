@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from operator import index
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple, Sequence, Tuple
 
 from .. import callsite
 from ..guards import Launch, Step
@@ -32,13 +32,9 @@ class Outer(NamedTuple):
     stage: int  # in an object call, 0 is the exchange of sizes
 
 
-class Splits(NamedTuple):
-    """The sizes of one all_to_all_single, which a Call leaves out. Empty ones mean equal shares."""
-
-    input_rows: int
-    sent: Sequence[int]
-    output_rows: int
-    expected: Sequence[int]
+# The sizes of one all_to_all_single, which a Call leaves out: the input's rows and its splits, then the output's.
+# Empty splits mean equal shares.
+Splits = Tuple[int, Sequence[int], int, Sequence[int]]
 
 
 def _views(argument: Any, has_splits: bool) -> list[View]:
@@ -72,7 +68,8 @@ class Call:
         self.inspections: list[tuple[Patch, Callable[..., None]]] = []
         self.steps: list[Step] = []
         self.launch: Launch | None = None  # calls upstream; set by the cross-rank patches
-        self.goes_straight = False  # to the launch, or to upstream
+        self.is_inspected = False  # its operands are read, for an inspection or for the launch
+        self.goes_straight = False  # it needs no step, nor to mark its thread as busy
 
         given = arguments.get(spec.peer), arguments.get(f"group_{spec.peer}")
         peer, group_peer = (each if each is None else index(each) for each in given)
@@ -82,7 +79,7 @@ class Call:
             self.given_peer = peer = 0
         # As a global rank; None for any source, and for a rank that is not in the group.
         self.peer: int | None = None
-        if peer is None and group_peer in range(group.size):
+        if peer is None and group_peer is not None and group_peer in range(group.size):
             self.peer = group.members[group_peer]
         elif peer is not None and peer in group.members:
             self.peer = peer
@@ -111,8 +108,8 @@ class Call:
             sent, expected = ([view.numel for view in each.views] for each in (self.input, self.output))
         else:
             sent_row, expected_row = (view.shape[1:].numel() for view in self.views)
-            sent = _shares(splits.input_rows, splits.sent, sent_row, size)
-            expected = _shares(splits.output_rows, splits.expected, expected_row, size)
+            sent = _shares(*splits[:2], sent_row, size)
+            expected = _shares(*splits[2:], expected_row, size)
         return (sent, expected) if len(sent) == len(expected) == size else ([], [])
 
     @property

@@ -1,4 +1,8 @@
-"""Reduces a call's arguments to a hashable key of metadata. This runs on every call, so it is terse."""
+"""Reads a call's arguments, above all to a hashable key of metadata.
+
+The readers are lambdas with upstream's parameters, since Signature.bind alone would cost more than all the rest.
+Their source is made of the names in the table, and of nothing else.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,8 @@ from ..upstream import C10D, torch
 from . import groups
 from .table import Spec
 
-Reader = Callable[..., Tuple[Hashable, ...]]  # the group comes first
+Reader = Callable[..., Tuple[Any, ...]]
+_ANY_MORE = ", *_, **__"
 
 
 def _describer() -> Callable[[Any], Hashable]:
@@ -41,12 +46,8 @@ def _only_holds_data(kind: Any) -> bool:
     return not any(hooks & set(vars(base)) for base in kind.__mro__ if base not in known)
 
 
-def readers(spec: Spec) -> tuple[Reader, Reader]:
-    """Two lambdas with upstream's parameters, since Signature.bind alone would cost more than all the rest.
-
-    The first is quicker, and the second also takes arguments that the table doesn't list. Their source is made of
-    the names in the table, and of nothing else.
-    """
+def key_readers(spec: Spec) -> tuple[Reader, Reader]:
+    """Both put the group first. One is quicker, and the other also takes arguments that the table doesn't list."""
     options = [f"c10d.{groups.default_path()} if group is None else group"]
     options += [name for name in ("async_op", "op", "tag") if name in spec.parameters]
     peers = [name for name in (spec.peer, f"group_{spec.peer}") if name in spec.parameters]
@@ -60,7 +61,18 @@ def readers(spec: Spec) -> tuple[Reader, Reader]:
         facts = map(f"{{0}}.dtype, {shape}, {device}".format, tensors)
         tests = map("type({0}) is Tensor and {0}.is_contiguous()".format, tensors)
         key = f"({', '.join([*options, *facts])}) if {' and '.join(tests)} else {key}"
-    parameters = ", ".join(f"{name}=None" for name in spec.parameters)
     names = {"describe": _describer(), "index": index, "Tensor": torch.Tensor, "c10d": sys.modules[C10D]}
-    exact, tolerant = (eval(f"lambda {parameters}{rest}: {key}", names) for rest in ("", ", *_, **__"))
-    return exact, tolerant
+    return _reader(spec, "", key, names), _reader(spec, _ANY_MORE, key, names)
+
+
+def operand_reader(spec: Spec) -> Reader:
+    """Returns what the call reads, what it writes, and its Splits if it has any."""
+    side = "{0}.shape[0], () if {0}_split_sizes is None else tuple({0}_split_sizes)"
+    splits = f"({side.format('input')}, {side.format('output')})" if spec.has_splits else None
+    return _reader(spec, _ANY_MORE, f"({spec.reads or None}, {spec.writes or None}, {splits})", {})
+
+
+def _reader(spec: Spec, more: str, result: str, names: dict[str, Any]) -> Reader:
+    parameters = ", ".join(f"{name}=None" for name in spec.parameters)
+    reader: Reader = eval(f"lambda {parameters}{more}: {result}", names)
+    return reader

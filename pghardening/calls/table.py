@@ -12,8 +12,8 @@ class Spec:
     def __init__(self, name: str, parameters: str, reads: str = "", writes: str = "", kind: str = "") -> None:
         self.name, self.reads, self.writes = name, reads, writes
         self.kind = kind or name  # the same for a call's current and deprecated names
-        self.parameters = parameters.replace("|", " ").split()
         self.target = Target(C10D, name, parameters, optional=name not in _IN_EVERY_RELEASE)
+        self.parameters = self.target.places
         self.peer = next((each for each in ("src", "dst") if each in self.parameters), "")
         self.is_p2p = self.kind in ("send", "recv", "send_object_list", "recv_object_list")
         self.carries_objects = "object" in name

@@ -3,7 +3,7 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import Any, Iterator
 
-from ..calls import dispatch
+from ..calls import threads
 from ..calls.call import Call
 from ..guards import Invocation
 from ..machine import available_memory
@@ -59,7 +59,7 @@ def check(call: Call) -> Guard | None:
 
 def _watch_sizes(invocation: Invocation) -> None:
     # First in the list, so last to see the sizes.
-    dispatch.current_scope().size_steps.insert(0, (PATCH, _widen))
+    threads.current_scope().size_steps.insert(0, (PATCH, _widen))
 
 
 def _widen(invocation: Invocation) -> Iterator[None]:

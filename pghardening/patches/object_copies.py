@@ -49,7 +49,7 @@ def _is_plain(invocation: Invocation) -> bool:
     for is_special in _special_modes():
         if is_special():
             return False
-    return _is_upstreams_own(invocation.function, len(invocation.names)) and not invocation["weights_only"]
+    return _is_upstreams_own(invocation.function, len(invocation.places)) and not invocation["weights_only"]
 
 
 @PATCH.guard(PICKLE)
@@ -106,8 +106,8 @@ class _Reader(io.RawIOBase):
 
 def _to_object(tensor: Any, tensor_size: Any, *args: Any, **kwargs: Any) -> Any:
     size, tensor = int(tensor_size), tensor.cpu()
-    if size < _LARGE:
-        return c10d._unpickler(io.BytesIO(bytes(tensor.numpy().data[:size]))).load()
+    if 0 < size < _LARGE and size <= tensor.numel() and tensor.is_contiguous():  # a copy is quicker than NumPy
+        return c10d._unpickler(io.BytesIO(ctypes.string_at(tensor.data_ptr(), size))).load()
     PATCH.fired += 1
     return c10d._unpickler(io.BufferedReader(_Reader(tensor.numpy().data[:size]))).load()
 

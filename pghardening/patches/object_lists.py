@@ -1,10 +1,11 @@
 from __future__ import annotations
 
+import ctypes
 from functools import lru_cache, partial
 from typing import Any, Iterator
 
 from .. import text
-from ..calls import dispatch, objects
+from ..calls import objects, threads
 from ..calls.call import Call, tensors_in
 from ..guards import Invocation
 from ..machine import total_memory
@@ -23,7 +24,8 @@ PATCH = Patch(
 )
 PATCH.probe(objects.probe)
 
-_UNWRITTEN = -(2**63)
+_FILLER = 0x80
+_UNWRITTEN = int.from_bytes(bytes([_FILLER] * 8), "little", signed=True)
 
 
 @PATCH.check
@@ -40,7 +42,7 @@ def _check_lists(call: Call, invocation: Invocation) -> None:
         PATCH.fired += 1
         invocation.function = partial(_send_nothing, call, invocation["device"])
     if not objects.only_sends(call):
-        dispatch.current_scope().size_steps.append((PATCH, partial(_check_sizes, call)))
+        threads.current_scope().size_steps.append((PATCH, partial(_check_sizes, call)))
 
 
 def _check_length(call: Call, name: str, invocation: Invocation, like: type[Exception]) -> None:
@@ -69,11 +71,18 @@ def _most_bytes() -> int:
     return 2 * total_memory()  # room for swap
 
 
+def _mark_unwritten(sizes: Any) -> None:
+    if getattr(sizes, "is_cpu", False):  # fill_ would add 2% to a small call
+        ctypes.memset(sizes.data_ptr(), _FILLER, 8 * sizes.numel())
+    else:
+        sizes.fill_(_UNWRITTEN)
+
+
 def _check_sizes(call: Call, invocation: Invocation) -> Iterator[None]:
-    received = tensors_in(invocation[invocation.names[0]])
+    received = tensors_in(invocation[next(iter(invocation.places))])
     is_list = call.spec.writes == "object_list" and call.kind != "all_gather_object"
     if is_list:  # so that slots which the sender doesn't fill can be told
-        received[0].fill_(_UNWRITTEN)
+        _mark_unwritten(received[0])
     yield
     if invocation.error:
         return

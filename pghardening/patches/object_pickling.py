@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, Iterator
 
 from .. import text
-from ..calls import dispatch, objects
+from ..calls import objects, threads
 from ..calls.call import Call
 from ..calls.table import PICKLE, UNPICKLE
 from ..errors import HardeningError, HardeningWarning
@@ -43,7 +43,7 @@ def check(call: Call) -> Guard | None:
 
 
 def _fail_together(call: Call, invocation: Invocation) -> Iterator[None]:
-    progress = dispatch.current_scope().notes[PATCH] = _Progress()
+    progress = threads.current_scope().notes[PATCH] = _Progress()
     output = invocation[call.spec.writes]
     before = list(output) if isinstance(output, list) else None
     yield
@@ -57,11 +57,12 @@ def _fail_together(call: Call, invocation: Invocation) -> Iterator[None]:
 
 @PATCH.guard(PICKLE)
 def pickle(invocation: Invocation) -> Iterator[None]:
-    progress = dispatch.current_scope().notes.get(PATCH)
+    scope = threads.swap_scope(None)  # a call that the object makes now is no part of this one
+    yield
+    threads.swap_scope(scope)
+    progress, error = scope and scope.notes.get(PATCH), invocation.error
     if not progress:
         return
-    yield
-    error = invocation.error
     if isinstance(error, Exception) and not isinstance(error, (HardeningError, HardeningWarning)):
         progress.failure = progress.failure or error
         if PATCH.mode == "warn":
@@ -83,12 +84,14 @@ def pickle(invocation: Invocation) -> Iterator[None]:
 
 @PATCH.guard(UNPICKLE)
 def unpickle(invocation: Invocation) -> Iterator[None]:
-    scope = dispatch.current_scope()
+    scope = threads.current_scope()
     call, progress = scope.call, scope.notes.get(PATCH)
     if not call or not progress:
         return
     progress.pickled.clear()
+    threads.swap_scope(None)
     yield
+    threads.swap_scope(scope)
     progress.loaded += 1
     if isinstance(invocation.error, Exception) and not progress.failure:
         sender = objects.senders(call, progress.loaded)[progress.loaded - 1]

@@ -25,6 +25,8 @@ PATCH = Patch(
 @PATCH.check
 def check(call: Call) -> Inspection | None:
     outputs = call.output.views
+    if call.outer and "object" in call.name:  # upstream has made these tensors
+        return None
     if call.backend not in KNOWN_BACKENDS or not outputs or any(view.strides is None for view in call.views):
         return None
     for index, view in enumerate(outputs):
@@ -45,18 +47,12 @@ def check(call: Call) -> Inspection | None:
 
 
 def _list_inspection(call: Call) -> Inspection:
-    names = [call.output.name]
-    if call.kind == "all_to_all" and call.backend == "nccl":  # Gloo copies these inputs first
-        names.append(call.input.name)
-    places = [(call.spec.parameters.index(name), name) for name in names]
+    with_inputs = call.kind == "all_to_all" and call.backend == "nccl"  # Gloo copies these inputs first
+    is_flat = not with_inputs and not call.output.name.endswith("_lists")
     longest, address = max(view.span for view in call.views), torch.Tensor.data_ptr
-    is_flat = not call.output.name.endswith("_lists")
 
-    def look(*args: Any, **kwargs: Any) -> None:
-        tensors: list[Any] = []
-        for place, name in places:
-            tensors += args[place] if place < len(args) else kwargs[name]
-        starts = list(map(address, tensors if is_flat else tensors_in(tensors)))
+    def look(inputs: Any, outputs: Any, splits: None) -> None:
+        starts = list(map(address, outputs if is_flat else tensors_in([outputs, inputs if with_inputs else None])))
         ordered = sorted(starts)
         if min(map(sub, ordered[1:], ordered)) < longest:
             _check_neighbours(call, starts)
@@ -95,14 +91,11 @@ def _check_neighbours(call: Call, starts: list[int]) -> None:
 def _exchange_inspection(call: Call) -> Inspection:
     itemsize = call.output.views[0].itemsize
 
-    def look(
-        output: Any, input: Any, output_split_sizes: Any = None, input_split_sizes: Any = None, *_: Any, **__: Any
-    ) -> None:
-        distance = output.data_ptr() - input.data_ptr()
-        if (distance < input.numel() * itemsize) if distance >= 0 else (-distance < output.numel() * itemsize):
-            sent, expected = (() if each is None else each for each in (input_split_sizes, output_split_sizes))
-            if input.numel() and output.numel() and input.dim() and output.dim():
-                _check_exchange(call, distance, Splits(len(input), sent, len(output), expected))
+    def look(source: Any, target: Any, splits: Splits) -> None:
+        distance = target.data_ptr() - source.data_ptr()
+        is_reached = abs(distance) < (source if distance >= 0 else target).numel() * itemsize
+        if is_reached and source.numel() and target.numel():
+            _check_exchange(call, distance, splits)
 
     return Inspection(look)
 

@@ -4,7 +4,7 @@ from operator import index
 from typing import Any, Sequence
 
 from .. import text
-from ..calls.call import Call
+from ..calls.call import Call, Splits
 from ..calls.groups import KNOWN_BACKENDS
 from ..patch import Inspection, Patch, Unsupported
 from ..upstream import dist, torch, torch_release
@@ -49,32 +49,28 @@ def _splits_inspection(call: Call) -> Inspection:
     size, own = call.group.size, call.group.index
     sent_row, expected_row = (view.shape[1:].numel() for view in call.views)
 
-    def look(
-        output: Any, input: Any, output_split_sizes: Any = None, input_split_sizes: Any = None, *_: Any, **__: Any
-    ) -> None:
-        sent, expected = input_split_sizes, output_split_sizes
+    def look(source: Any, target: Any, splits: Splits) -> None:
+        input_rows, sent, output_rows, expected = splits
         try:
-            input_rows, output_rows = input.shape[0], output.shape[0]
             if (  # the usual case, in few steps
-                type(sent) is type(expected) is list
-                and len(sent) == size == len(expected)
+                len(sent) == size == len(expected)
                 and sum(sent) == input_rows
                 and sum(expected) == output_rows
-                and min(sent + expected) >= 0
+                and min(*sent, *expected) >= 0
                 and sent[own] * sent_row == expected[own] * expected_row
             ):
                 return
-            sent, expected = (() if each is None else tuple(map(index, each)) for each in (sent, expected))
-        except (TypeError, IndexError):  # upstream will reject these arguments by itself
+            sent, expected = tuple(map(index, sent)), tuple(map(index, expected))
+        except TypeError:  # upstream will reject these arguments by itself
             return
-        _check_splits(call, input_rows, sent, output_rows, expected)
+        _check_splits(call, sent_row, expected_row, (input_rows, sent, output_rows, expected))
 
     return Inspection(look)
 
 
-def _check_splits(call: Call, input_rows: int, sent: Sequence[int], output_rows: int, expected: Sequence[int]) -> None:
+def _check_splits(call: Call, sent_row: int, expected_row: int, splits: Splits) -> None:
+    input_rows, sent, output_rows, expected = splits
     size, own = call.group.size, call.group.index
-    sent_row, expected_row = (view.shape[1:].numel() for view in call.views)
     if not (_fits(call, "input", input_rows, sent, size) and _fits(call, "output", output_rows, expected, size)):
         return
     kept = (sent[own] if sent else input_rows // size) * sent_row

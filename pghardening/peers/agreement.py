@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Sequence
 
 from .. import callsite
+from ..calls.threads import busy
 from ..patch import Patch
 from . import budget, facts
 from .board import Operation, StoreDown, delete, put, read, swap
@@ -16,11 +17,12 @@ from .ledger import Channel, Entry, Ledger
 from .post import Message, Post
 from .rules import may_conflict
 
-_KEPT_SLOTS = 64
+_KEPT_SLOTS = 128
 _PAIRWISE_RANKS = 32  # up to here, every pair's all-to-all splits are compared; beyond, only the first rank's
 _VOLATILE = 8  # new calls in a row, after which every rank expects another
 _ARRIVAL_SECONDS = 2.0
 _ASYNC_SECONDS = 0.1
+_POLLING_SECONDS = 0.003  # the call would have waited for peers anyway, but we are this late to see them arrive
 _MOST_REQUESTED = 256
 
 
@@ -32,14 +34,14 @@ class Agreement:
         self.is_strict = patch.mode == "strict"
         self._slots: deque[str | None] = deque()  # the keys that our recent checks made, to delete in turn
         self._unanswered: deque[tuple[Message, set[int]]] = deque(maxlen=4)  # async calls did not wait for these
-        self._has_skipped = False
+        self.has_skipped = False
         post.handlers["check"] = self._on_check
 
-    def before(self, entry: Entry) -> None:
+    def before(self, entry: Entry, is_new: bool, streak: int | None) -> None:
         """Before the launch of a call that is novel or asked about; in `strict`, or with a verdict due, of any."""
         if self.disputes.verdicts:
             self.disputes.settle(entry)
-        channel, (is_new, streak) = entry.channel, entry.novelty or (False, 0)
+        channel = entry.channel
         is_disputed = channel.take_request(entry.position) if channel.requested else None
         is_due = is_disputed is not None or self.is_strict
         is_volatile = (streak or 0) > _VOLATILE or channel is self.ledger.creations
@@ -47,29 +49,32 @@ class Agreement:
             funds = budget.SPLITS if entry.signature.context == facts.EXCHANGE else budget.OTHERS
             if is_due or time.monotonic() >= funds.resumes_at:
                 # A peer whose call is not new won't look at the store unless its watcher is told to.
-                may_be_alone = (streak is not None or entry.unseen) and (self._has_skipped or not is_volatile)
+                may_be_alone = (streak is not None or entry.unseen) and (self.has_skipped or not is_volatile)
                 try:
                     self._check(entry, funds, bool(is_new and may_be_alone), bool(is_disputed))
                 except StoreDown as reason:
                     self.patch.unchecked = str(reason)
             else:
-                self._has_skipped = True
-                self.patch.unchecked = "calls changed too fast for all to be compared; `strict` compares every one"
+                self.note_skipped()
         if self.disputes.verdicts:
             self.disputes.settle(entry)
+
+    def note_skipped(self) -> None:
+        self.has_skipped = True
+        self.patch.unchecked = "calls changed too fast for all to be compared; `strict` compares every one"
 
     def _check(self, entry: Entry, funds: budget.Budget, must_ask: bool, is_disputed: bool) -> None:
         channel = entry.channel
         if facts.is_only_traced():
             return
-        if any(other.channel is channel and other is not entry for other in self.ledger.waits.values()):
+        if len(busy) > 1 and any(each.channel is channel and each is not entry for each in self.ledger.waits.values()):
             # Two threads race for this position, and holding one of them back could change who gets it.
             channel.drifted, self.patch.unchecked = True, f"several threads use {channel.label} at once"
             return
         started, waited = time.monotonic(), 0.0
         entry.site = callsite.user_line()
-        record = facts.record(entry, self.post.rank)
-        self._has_skipped = False
+        record = facts.summary(entry, self.post.rank)
+        self.has_skipped = False
         peers = self._peers(entry) if must_ask else []
         try:
             first, conflict = self._exchange(channel, {**record, "asking": bool(peers)})
@@ -80,7 +85,8 @@ class Agreement:
             elif first.get("asking") and first["rank"] != self.post.rank:
                 waited = self._await_clearance(entry)
         finally:
-            funds.spend(time.monotonic() - started - waited)
+            if not self.is_strict:
+                funds.spend(time.monotonic() - started - max(0, waited - _POLLING_SECONDS))
 
     def _peers(self, entry: Entry) -> list[int]:
         others = [rank for rank in entry.channel.members if rank != self.post.rank]
@@ -95,9 +101,9 @@ class Agreement:
         if record["family"] == "all_to_all" and 2 < len(channel.members) <= _PAIRWISE_RANKS:
             keys = {rank: f"splits/{channel.name}/{record['position'] % 4}/{rank}" for rank in channel.members}
             operations += [put(keys.pop(self.post.rank), text), *map(read, keys.values())]
-        with suppress(IndexError):
-            oldest = self._slots.popleft() if len(self._slots) >= _KEPT_SLOTS else None
-            operations += [delete(oldest)] if oldest else []
+        if len(self._slots) >= _KEPT_SLOTS:  # many at once, since each answer may cost a wake-up
+            with suppress(IndexError):
+                operations += map(delete, filter(None, [self._slots.popleft() for _ in range(_KEPT_SLOTS // 2)]))
         answers = self.post.board.request(*operations)
         self._slots.append(slot if answers[0] == text else None)
         others = [self.post.decode(each) for each in answers if isinstance(each, str) and each != text]

@@ -9,7 +9,7 @@ from typing import Any, Sequence
 from ..errors import message
 from ..patch import Patch
 from . import facts, recorder, rules
-from .ledger import HELD, Channel, Entry, Ledger
+from .ledger import Channel, Entry, Ledger
 from .post import Message, Post
 
 _SETTLING_SECONDS = 0.3
@@ -103,8 +103,7 @@ class Disputes:
         """Equal on two ranks only if their records are of one and the same call."""
         if not (channel.parent or channel).counter:
             # Ranks that are still in their calls after a while can't be a step apart.
-            is_awaited = channel.entry_at(record["position"]) in self.ledger.waits.values()
-            return "live" if record["live"] or is_awaited else None
+            return "live" if record["live"] else None
         if channel.parent or channel.backend != "gloo":
             return None
         launches = record["launches"]
@@ -131,7 +130,7 @@ class Disputes:
             return
         if verdict["is_error"] and self.patch.mode != "warn":
             entry = channel.entry_at(verdict["position"])
-            has_launched = entry.state != HELD if entry else channel.position() > verdict["position"]
+            has_launched = not entry.is_held if entry else channel.position() > verdict["position"]
             # If a peer was stopped in time it may yet retry, and our launched call succeed.
             if not (verdict["stopped"] and has_launched):
                 self.verdicts.append(verdict)

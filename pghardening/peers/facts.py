@@ -11,7 +11,7 @@ from .. import callsite, text
 from ..calls.call import Call, Splits
 from ..calls.views import View
 from ..upstream import torch
-from .ledger import DONE, HELD, Entry, Signature
+from .ledger import Entry, FixedSignature, Signature
 from .post import Message
 
 # Calls of one family can be each other's counterpart.
@@ -41,11 +41,11 @@ EXCHANGE = hash("all_to_all")  # the context that every all-to-all is for the ca
 def signature(call: Call) -> Signature:
     family, facts = _FAMILIES.get(call.kind, call.kind), partial(_facts, call)
     if call.outer and call.outer.stage:  # an object's bytes, whose size the ranks have just exchanged
-        return Signature((family, call.outer), facts, call.is_async)
+        return FixedSignature((family, call.outer), facts, call.is_async)
     if family == "all_to_all":  # its sizes differ by rank, so they must not make the next call look new
-        return Signature(tuple(call.views), facts, call.is_async, EXCHANGE)
+        return FixedSignature(tuple(call.views), facts, call.is_async, EXCHANGE)
     root = None if call.spec.is_p2p else call.peer
-    return Signature((family, call.op, root, call.outer, *_sample(call)), facts, call.is_async)
+    return FixedSignature((family, call.op, root, call.outer, *_sample(call)), facts, call.is_async)
 
 
 def group_signature(ranks: Sequence[int], number: int) -> Signature:
@@ -55,7 +55,7 @@ def group_signature(ranks: Sequence[int], number: int) -> Signature:
         "ranks": text.runs(ranks),
         "text": f"ranks=[{text.numbers(ranks)}]",
     }
-    return Signature(number, lambda: facts, is_async=False)  # always new
+    return FixedSignature(number, lambda: facts, is_async=False)  # always new
 
 
 def _sample(call: Call) -> list[View]:
@@ -70,29 +70,14 @@ def _sample(call: Call) -> list[View]:
 
 
 class SplitSignature(Signature):
-    """Of one all_to_all_single. Takes upstream's arguments, and does little: the splits may be new on every call."""
+    """Of one all_to_all_single. Its splits may be new on every call, so `launches` fills it in with few steps."""
 
     context = EXCHANGE
+    call: Call
+    splits: Splits
 
-    def __init__(
-        self,
-        call: Call,
-        base: Signature,
-        /,
-        output: Any,
-        input: Any,
-        output_split_sizes: Any = None,
-        input_split_sizes: Any = None,
-        *_: Any,
-        **__: Any,
-    ) -> None:
-        sent = () if input_split_sizes is None else tuple(input_split_sizes)
-        expected = () if output_split_sizes is None else tuple(output_split_sizes)
-        self._call, self._splits = call, (len(input), sent, len(output), expected)
-        self.token, self.is_async = hash((base.token, self._splits)), call.is_async
-
-    def facts(self) -> Message:  # type: ignore[override]
-        return _facts(self._call, Splits(*self._splits))
+    def facts(self) -> Message:
+        return _facts(self.call, self.splits)
 
 
 def _facts(call: Call, splits: Splits | None = None) -> Message:
@@ -104,7 +89,7 @@ def _facts(call: Call, splits: Splits | None = None) -> Message:
     }
     views = _sample(call)
     if splits and views:
-        views = [views[0]._replace(shape=type(views[0].shape)((splits.input_rows, *views[0].shape[1:])))]
+        views = [views[0]._replace(shape=type(views[0].shape)((splits[0], *views[0].shape[1:])))]
     if call.spec.is_p2p:
         facts["sends"] = call.kind == "send"
     elif call.spec.peer:
@@ -124,8 +109,8 @@ def _facts(call: Call, splits: Splits | None = None) -> Message:
         facts["width"] = view.itemsize // pairs
         facts["sent"], facts["expected"] = ([count * pairs for count in each] for each in call.shares(splits))
     if splits:
-        sides = {"input": splits.sent, "output": splits.expected}
-        words += [f"{side}_split_sizes={text.listing(sizes)}" for side, sizes in sides.items() if sizes]
+        sides = {"input": splits[1], "output": splits[3]}
+        words += [f"{side}_split_sizes={text.listing(list(map(int, sizes)))}" for side, sizes in sides.items() if sizes]
     laid_out = call.views[0] if call.kind in ("reduce_scatter_single", "all_to_all_single") else view
     if call.kind in _RAW and laid_out.numel:
         # A view that is not dense is packed in the usual order, or refused.
@@ -144,20 +129,22 @@ def _facts(call: Call, splits: Splits | None = None) -> Message:
     return {**facts, "text": " ".join(words)}
 
 
+def summary(entry: Entry, rank: int) -> Message:
+    """Enough to tell whether two calls conflict."""
+    return {**entry.signature.facts(), "rank": rank, "position": entry.position, "unseen": entry.unseen}
+
+
 def record(entry: Entry, rank: int) -> Message:
-    """The facts, with where the call stands."""
-    in_it = entry.state == HELD or (entry.state != DONE and not entry.signature.is_async)
-    frame = sys._current_frames().get(entry.thread) if in_it and not entry.site else None
+    """The same, with where the call stands."""
+    thread = entry.thread()
+    frame = sys._current_frames().get(thread) if thread and not entry.site else None
     return {
-        **entry.signature.facts(),
-        "rank": rank,
-        "position": entry.position,
+        **summary(entry, rank),
         "launches": entry.position + entry.messages,
-        "unseen": entry.unseen,
         "attempt": entry.attempt,
-        "held": entry.state == HELD,
+        "held": entry.is_held,
         "launched": bool(entry.channel.counter) and entry.channel.position() > entry.position,
-        "live": in_it,
+        "live": thread is not None,
         "site": callsite.user_line(frame) if frame else entry.site,
         "note": entry.channel.note,
     }
@@ -193,5 +180,6 @@ def recorded(operation: Any, rank: int, position: int) -> Message | None:
 
 def is_only_traced() -> bool:
     """Under a fake or tracing mode a call launches nothing, though its tensors may be real."""
-    keys = getattr(torch._C, "_TorchDispatchModeKey", None)
-    return keys is not None and any(torch._C._get_dispatch_mode(key) for key in (keys.FAKE, keys.PROXY))
+    core = torch._C
+    keys = getattr(core, "_TorchDispatchModeKey", None)
+    return keys is not None and bool(core._get_dispatch_mode(keys.FAKE) or core._get_dispatch_mode(keys.PROXY))

@@ -8,15 +8,16 @@ from __future__ import annotations
 
 import re
 from threading import get_ident
-from typing import Any, Callable
+from time import monotonic
+from typing import Any
 
-from ..calls.call import Call
-from ..calls.dispatch import busy
+from ..calls.call import Call, Splits
 from ..calls.groups import KNOWN_BACKENDS
+from ..calls.threads import busy
 from ..errors import HardeningError
 from ..guards import MEANT, Launch
-from . import facts, report, snapshot
-from .ledger import DONE, LAUNCHED, Channel, Entry, Signature
+from . import budget, facts, report, snapshot
+from .ledger import Channel, Entry, Novelty, Signature
 from .session import Session
 
 _LOST = re.compile(
@@ -42,9 +43,7 @@ def for_call(now: Session, call: Call) -> Launch | None:
     tag = call.tag if call.backend == "gloo" else 0  # NCCL ignores tags
     if call.peer is None:
         now.ledger.any_source.add((channel.name, tag))
-        return _unnumbered(
-            now, channel, Channel("", f"{group.label}, from any rank", group.members), signature
-        )
+        return _unnumbered(now, channel, Channel("", f"{group.label}, from any rank", group.members), signature)
     ends = (now.rank, call.peer) if call.kind == "send" else (call.peer, now.rank)
     stream = now.ledger.stream(group, call.backend, *ends, tag)
     otherwise = _unnumbered(now, channel, Channel("", group.label, ends), signature)
@@ -52,20 +51,20 @@ def for_call(now: Session, call: Call) -> Launch | None:
     return _message(now, channel, inbound, numbered(now, stream, signature), otherwise) if stream else otherwise
 
 
-def numbered(now: Session, channel: Channel, usual: Signature) -> Callable[..., Any]:
+def numbered(now: Session, channel: Channel, usual: Signature) -> Launch:
     verdicts, is_strict = now.agreement.disputes.verdicts, now.agreement.is_strict
 
     def launch(function: Any, args: Any, kwargs: Any, signature: Signature = usual) -> Any:
         thread = get_ident()
         try:
-            entry = busy[thread] = channel.open(signature, thread)
+            novelty = channel.open(signature, thread)
         except Exception as fault:
             now.patch.fault(fault)
             return function(*args, **kwargs)
+        entry = busy[thread]
         try:
-            if entry.novelty or channel.requested or verdicts or is_strict:
-                _compare(now, entry)
-            entry.state = LAUNCHED
+            if novelty or channel.requested or verdicts or is_strict:
+                _compare(now, entry, novelty)
             result = function(*args, **kwargs)
         except BaseException as error:
             _account_for_failure(channel, entry, error)
@@ -76,21 +75,21 @@ def numbered(now: Session, channel: Channel, usual: Signature) -> Callable[..., 
         channel.count += 1
         if result is not None and signature.is_async:
             now.remember(result, entry)
-        else:
-            entry.state = DONE
         return result
 
     return launch
 
 
-def _compare(now: Session, entry: Entry) -> None:
+def _compare(now: Session, entry: Entry, novelty: Novelty | None) -> None:
+    entry.is_held = True
     try:
         if now.compares:
-            now.agreement.before(entry)
+            now.agreement.before(entry, *(novelty or (False, 0)))
     except MEANT:
         raise
     except Exception as fault:
         now.patch.fault(fault)
+    entry.is_held = False
 
 
 def _account_for_failure(channel: Channel, entry: Entry, error: BaseException) -> None:
@@ -102,13 +101,21 @@ def _account_for_failure(channel: Channel, entry: Entry, error: BaseException) -
 
 
 def _with_splits(now: Session, channel: Channel, base: Signature, call: Call) -> Launch:
-    launch_as = numbered(now, channel, base)
+    launch_as, funds = numbered(now, channel, base), budget.SPLITS
 
-    def launch(function: Any, args: Any, kwargs: Any) -> Any:
-        try:
-            signature: Signature = facts.SplitSignature(call, base, *args, **kwargs)
-        except TypeError:  # upstream will reject these arguments by itself
-            signature = base
+    def launch(function: Any, args: Any, kwargs: Any, splits: Splits | None = None) -> Any:
+        if splits is None:
+            return launch_as(function, args, kwargs)
+        signature = facts.SplitSignature()
+        signature.call = call
+        signature.splits = splits
+        signature.is_async = call.is_async
+        if monotonic() >= funds.resumes_at or now.agreement.is_strict:
+            signature.token = hash((base.token, splits))
+        else:  # it can't be compared, so it need not look new
+            signature.token = base.token
+            if not now.agreement.has_skipped:
+                now.agreement.note_skipped()
         return launch_as(function, args, kwargs, signature)
 
     return launch
@@ -139,9 +146,10 @@ def _beside_collectives(group: Channel, function: Any, args: Any, kwargs: Any) -
 def _unnumbered(now: Session, group: Channel | None, place: Channel, signature: Signature) -> Launch:
     """For a call that hang reports should show, though no peer could tell which of its own calls matches it."""
 
-    def launch(function: Any, args: Any, kwargs: Any) -> Any:
+    def launch(function: Any, args: Any, kwargs: Any, splits: Splits | None = None) -> Any:
         entry, thread = Entry(), get_ident()
-        entry.channel, entry.signature, entry.thread = place, signature, thread
+        entry.channel, entry.signature = place, signature
+        entry.position = entry.messages = entry.unseen = 0
         busy[thread] = entry
         try:
             result = _beside_collectives(group, function, args, kwargs) if group else function(*args, **kwargs)

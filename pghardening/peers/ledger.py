@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import zlib
 from collections import Counter, deque
-from typing import Any, Callable, Hashable, Sequence
+from typing import Any, Callable, Hashable, Optional, Sequence, Tuple
 
-from ..calls import dispatch, groups
+from ..calls import groups
 from ..calls.groups import KNOWN_BACKENDS, Group
+from ..calls.threads import busy
 from ..upstream import torch_release
 
-HELD, LAUNCHED, DONE = "held", "launched", "done"
+# Whether a call is new after the calls before it, and how many new calls in a row came in that context: None for a
+# context that is new itself.
+Novelty = Tuple[bool, Optional[int]]
+
 _HISTORY = 64
 _MOST_STREAMS = 1024
 _MOST_TRANSITIONS = 8192
@@ -19,29 +23,43 @@ _MOST_TRANSITIONS = 8192
 class Signature:
     """What ranks must agree on in one distinct call."""
 
+    token: int  # a hash of it
+    context: int  # how it counts as the call before another
+    is_async: bool
+
+    def facts(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+
+class FixedSignature(Signature):
     def __init__(
-        self, token: Hashable, facts: Callable[[], dict[str, Any]], is_async: bool, context: int | None = None
+        self, token: Hashable, describe: Callable[[], dict[str, Any]], is_async: bool, context: int | None = None
     ) -> None:
-        self.token = hash(token)
-        self.context = self.token if context is None else context  # how it counts as the call before another
-        self.facts, self.is_async = facts, is_async
+        self.token, self.is_async = hash(token), is_async
+        self.context = self.token if context is None else context
+        self._describe = describe
+        self._facts: dict[str, Any] = {}
+
+    def facts(self) -> dict[str, Any]:
+        self._facts = self._facts or self._describe()
+        return self._facts
 
 
 class Entry:
-    """One call. Every call makes one, so defaults live on the class and there is no __init__ to run."""
+    """One call. Every call makes one, so there is no __init__ to run: `Channel.open` sets its fields."""
 
     channel: Channel
     signature: Signature
-    thread: int
-    position = 0
-    messages = 0  # the channel's, before this call
-    unseen = 0  # operations so far that no wrapper saw: DDP's, compiled ones, direct ones
+    position: int
+    messages: int  # the channel's, before this call
+    unseen: int  # operations so far that no wrapper saw: DDP's, compiled ones, direct ones
     attempt = 0  # how many calls at this position failed before it, without a launch
-    # None for a call that follows the known pattern. Otherwise whether it is new after the calls before it, and how
-    # many new calls in a row came in that context: None for a context that is new itself.
-    novelty: tuple[bool, int | None] | None = None
-    state = HELD
+    is_held = False  # back from its launch, to be compared
     site = ""
+
+    def thread(self) -> int | None:
+        """The thread that is in this call, or in its handle's wait()."""
+        return next((thread for thread, entry in busy.copy().items() if entry is self), None)
 
 
 class Channel:
@@ -71,17 +89,21 @@ class Channel:
     def position(self) -> int:
         return self.counter() - self.messages if self.counter else self.count
 
-    def open(self, signature: Signature, thread: int) -> Entry:
-        """Enters a call. A run of like calls may go on for any length, but where it ends is part of the pattern."""
-        entry = Entry()
-        entry.channel, entry.signature, entry.thread = self, signature, thread
-        entry.messages = messages = self.messages
-        counter, context = self.counter, self._context
-        entry.position = position = counter() - messages if counter else self.count
+    def open(self, signature: Signature, thread: int) -> Novelty | None:
+        """Enters the call that a thread is about to make. Returns None if it follows the known pattern.
+
+        A run of like calls may go on for any length, but where it ends is part of the pattern.
+        """
+        counter, context, entry = self.counter, self._context, Entry()
+        entry.channel = self
+        entry.signature = signature
+        entry.messages = self.messages
+        entry.position = position = counter() - self.messages if counter else self.count
         entry.unseen = unseen = self.parent.position() - self.parent.count if self.parent else position - self.count
         if position == self._failed_at:
             entry.attempt = self._failures
         self.history.append(entry)
+        busy[thread] = entry
         if signature.context == context:
             transition = context, 0, unseen - self._unseen, signature.token
             self._repeats += 1
@@ -90,10 +112,8 @@ class Channel:
             self._context, self._repeats = signature.context, 1
         self._unseen = unseen
         if transition not in self._transitions:
-            entry.novelty = True, self._learn(transition)
-        elif context in self._streaks:
-            entry.novelty = False, self._streaks.pop(context)
-        return entry
+            return True, self._learn(transition)
+        return (False, self._streaks.pop(context)) if context in self._streaks else None
 
     def _learn(self, transition: tuple[int, int, int, int]) -> int | None:
         if len(self._transitions) >= _MOST_TRANSITIONS:
@@ -123,7 +143,8 @@ class Channel:
     def entry_at(self, position: int) -> Entry | None:
         entry = next((each for each in reversed(list(self.history)) if each.position == position), None)
         # A call that was only traced returns without moving the counter.
-        return None if entry and entry.state == DONE and self.counter and self.position() <= position else entry
+        was_traced = entry and self.counter and entry.thread() is None and self.position() <= position
+        return None if was_traced else entry
 
 
 class Ledger:
@@ -138,7 +159,7 @@ class Ledger:
     @property
     def waits(self) -> dict[int, Entry]:
         """By thread: the call that it is in."""
-        return {thread: entry for thread, entry in dispatch.busy.copy().items() if entry}
+        return {thread: entry for thread, entry in busy.copy().items() if entry}
 
     def collectives(self, group: Group, backend: str) -> Channel:
         if (group.handle, backend) not in self._by_group:

@@ -36,7 +36,7 @@ class Post:
         self._gap: tuple[int, float] | None = None  # mail up to here was announced then, and is not there
 
     def encode(self, message: Message) -> str:
-        return json.dumps({**message, "job": self.board.prefix, "from": self.rank}, separators=(",", ":"))
+        return json.dumps({**message, "job": self.board.prefix, "from": self.rank})
 
     def decode(self, text: str) -> Message | None:
         """None for anything that this run did not write."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from operator import eq
 from typing import Any, NamedTuple, Sequence
 
 from .. import text
@@ -14,6 +15,7 @@ class Finding(NamedTuple):
     is_certain: bool = True
 
 
+_JUDGED = ("family", "root", "op", "objects", "sparse", "dtype", "bytes", "parts", "order", "shape")
 _SAME_SHAPE = "give every rank the same shape, for example by padding or dropping the last batch."
 _SAME_DTYPE = "give the tensor the same dtype on every rank."
 _SAME_CALLS = (
@@ -68,7 +70,8 @@ def may_conflict(first: Message, second: Message, members: Sequence[int], backen
             bool(first["ranks"] != second["ranks"])
             and max(len(text.unpack(each["ranks"])) for each in (first, second)) > 1
         )
-    return judge([first, second], members, backend) is not None
+    is_alike = first["family"] != "all_to_all" and all(map(eq, map(first.get, _JUDGED), map(second.get, _JUDGED)))
+    return not is_alike and judge([first, second], members, backend) is not None
 
 
 def _is_source(record: Message) -> bool:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any, Hashable
 from weakref import WeakKeyDictionary
 
-from ..calls import dispatch, groups
+from ..calls import groups, plans
 from ..patch import Patch, load_patches, logger
 from . import recorder, snapshot
 from .agreement import Agreement
@@ -135,14 +135,14 @@ def start(given_store: Any = None) -> None:
         except StoreDown as reason:
             for patch in patches():
                 patch.unchecked = str(reason)
-        dispatch.forget()
+        plans.forget()
 
 
 def stop(how: str = "can't be asked: pghardening was disabled there") -> None:
     global current
     session, current = current, None
     if session:
-        dispatch.forget()
+        plans.forget()
         session.close(how)
 
 

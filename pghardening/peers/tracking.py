@@ -9,14 +9,13 @@ from threading import get_ident
 from typing import Any, Iterator
 
 from .. import callsite
-from ..calls import dispatch, groups
+from ..calls import groups, threads
 from ..calls.call import Call
 from ..calls.table import ABORT, DESTROY, INIT, NEW_GROUP, WAIT
 from ..guards import Invocation
 from ..patch import Guard, Patch, Target, Unsupported
 from ..upstream import C10D, c10d, torch_release
 from . import facts, launches, session
-from .ledger import DONE
 from .session import Session
 
 BACKWARD = Target("torch.autograd", "backward", "tensors")
@@ -73,17 +72,15 @@ def _wait(invocation: Invocation) -> Iterator[None]:
         return
     entry = now.handles.get(invocation["self"])
     if entry:
-        dispatch.busy[thread] = entry
+        threads.busy[thread] = entry
     yield
     try:
         timeout = invocation["timeout"]
         is_poll = isinstance(timeout, timedelta) and timedelta(0) < timeout < timedelta(seconds=1)
         if invocation.error and not is_poll:
             launches.explain(now, entry, invocation.error)
-        elif entry and not invocation.error:
-            entry.state = DONE
     finally:
-        dispatch.busy.pop(thread, None)
+        threads.busy.pop(thread, None)
 
 
 def _backward(invocation: Invocation) -> Iterator[None]:

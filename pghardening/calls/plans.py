@@ -1,0 +1,121 @@
+"""Has the patches check each distinct call once, and remembers what they want done on its repeats."""
+
+from __future__ import annotations
+
+from threading import RLock
+from typing import Any, Callable, Sequence
+
+from ..guards import MEANT
+from ..patch import Inspection, Patch
+from . import groups, keys
+from .call import Call, Outer
+from .table import Spec
+
+_REMEMBERED_CALLS = 1024  # of each function
+# Inside a coalescing manager these are only queued, and launched later in another form.
+_DEFERRED = ("all_reduce", "all_gather_single", "reduce_scatter_single")
+
+_lock = RLock()
+_checkers: list[Patch] = []
+planners: dict[str, Planner] = {}  # by the function's name
+on_first_async_call: list[Callable[[], None]] = []
+
+
+def configure(checkers: Sequence[Patch]) -> None:
+    forget_calls()
+    groups.forget(everything=True)
+    _checkers[:] = checkers
+    planners.clear()
+    on_first_async_call.clear()
+
+
+def forget() -> None:
+    forget_calls()
+    groups.forget()
+
+
+def forget_calls() -> None:
+    for planner in planners.values():
+        planner.known.clear()
+
+
+class Planner:
+    """The known calls of one function."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+        self.known: dict[Any, Call] = {}  # by key
+        self.read_usual_key, self._read_key = keys.key_readers(spec)
+        self._read_operands = keys.operand_reader(spec)
+        self.coalescing = groups.registry("pg_coalesce_state") if spec.kind in _DEFERRED else {}
+
+    def plan(self, args: Any, kwargs: Any, outer: tuple[str, int] | None) -> Call | None:
+        """None for a call that is left alone."""
+        read_key = self._read_key
+        try:
+            key = read_key(*args, **kwargs)
+            call = self.known.get((key, outer) if outer else key)
+        except Exception:  # not tensors that we know, or arguments that upstream will reject by itself
+            return None
+        if self.coalescing and key[0] in self.coalescing:
+            return None
+        if not call:
+            arguments = {**dict(zip(self.spec.parameters, args)), **kwargs}
+            call = _describe(self.spec, key[0], arguments, Outer(*outer) if outer else None)
+            if call and _check(call):  # one that drew a warning may come again from another line
+                if len(self.known) >= _REMEMBERED_CALLS:
+                    self.known.clear()
+                self.known[(key, outer) if outer else key] = call
+        return call
+
+    def inspect(self, call: Call, args: Any, kwargs: Any) -> Any:
+        """Runs the call's inspections, and returns its Splits if it has any."""
+        read_operands = self._read_operands
+        try:
+            source, target, splits = read_operands(*args, **kwargs)
+        except (TypeError, IndexError, AttributeError):  # upstream will reject these arguments by itself
+            return None
+        for patch, look in call.inspections:
+            try:
+                look(source, target, splits)
+            except MEANT:
+                raise
+            except Exception as fault:
+                patch.fault(fault)
+        return splits
+
+
+def _describe(spec: Spec, handle: Any, arguments: dict[str, Any], outer: Outer | None) -> Call | None:
+    try:
+        group = groups.find(handle)
+        call = Call(spec, group, arguments, outer) if group else None
+        if call and call.is_async:
+            with _lock:  # so that no thread gets its handle before this is done
+                while on_first_async_call:
+                    on_first_async_call.pop()()
+    except Exception as fault:
+        _checkers[0].fault(fault)
+        return None
+    return call
+
+
+def _check(call: Call) -> bool:
+    """Returns whether no patch had anything to say."""
+    is_quiet = True
+    for patch in _checkers:
+        fired = patch.fired
+        try:
+            guard = patch.check_call(call) if patch.check_call else None
+            if isinstance(guard, Inspection):
+                call.inspections.append((patch, guard.look))
+            elif guard:
+                call.steps.append((patch, guard))
+        except MEANT:
+            raise
+        except Exception as fault:
+            patch.fault(fault)
+        is_quiet = is_quiet and patch.fired == fired
+    call.is_inspected = bool(call.inspections or (call.spec.has_splits and call.launch))
+    # A send is made of an isend, which must find this thread busy. A launch sees to that by itself.
+    call.goes_straight = not (call.steps or (call.spec.is_p2p and not call.launch))
+    return is_quiet
