@@ -19,13 +19,14 @@ import torch.distributed as dist
 from harness import on_two_ranks, show, switch
 
 from pghardening import HardeningError
+from pghardening.calls.threads import busy
 from pghardening.cli.ranks import run_ranks
 from pghardening.patches import hang_report, rank_agreement
 from pghardening.peers import budget, session
 from pghardening.peers.agreement import Agreement
 from pghardening.peers.board import StoreDown
 from pghardening.peers.hangs import Hangs
-from pghardening.peers.ledger import Channel, FixedSignature, Ledger
+from pghardening.peers.ledger import Channel, Entry, FixedSignature, Ledger
 from pghardening.peers.post import Post
 from pghardening.peers.wire import WireBoard
 from pghardening.upstream import torch_release
@@ -73,14 +74,16 @@ class Rank:
             "bytes": 4 * size,
             "text": f"float32[{size}]",
         }
-        novelty = self.channel.open(FixedSignature(size, lambda: facts, False), threading.get_ident())
-        entry = self.channel.history[-1]
+        entry = Entry()
+        busy[threading.get_ident()] = entry
+        novelty = self.channel.open(entry, FixedSignature(size, lambda: facts, False))
         try:
             entry.is_held = True
             self.agreement.before(entry, *(novelty or (False, 0)))
         except HardeningError as error:
             return str(error)
         entry.is_held = False
+        del busy[threading.get_ident()]
         self.channel.count += 1
         return None
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from functools import lru_cache
+from traceback import walk_tb
 from types import FrameType
 from typing import Iterator
 
@@ -64,3 +65,13 @@ def stack(frame: FrameType, most: int = 6) -> list[str]:
     users = [each for each in frames if _owner(each.f_code.co_filename) == _USER]
     kept = list(dict.fromkeys([*frames[:2], *(users or frames)]))[:most]
     return [f"{_place(each)} in {each.f_code.co_name}" for each in reversed(frames) if each in kept]
+
+
+def is_from_a_signal_handler(error: BaseException) -> bool:
+    """Whether the job's own handler raised it, while our code happened to run. Only a handler is given its caller."""
+    frames = [frame for frame, _ in walk_tb(error.__traceback__)]
+    for interrupted, frame in zip(frames, frames[1:]):
+        values = [] if _owner(frame.f_code.co_filename) == _OURS else list(frame.f_locals.values())
+        if any(each is interrupted for value in values for each in (value if type(value) is tuple else [value])):
+            return True
+    return False

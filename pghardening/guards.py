@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from typing import Any, Callable, Iterator, Sequence, Tuple
 
-from .errors import HardeningError, HardeningWarning
 from .patch import Guard, Patch
 
 Step = Tuple[Patch, Guard]
 Launch = Callable[..., Any]  # calls a function with args and kwargs; takes `splits` too, if the call has them
-MEANT = (HardeningError, HardeningWarning)  # a warning is raised under `-W error`
 _NOWHERE = 1 << 20
 
 
@@ -51,10 +49,8 @@ def run(steps: Sequence[Step], invocation: Invocation, launch: Launch | None = N
                 rest = guard(invocation)
                 if rest is not None and next(rest, True) is None:
                     suspended.append((patch, rest))
-            except MEANT:
-                raise
-            except Exception as fault:
-                patch.fault(fault)
+            except Exception as error:
+                patch.contain(error)
                 invocation.function, invocation.args, invocation.kwargs = untouched
         if launch:
             invocation.result = launch(invocation.function, invocation.args, invocation.kwargs)
@@ -65,12 +61,12 @@ def run(steps: Sequence[Step], invocation: Invocation, launch: Launch | None = N
     while suspended:
         patch, rest = suspended.pop()
         try:
-            next(rest, None)
+            try:
+                next(rest, None)
+            except Exception as error:
+                patch.contain(error)
         except BaseException as error:
-            if isinstance(error, Exception) and not isinstance(error, MEANT):
-                patch.fault(error)
-            else:
-                invocation.error = error
+            invocation.error = error
     if invocation.error is None:
         return invocation.result
     try:

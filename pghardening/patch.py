@@ -11,7 +11,7 @@ from importlib.machinery import PathFinder
 from typing import TYPE_CHECKING, Any, Callable, Dict, Hashable, Iterator, NamedTuple, Optional, Union
 
 from . import callsite, settings, text
-from .errors import HardeningWarning, error_like, message
+from .errors import HardeningError, HardeningWarning, error_like, message
 from .upstream import C10D
 
 if TYPE_CHECKING:
@@ -173,6 +173,14 @@ class Patch:
         if key not in self._warned:
             self._warned.add(key)
             warnings.warn_explicit(message(self.name, problem, fix), HardeningWarning, file, line)
+
+    def contain(self, error: Exception) -> None:
+        """For an error out of a check or a guard: raises it again if it is for the caller, and else it is a fault."""
+        # A warning is raised under `-W error`.
+        is_meant = isinstance(error, (HardeningError, HardeningWarning))
+        if is_meant or callsite.is_from_a_signal_handler(error):
+            raise error
+        self.fault(error)
 
     def fault(self, error: BaseException, log: bool = True) -> None:
         """For a bug of our own: the job goes on."""

@@ -4,13 +4,16 @@ import multiprocessing
 import os
 import time
 import weakref
+from functools import partial
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import error_of, has, job, pair, quiet, record, seconds, since
+from jobs import error_of, has, job, pair, quiet, record, seconds, since, values
 
 from pghardening.patches import p2p_handles
+from pghardening.peers import session
 from pghardening.upstream import torch_release
 
 
@@ -304,3 +307,38 @@ def test_coalesced_calls_fake_tensors_and_destroyed_groups():
         return matrix.tolist(), reference()
 
     assert quiet(body) == [([[2, 1]] * 2, None)] * 2
+
+
+@since(2, 13)
+def test_splits_of_any_kind_that_upstream_takes():
+    def body(rank):
+        results, sizes = [], [[1, 3], [3, 1]][rank]
+        for kind in (partial(map, int), torch.tensor, numpy.array, lambda each: list(map(numpy.array, each))):
+            output = torch.zeros(4)
+            dist.all_to_all_single(output, torch.arange(4.0) + 10 * rank, kind(sizes), kind(sizes))
+            results.append(output.tolist())
+        return results
+
+    assert quiet(body) == [[[0, 10, 11, 12]] * 4, [[1, 2, 3, 13]] * 4]
+
+
+def test_splits_are_read_at_the_call_and_not_later():
+    def body(rank):
+        counts = torch.tensor([2, 2])
+        dist.all_to_all_single(torch.zeros(4), torch.zeros(4), list(counts), list(counts), async_op=True).wait()
+        counts.fill_(7)
+        (entry,) = [each for channel in session.current.ledger.channels.values() for each in channel.history]
+        return entry.signature.facts()["sent"]
+
+    assert quiet(body) == [[2, 2]] * 2
+
+
+@pytest.mark.skipif(torch_release() >= (2, 0), reason="later releases refuse to trace a collective")
+def test_a_jit_trace_is_left_alone():
+    def step(tensor):
+        dist.all_reduce(tensor)
+        return tensor + 1
+
+    outcomes = job(lambda rank: torch.jit.trace(step, torch.ones(2), check_trace=False) and None)
+    assert values(outcomes) == [None, None]
+    assert not any(outcome.log for outcome in outcomes), outcomes

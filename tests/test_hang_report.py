@@ -137,3 +137,17 @@ def test_a_report_on_ten_thousand_ranks_fits_a_screen():
     assert len(lines) <= 32
     assert max(map(len, lines)) < 220
     assert lines[-1] == "  ranks 0-4 did not answer: dead or frozen"
+
+
+@since(2, 13)
+@pytest.mark.parametrize("moment", ["construction", "forward"])
+def test_a_timeout_elsewhere_in_ddp_is_explained(moment):
+    def body(rank):
+        group = hasty_group()
+        load_the_data(30 * (rank and moment == "construction"))
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.BatchNorm1d(2), process_group=group)
+        for _ in range(4 - rank):
+            model(torch.ones(2, 2)).sum().backward()
+        load_the_data()
+
+    refused(body, "timed out on rank 0", "rank 0 waits for rank 1", "load_the_data", grace=0)

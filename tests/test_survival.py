@@ -284,3 +284,35 @@ os._exit(bool(child and os.wait()[1]))  # old releases fail this allocator's che
 """
     ran = python("-c", code, env={"PYTHONMALLOC": "debug"})
     assert (ran.returncode, ran.stdout) == (0, "TrueTrue"), ran.stderr
+
+
+@pytest.mark.parametrize("tcp", [False, True])
+def test_an_error_from_a_signal_handler_reaches_the_job(tcp):
+    def give_up(*_):
+        raise TimeoutError("the job's own deadline")
+
+    def body(rank):
+        signal.signal(signal.SIGUSR1, give_up)
+        board = session.current.post.board
+        perform = board._perform
+        board._perform = lambda operations: signal.raise_signal(signal.SIGUSR1)
+        with pytest.raises(TimeoutError, match="own deadline"):
+            dist.all_reduce(torch.ones(1))
+        board._perform = perform
+        return train(2), record("rank_agreement").reason
+
+    assert quiet(body, tcp=tcp) == [({2}, "")] * 2
+
+
+@since(2, 4)
+def test_a_thread_that_waits_for_a_message_shifts_no_count():
+    def body(rank):
+        listener = threading.Thread(target=dist.recv, args=(torch.zeros(1), 0))
+        if rank:
+            listener.start()
+        time.sleep(0.3)
+        train(3)
+        listener.join() if rank else dist.send(torch.ones(1), 1)
+        dist.all_reduce(torch.ones(30 + rank))
+
+    refused(body, r"\[30\]", r"\[31\]", everywhere=True)

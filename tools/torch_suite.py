@@ -1,4 +1,4 @@
-"""Runs the distributed suite that the torch wheel ships, on three Gloo ranks, without and with pghardening.
+"""Runs the distributed suite that the torch wheel ships, on four Gloo ranks, without and with pghardening.
 
 Fails if a test changes its outcome or draws a message, unless it is listed below as wrong on purpose.
 """
@@ -14,7 +14,7 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-os.environ.update(BACKEND="gloo", WORLD_SIZE="3", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+os.environ.update(BACKEND="gloo", WORLD_SIZE="4", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
 
 import torch._dynamo  # noqa: F401  (once, before the forks)
 from torch.testing._internal.distributed.distributed_test import DistributedTest, TestDistBackend
@@ -59,7 +59,8 @@ def run(name, is_patched):
         result = unittest.TestResult()
         unittest.TestSuite([Suite(name)]).run(result)
         output = Path(log.name).read_text(errors="replace")
-    outcome = "failed" if not result.wasSuccessful() else "skipped" if result.skipped else "passed"
+    outcome = "failed" if not result.wasSuccessful() else "passed"
+    outcome = f"skipped ({result.skipped[0][1]})" if result.skipped else outcome
     return outcome, next(iter(re.findall(r"(?:pghardening\[|SUITE: ).*", output)), "")
 
 
@@ -79,12 +80,14 @@ def main():
         for name, (stock, patched, message) in zip(names, pool.map(compare, names)):
             is_same = stock == patched and not message
             is_excused = name in WRONG_ON_PURPOSE and stock == patched and message == "pghardening[hang_report] acted"
-            counts[f"{stock} without, {patched} with"] += 1
+            counts[f"{stock}, both ways" if stock == patched else f"{stock} without, {patched} with"] += 1
             changed += not (is_same or is_excused)
             if not is_same or stock == "failed":
                 word = "same" if is_same else "on purpose" if is_excused else "CHANGED"
                 print(f"{word}: {name}: {stock} without, {patched} with. {message[:200]}", flush=True)
-    print(f"{len(names)} tests: {dict(counts)}; {changed} changed")
+    for outcome, count in counts.most_common():
+        print(f"{count:5} {outcome}")
+    print(f"{len(names)} tests, {changed} changed")
     return int(changed > 0)
 
 

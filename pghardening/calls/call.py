@@ -118,7 +118,7 @@ class Call:
 
 
 def _shares(rows: int, splits: Sequence[int], row: int, ranks: int) -> list[int]:
-    return [int(each) * row for each in splits] or [rows * row // ranks] * ranks
+    return [each * row for each in splits] or [rows * row // ranks] * ranks
 
 
 def _op_name(op: Any) -> str:

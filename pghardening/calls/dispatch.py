@@ -8,7 +8,7 @@ from functools import partial
 from threading import get_ident
 from typing import Any, Callable, Iterator
 
-from .. import compiler
+from .. import callsite, compiler
 from ..guards import Invocation, Step, run
 from ..patch import Guard, Target
 from ..upstream import C10D, c10d
@@ -36,7 +36,9 @@ def _tensor_handler(planner: Planner) -> Handler:
             return _tensor_call(planner, None, function, args, kwargs)
         try:
             call = known[read_key(*args, **kwargs)]
-        except Exception:
+        except Exception as error:  # a new call, or an odd one
+            if callsite.is_from_a_signal_handler(error):
+                raise
             call = None
         if not call or not call.goes_straight:
             return _tensor_call(planner, call, function, args, kwargs)
@@ -106,7 +108,7 @@ def _batch(invocation: Invocation) -> Iterator[None]:
 
 def _release_groups(invocation: Invocation) -> Iterator[None]:
     yield
-    plans.forget()
+    plans.forget_calls_and_destroyed_groups()
 
 
 def _after_fork() -> None:

@@ -67,9 +67,11 @@ def key_readers(spec: Spec) -> tuple[Reader, Reader]:
 
 def operand_reader(spec: Spec) -> Reader:
     """Returns what the call reads, what it writes, and its Splits if it has any."""
-    side = "{0}.shape[0], () if {0}_split_sizes is None else tuple({0}_split_sizes)"
-    splits = f"({side.format('input')}, {side.format('output')})" if spec.has_splits else None
-    return _reader(spec, _ANY_MORE, f"({spec.reads or None}, {spec.writes or None}, {splits})", {})
+    # len() rejects an iterator, which we must not use up. index() copies a size out of a tensor that may change.
+    side = "{0}.shape[0], () if {1} is None or not len({1}) else tuple(map(index, {1}))"
+    sides = ", ".join(side.format(name, f"{name}_split_sizes") for name in ("input", "output"))
+    result = f"({spec.reads or None}, {spec.writes or None}, {f'({sides})' if spec.has_splits else None})"
+    return _reader(spec, _ANY_MORE, result, {"index": index})
 
 
 def _reader(spec: Spec, more: str, result: str, names: dict[str, Any]) -> Reader:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from threading import RLock
 from typing import Any, Callable, Sequence
 
-from ..guards import MEANT
+from .. import callsite
 from ..patch import Inspection, Patch
+from ..upstream import torch
 from . import groups, keys
 from .call import Call, Outer
 from .table import Spec
@@ -29,7 +30,7 @@ def configure(checkers: Sequence[Patch]) -> None:
     on_first_async_call.clear()
 
 
-def forget() -> None:
+def forget_calls_and_destroyed_groups() -> None:
     forget_calls()
     groups.forget()
 
@@ -55,7 +56,9 @@ class Planner:
         try:
             key = read_key(*args, **kwargs)
             call = self.known.get((key, outer) if outer else key)
-        except Exception:  # not tensors that we know, or arguments that upstream will reject by itself
+        except Exception as error:  # not tensors that we know, or arguments that upstream will reject by itself
+            if callsite.is_from_a_signal_handler(error):
+                raise
             return None
         if self.coalescing and key[0] in self.coalescing:
             return None
@@ -78,23 +81,22 @@ class Planner:
         for patch, look in call.inspections:
             try:
                 look(source, target, splits)
-            except MEANT:
-                raise
-            except Exception as fault:
-                patch.fault(fault)
+            except Exception as error:
+                patch.contain(error)
         return splits
 
 
 def _describe(spec: Spec, handle: Any, arguments: dict[str, Any], outer: Outer | None) -> Call | None:
     try:
         group = groups.find(handle)
-        call = Call(spec, group, arguments, outer) if group else None
+        # Under torch.jit.trace, sizes are tensors.
+        call = Call(spec, group, arguments, outer) if group and not torch._C._get_tracing_state() else None
         if call and call.is_async:
             with _lock:  # so that no thread gets its handle before this is done
                 while on_first_async_call:
                     on_first_async_call.pop()()
-    except Exception as fault:
-        _checkers[0].fault(fault)
+    except Exception as error:
+        _checkers[0].contain(error)
         return None
     return call
 
@@ -110,10 +112,8 @@ def _check(call: Call) -> bool:
                 call.inspections.append((patch, guard.look))
             elif guard:
                 call.steps.append((patch, guard))
-        except MEANT:
-            raise
-        except Exception as fault:
-            patch.fault(fault)
+        except Exception as error:
+            patch.contain(error)
         is_quiet = is_quiet and patch.fired == fired
     call.is_inspected = bool(call.inspections or (call.spec.has_splits and call.launch))
     # A send is made of an isend, which must find this thread busy. A launch sees to that by itself.

@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-from operator import index
 from typing import Any, Sequence
 
 from .. import text
@@ -51,19 +50,14 @@ def _splits_inspection(call: Call) -> Inspection:
 
     def look(source: Any, target: Any, splits: Splits) -> None:
         input_rows, sent, output_rows, expected = splits
-        try:
-            if (  # the usual case, in few steps
-                len(sent) == size == len(expected)
-                and sum(sent) == input_rows
-                and sum(expected) == output_rows
-                and min(*sent, *expected) >= 0
-                and sent[own] * sent_row == expected[own] * expected_row
-            ):
-                return
-            sent, expected = tuple(map(index, sent)), tuple(map(index, expected))
-        except TypeError:  # upstream will reject these arguments by itself
-            return
-        _check_splits(call, sent_row, expected_row, (input_rows, sent, output_rows, expected))
+        if not (  # the usual case, in few steps
+            len(sent) == size == len(expected)
+            and sum(sent) == input_rows
+            and sum(expected) == output_rows
+            and min(*sent, *expected) >= 0
+            and sent[own] * sent_row == expected[own] * expected_row
+        ):
+            _check_splits(call, sent_row, expected_row, splits)
 
     return Inspection(look)
 

@@ -6,6 +6,8 @@ import threading
 from abc import ABC, abstractmethod
 from typing import Any, Sequence, Tuple, Union
 
+from .. import callsite
+
 Operation = Tuple[Union[str, int], ...]
 _ABSENT = "-"
 
@@ -57,6 +59,8 @@ class Board(ABC):
             self.requests += len(operations)
             answers = self._perform([(name, self.prefix + str(key), *rest) for name, key, *rest in operations])
         except (OSError, RuntimeError, ValueError, IndexError) as error:  # the last two: `add` on garbage
+            if callsite.is_from_a_signal_handler(error):
+                raise
             self.down = f"the store does not answer ({str(error).partition(chr(10))[0] or type(error).__name__})"
             raise StoreDown(self.down) from None
         finally:

@@ -110,7 +110,7 @@ def _facts(call: Call, splits: Splits | None = None) -> Message:
         facts["sent"], facts["expected"] = ([count * pairs for count in each] for each in call.shares(splits))
     if splits:
         sides = {"input": splits[1], "output": splits[3]}
-        words += [f"{side}_split_sizes={text.listing(list(map(int, sizes)))}" for side, sizes in sides.items() if sizes]
+        words += [f"{side}_split_sizes={text.listing(sizes)}" for side, sizes in sides.items() if sizes]
     laid_out = call.views[0] if call.kind in ("reduce_scatter_single", "all_to_all_single") else view
     if call.kind in _RAW and laid_out.numel:
         # A view that is not dense is packed in the usual order, or refused.

@@ -1,7 +1,7 @@
 """A board on a FileStore, whose file only ever grows and so puts all writes in one order.
 
 Ranks append their operations with `set`, and each replays the file for itself. torch's own reads can't serve:
-before 2.4 they make their result without the interpreter lock, which corrupts a process that has two threads.
+before torch 2.4.0 they make their result without the interpreter lock, which corrupts a process that has two threads.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from .board import Board, Operation, read
 class FileBoard(Board):
     def __init__(self, prefix: str, store: Any, path: str) -> None:
         super().__init__(prefix)
-        self._store, self._path = store, os.path.abspath(path)
+        self._store, self._path = store, path
         self._line = re.compile(re.escape(prefix.encode()) + rb"(\[[ -~]*\])\n")
         self._values: dict[str, str] = {}
         self._offset = self._size = 0  # in the file: where replaying goes on, and how much has been read
@@ -75,7 +75,8 @@ class FileBoard(Board):
         deadline = time.monotonic() + seconds
         while True:
             with suppress(OSError):  # the next request reports it
-                self._catch_up()
+                if os.stat(self._path).st_size != self._size:
+                    self._catch_up()
             if self.prefix + key in self._values:
                 return True
             now = time.monotonic()

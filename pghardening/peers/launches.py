@@ -15,7 +15,7 @@ from ..calls.call import Call, Splits
 from ..calls.groups import KNOWN_BACKENDS
 from ..calls.threads import busy
 from ..errors import HardeningError
-from ..guards import MEANT, Launch
+from ..guards import Launch
 from . import budget, facts, report, snapshot
 from .ledger import Channel, Entry, Novelty, Signature
 from .session import Session
@@ -55,14 +55,14 @@ def numbered(now: Session, channel: Channel, usual: Signature) -> Launch:
     verdicts, is_strict = now.agreement.disputes.verdicts, now.agreement.is_strict
 
     def launch(function: Any, args: Any, kwargs: Any, signature: Signature = usual) -> Any:
-        thread = get_ident()
+        entry, thread = Entry(), get_ident()
         try:
-            novelty = channel.open(signature, thread)
-        except Exception as fault:
-            now.patch.fault(fault)
+            novelty = channel.open(entry, signature)
+        except Exception as error:
+            now.patch.contain(error)
             return function(*args, **kwargs)
-        entry = busy[thread]
         try:
+            busy[thread] = entry
             if novelty or channel.requested or verdicts or is_strict:
                 _compare(now, entry, novelty)
             result = function(*args, **kwargs)
@@ -85,10 +85,8 @@ def _compare(now: Session, entry: Entry, novelty: Novelty | None) -> None:
     try:
         if now.compares:
             now.agreement.before(entry, *(novelty or (False, 0)))
-    except MEANT:
-        raise
-    except Exception as fault:
-        now.patch.fault(fault)
+    except Exception as error:
+        now.patch.contain(error)
     entry.is_held = False
 
 
@@ -121,29 +119,30 @@ def _with_splits(now: Session, channel: Channel, base: Signature, call: Call) ->
     return launch
 
 
-def _message(now: Session, group: Channel, inbound: Any, on_stream: Launch, otherwise: Launch) -> Launch:
+def _message(now: Session, collectives: Channel, inbound: Any, on_stream: Launch, otherwise: Launch) -> Launch:
     def launch(function: Any, args: Any, kwargs: Any) -> Any:
         if inbound in now.ledger.any_source:
             return otherwise(function, args, kwargs)
-        return on_stream(_beside_collectives, (group, function, args, kwargs), {})
+        return on_stream(_beside_collectives, (collectives, function, args, kwargs), {})
 
     return launch
 
 
-def _beside_collectives(group: Channel, function: Any, args: Any, kwargs: Any) -> Any:
+def _beside_collectives(collectives: Channel, function: Any, args: Any, kwargs: Any) -> Any:
     """Keeps messages, which the backend's counter may take in, out of the positions of the group's collectives."""
-    if not group.counter:
+    if not collectives.counter:
         return function(*args, **kwargs)
-    before = group.position()
+    before, count = collectives.position(), collectives.count
     # Gloo counts one at the launch. Allow for it now, since peers may ask where we are while this call blocks.
-    group.messages += group.backend == "gloo"
+    collectives.messages += collectives.backend == "gloo"
     try:
         return function(*args, **kwargs)
     finally:
-        group.messages += group.position() - before
+        if collectives.count == count and len(busy) == 1:  # or another thread's collectives would count as messages
+            collectives.messages += collectives.position() - before
 
 
-def _unnumbered(now: Session, group: Channel | None, place: Channel, signature: Signature) -> Launch:
+def _unnumbered(now: Session, collectives: Channel | None, place: Channel, signature: Signature) -> Launch:
     """For a call that hang reports should show, though no peer could tell which of its own calls matches it."""
 
     def launch(function: Any, args: Any, kwargs: Any, splits: Splits | None = None) -> Any:
@@ -152,7 +151,7 @@ def _unnumbered(now: Session, group: Channel | None, place: Channel, signature: 
         entry.position = entry.messages = entry.unseen = 0
         busy[thread] = entry
         try:
-            result = _beside_collectives(group, function, args, kwargs) if group else function(*args, **kwargs)
+            result = _beside_collectives(collectives or place, function, args, kwargs)
         except Exception as error:
             explain(now, entry, error)
             raise

@@ -46,7 +46,7 @@ class FixedSignature(Signature):
 
 
 class Entry:
-    """One call. Every call makes one, so there is no __init__ to run: `Channel.open` sets its fields."""
+    """One call. Every call makes one, so there is no __init__ to run: its maker sets the fields."""
 
     channel: Channel
     signature: Signature
@@ -89,12 +89,12 @@ class Channel:
     def position(self) -> int:
         return self.counter() - self.messages if self.counter else self.count
 
-    def open(self, signature: Signature, thread: int) -> Novelty | None:
-        """Enters the call that a thread is about to make. Returns None if it follows the known pattern.
+    def open(self, entry: Entry, signature: Signature) -> Novelty | None:
+        """Fills in and enters a call that is about to be made. Returns None if it follows the known pattern.
 
         A run of like calls may go on for any length, but where it ends is part of the pattern.
         """
-        counter, context, entry = self.counter, self._context, Entry()
+        counter, context = self.counter, self._context
         entry.channel = self
         entry.signature = signature
         entry.messages = self.messages
@@ -103,7 +103,6 @@ class Channel:
         if position == self._failed_at:
             entry.attempt = self._failures
         self.history.append(entry)
-        busy[thread] = entry
         if signature.context == context:
             transition = context, 0, unseen - self._unseen, signature.token
             self._repeats += 1

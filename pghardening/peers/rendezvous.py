@@ -47,7 +47,7 @@ def _corner(store: Any, rank: int) -> str:
     """
     attempt = f"{_PREFIX}/attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
     try:
-        # Until 2.4, compare_set makes its result without the interpreter lock, which can crash the process.
+        # Before 2.4.0, and so in vendors' 2.4.0a0, compare_set makes its result without the interpreter lock.
         joins, name = (_swap_name if torch_release() >= (2, 5) else _add_name)(store, attempt, rank)
     except RuntimeError as error:
         raise StoreDown(f"the store does not answer ({type(error).__name__})") from None

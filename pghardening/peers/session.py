@@ -135,14 +135,14 @@ def start(given_store: Any = None) -> None:
         except StoreDown as reason:
             for patch in patches():
                 patch.unchecked = str(reason)
-        plans.forget()
+        plans.forget_calls_and_destroyed_groups()
 
 
 def stop(how: str = "can't be asked: pghardening was disabled there") -> None:
     global current
     session, current = current, None
     if session:
-        plans.forget()
+        plans.forget_calls_and_destroyed_groups()
         session.close(how)
 
 

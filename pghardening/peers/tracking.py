@@ -18,7 +18,12 @@ from ..upstream import C10D, c10d, torch_release
 from . import facts, launches, session
 from .session import Session
 
-BACKWARD = Target("torch.autograd", "backward", "tensors")
+# Where DDP waits in C++: for its gradients, for the buffers in a forward pass, and when it is built.
+_DDP_WAITS = [
+    Target("torch.autograd", "backward", "tensors"),
+    Target("torch.distributed", "_broadcast_coalesced", optional=True),
+    Target("torch.distributed", "_verify_params_across_processes", optional=True),
+]
 
 
 def declare(patch: Patch) -> None:
@@ -36,7 +41,8 @@ def _probe(module: Any) -> None:
 
 
 def _start_late() -> None:
-    if C10D in session.patches()[0].states or C10D in session.patches()[1].states:
+    """For a job that has made its default group before it enables pghardening."""
+    if any(C10D in patch.states for patch in session.patches()):
         session.start()
 
 
@@ -83,8 +89,7 @@ def _wait(invocation: Invocation) -> Iterator[None]:
         threads.busy.pop(thread, None)
 
 
-def _backward(invocation: Invocation) -> Iterator[None]:
-    """DDP waits for its gradients here, in C++."""
+def _unseen_wait(invocation: Invocation) -> Iterator[None]:
     yield
     if invocation.error and session.current and re.search("gloo|nccl", str(invocation.error), re.I):
         launches.explain(session.current, None, invocation.error)
@@ -131,5 +136,5 @@ _GUARDS: list[tuple[Target, Guard]] = [
     (DESTROY, _destroy),
     (ABORT, _destroy),
     (WAIT, _wait),
-    (BACKWARD, _backward),
+    *((target, _unseen_wait) for target in _DDP_WAITS),
 ]
