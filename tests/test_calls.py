@@ -313,7 +313,12 @@ def test_coalesced_calls_fake_tensors_and_destroyed_groups():
 def test_splits_of_any_kind_that_upstream_takes():
     def body(rank):
         results, sizes = [], [[1, 3], [3, 1]][rank]
-        for kind in (partial(map, int), torch.tensor, numpy.array, lambda each: list(map(numpy.array, each))):
+        for kind in (
+            partial(map, int),
+            lambda each: list(torch.tensor(each)),
+            numpy.array,
+            lambda each: list(map(numpy.array, each)),
+        ):
             output = torch.zeros(4)
             dist.all_to_all_single(output, torch.arange(4.0) + 10 * rank, kind(sizes), kind(sizes))
             results.append(output.tolist())

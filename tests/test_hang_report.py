@@ -3,7 +3,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import has, job, quiet, refused, said, seconds, since, values
+from jobs import error_of, has, job, quiet, refused, said, seconds, since, values
 
 from pghardening.peers import recorder, report, session
 
@@ -65,7 +65,7 @@ def test_a_deadlock_shows_who_waits_for_whom():
         dist.recv(torch.ones(1), (rank + 1) % 3, hasty_group())
 
     facts = (f"rank {rank} waits for rank {(rank + 1) % 3} in recv" for rank in range(3))
-    refused(body, *facts, world=3, everywhere=True, tcp=True)
+    refused(body, *facts, "deadlock", world=3, everywhere=True, tcp=True)
 
 
 def test_a_rank_that_has_finished_is_not_called_dead():
@@ -151,3 +151,22 @@ def test_a_timeout_elsewhere_in_ddp_is_explained(moment):
         load_the_data()
 
     refused(body, "timed out on rank 0", "rank 0 waits for rank 1", "load_the_data", grace=0)
+
+
+def test_a_rank_that_catches_a_mismatch_and_lives_on():
+    def body(rank):
+        group = dist.new_group(timeout=seconds(4))
+        for _ in range(3):
+            dist.all_reduce(torch.ones(1), group=group)
+        if rank == 0:
+            time.sleep(0.3)  # so that its peer has launched
+            error_of(dist.all_reduce, torch.ones(2), group=group)
+            load_the_data()
+        try:
+            dist.all_reduce(torch.ones(1), group=group)
+        finally:
+            time.sleep(0.5)
+
+    outcomes = refused(body, "their sizes differ", env={"STALL_SECONDS": "1.5"}, grace=0)
+    assert has(outcomes[1].log, "rank 0 is absent", "it was stopped, because ranks disagree"), outcomes
+    assert "completed" not in outcomes[1].log

@@ -279,3 +279,12 @@ def test_a_spent_budget_shows_in_status():
         return record("rank_agreement").reason
 
     assert all(has(reason, "unchecked", "too fast") for reason in quiet(body))
+
+
+def test_calls_from_different_lines_point_to_the_branch():
+    def body(rank):
+        if rank == 0:
+            dist.all_reduce(ones(1))
+        dist.all_reduce(ones(5))
+
+    refused(body, "sizes differ", "Fix: make every rank.*if rank ==.*same shape")

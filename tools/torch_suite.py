@@ -1,6 +1,7 @@
-"""Runs the distributed suite that the torch wheel ships, on four Gloo ranks, without and with pghardening.
+"""Runs the distributed suite that the torch wheel ships, on Gloo, without and with pghardening.
 
-Fails if a test changes its outcome or draws a message, unless it is listed below as wrong on purpose.
+A test gets four ranks, or eight if it asks for more. The run fails if a test changes its outcome or draws a message,
+unless it is listed below as wrong on purpose.
 """
 
 import argparse
@@ -24,11 +25,16 @@ import pghardening
 FORK = multiprocessing.get_context("fork")
 MUST_BE_ACTIVE = {"gloo_device", "strided_views", "object_pickling", "rank_agreement", "hang_report"}
 
-# Each lets a barrier time out, and expects the error. It passes with the hang report added to that error.
+# Each expects an error, and passes with ours in its place. The values are the patches that speak.
 WRONG_ON_PURPOSE = {
-    "test_barrier_timeout_full_group",
-    "test_monitored_barrier_gloo",
-    "test_monitored_barrier_gloo_subgroup",
+    # A barrier times out.
+    "test_barrier_timeout_full_group": "hang_report",
+    "test_barrier_timeout_group": "hang_report",
+    "test_monitored_barrier_gloo": "hang_report",
+    "test_monitored_barrier_gloo_subgroup": "hang_report",
+    # An object can't be pickled.
+    "test_gather_object": "object_pickling",
+    "test_gather_object_subgroup": "object_pickling",
 }
 
 
@@ -65,7 +71,12 @@ def run(name, is_patched):
 
 
 def compare(name):
-    return run(name, False)[0], *run(name, True)
+    for ranks in ("4", "8"):
+        os.environ["WORLD_SIZE"] = ranks
+        stock = run(name, False)[0]
+        if "small world size" not in stock:
+            break
+    return stock, *run(name, True)
 
 
 def main():
@@ -79,7 +90,7 @@ def main():
     with ProcessPoolExecutor(given.jobs, mp_context=FORK) as pool:
         for name, (stock, patched, message) in zip(names, pool.map(compare, names)):
             is_same = stock == patched and not message
-            is_excused = name in WRONG_ON_PURPOSE and stock == patched and message == "pghardening[hang_report] acted"
+            is_excused = stock == patched and message == f"pghardening[{WRONG_ON_PURPOSE.get(name)}] acted"
             counts[f"{stock}, both ways" if stock == patched else f"{stock} without, {patched} with"] += 1
             changed += not (is_same or is_excused)
             if not is_same or stock == "failed":

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import os
+import sys
 from typing import Sequence
 
 from .. import __version__, settings
@@ -19,7 +21,7 @@ def _patch_name(text: str) -> str:
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("pghardening", description="Hardens distributed PyTorch.")
     parser.add_argument("--version", action="version", version=f"pghardening {__version__}")
-    commands = parser.add_subparsers(dest="name", required=True)
+    commands = parser.add_subparsers(dest="COMMAND", required=True)
 
     command = commands.add_parser("status", help="show each patch's state with the installed libraries")
     command.add_argument("--json", action="store_true", help="print JSON")
@@ -38,4 +40,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command.set_defaults(act=lambda given: run.execute(given.command))
 
     given = parser.parse_args(arguments)
-    return int(given.act(given))
+    try:
+        code = given.act(given)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as under `| head`
+        os._exit(1)
+    return int(code)

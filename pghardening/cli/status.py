@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import os
+import sys
 
-from .. import status
+from .. import settings, status
 from ..patch import load_patches
 from . import libraries
 
@@ -24,4 +26,7 @@ def show(as_json: bool) -> int:
     print(", ".join(f"{name} {version}" for name, version in versions.items() if version))
     for record in records:
         print(f"{record.name:<20}{record.mode:<8}{record.state:<12}{record.reason}".rstrip())
+    if not os.environ.get(settings.MASTER, "").strip():
+        hint = f"Jobs get these with {settings.MASTER}=1, which is not set here, or if they import pghardening."
+        print(hint, file=sys.stderr)
     return 0

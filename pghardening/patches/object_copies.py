@@ -114,6 +114,7 @@ def _to_object(tensor: Any, tensor_size: Any, *args: Any, **kwargs: Any) -> Any:
 
 @PATCH.reproduction
 def reproduce(rank: int) -> str:
+    objects.require_numpy()
     size = 20_000_000
     payload = [None if rank else b"x" * size]
     tracemalloc.start()

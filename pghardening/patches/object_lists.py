@@ -107,4 +107,5 @@ def _check_sizes(call: Call, invocation: Invocation) -> Iterator[None]:
 
 @PATCH.reproduction
 def reproduce(rank: int) -> None:
+    objects.require_numpy()
     dist.all_gather_object([None], rank)

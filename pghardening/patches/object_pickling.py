@@ -113,6 +113,7 @@ def unpickle(invocation: Invocation) -> Iterator[None]:
 
 @PATCH.reproduction
 def reproduce(rank: int) -> None:
+    objects.require_numpy()
     gathered = [None, None]
     try:
         dist.all_gather_object(gathered, threading.Lock() if rank else "step 0")

@@ -48,16 +48,7 @@ class Disputes:
                 outcome["drifted"] = True
         if not finding:
             return outcome, audience
-        calls = " and ".join(dict.fromkeys(record["call"] for record in sorted(records, key=lambda each: each["rank"])))
-        title = f"ranks disagree on {calls} #{position + 1} {'from' if channel.parent else 'of'} {channel.label}"
-        outcome.update(
-            problem="\n".join([f"{title}: {finding.what}", *rules.table(records)]),
-            fix=finding.fix,
-            is_error=finding.is_certain or self.patch.mode == "strict",
-            attempt=max(record["attempt"] for record in records),
-            stopped=any(record["held"] for record in records),
-            doubt=f"{calls} {finding.what} {sorted({record['site'] for record in records})}",
-        )
+        outcome.update(self._verdict(channel, position, records, finding))
         if outcome["is_error"]:  # ranks of other groups will fail too, and should know why
             outsiders = sorted(set(range(self.post.world)) - set(channel.members))
             audience = [
@@ -65,6 +56,18 @@ class Disputes:
                 *(rank for rank in self.post.present(outsiders) if rank not in self.post.silent),
             ]
         return outcome, audience
+
+    def _verdict(self, channel: Channel, position: int, records: Sequence[Message], finding: rules.Finding) -> Message:
+        calls = " and ".join(dict.fromkeys(record["call"] for record in sorted(records, key=lambda each: each["rank"])))
+        title = f"ranks disagree on {calls} #{position + 1} {'from' if channel.parent else 'of'} {channel.label}"
+        return {
+            "problem": "\n".join([f"{title}: {finding.what}", *rules.table(records)]),
+            "fix": rules.fix(finding, records),
+            "is_error": finding.is_certain or self.patch.mode == "strict",
+            "attempt": max(record["attempt"] for record in records),
+            "stopped": any(record["held"] for record in records),
+            "doubt": f"{calls} {finding.what} {sorted({record['site'] for record in records})}",
+        }
 
     def _survey(self, ranks: Sequence[int], question: Message) -> tuple[list[Message], list[int]]:
         """The records that can be compared, and the ranks that answered."""
@@ -170,6 +173,15 @@ class Disputes:
                 self.verdicts[:] = [each for each in self.verdicts if each is not verdict]
                 return verdict
         return None
+
+    def refusals(self) -> list[str]:
+        """For a hang report: why this rank did not launch a call, if it has not made another there since."""
+        return [
+            f"(it was stopped, because {verdict['problem'].splitlines()[0]})"
+            for verdict in list(self._recent)
+            for channel in [self.ledger.channels.get(verdict["channel"])]
+            if verdict["is_error"] and verdict["stopped"] and channel and channel.position() == verdict["position"]
+        ][-1:]
 
     def unsaid(self) -> list[str]:
         return [message(self.patch.name, verdict["problem"], verdict["fix"]) for verdict in self.verdicts]

@@ -59,9 +59,12 @@ class Hangs:
                     time.monotonic() - since,
                 )
 
+    def note_failed(self) -> None:
+        """So that no line will say that the wait has completed."""
+        self._logged.clear()
+
     def explain(self, wait: Message | None, is_lost_connection: bool) -> list[str]:
         """The report for a wait that has failed. Ranks that fail together share one."""
-        self._logged.clear()  # it did not complete
         time.sleep(0.1)  # for those ranks to get here too
         last = self._last
         is_recent = last and last["has_failed"] and time.monotonic() - last["at"] < _REUSE_SECONDS
@@ -106,4 +109,4 @@ class Hangs:
         self._last = {**outcome, "at": time.monotonic()}
         self._reported |= set(self._since)
         if outcome["has_failed"]:
-            self._logged.clear()
+            self.note_failed()

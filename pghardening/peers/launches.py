@@ -174,6 +174,7 @@ def explain(now: Session, entry: Entry | None, error: BaseException) -> None:
     if not _is_wait_failure(error) or now.post.board.closed.is_set():
         return
     is_lost = not _LATE.search(str(error))
+    now.hangs.note_failed()
     now.unseen_failures += entry is None
     try:
         verdict = now.agreement.disputes.cause_of(entry, is_lost)

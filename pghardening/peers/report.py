@@ -8,8 +8,8 @@ from .. import text
 from .post import Message
 
 FIX = (
-    "start with the ranks that are absent or silent. If ranks wait in different calls, make them make the same "
-    "calls in the same order."
+    "start with the ranks that are absent or silent. If ranks wait for each other, give their collectives one order, "
+    "and let one side of each send and recv go first."
 )
 
 
@@ -58,6 +58,8 @@ def lay_out(snapshots: Mapping[int, Message], cards: Mapping[int, Message], worl
     lines = text.capped(lines, 6, "calls")
 
     absent = {rank: snapshots[rank] for rank in sorted(needed) if rank in snapshots and not snapshots[rank]["waits"]}
+    if needed and not absent and needed <= set(snapshots):
+        lines.append("  Each rank that is waited for is waiting too, as in a deadlock.")
     return lines + _stacks(absent) + _unheard([rank for rank in range(world) if rank not in snapshots], needed, cards)
 
 
@@ -79,9 +81,8 @@ def _unheard(ranks: Sequence[int], needed: set[int], cards: Mapping[int, Message
         if rank in cards and "left" not in cards[rank]:
             reasons.setdefault("did not answer: dead or frozen", []).append(rank)
         elif rank in needed:
-            reasons.setdefault(cards.get(rank, {}).get("left", "can't be asked: pghardening is off there"), []).append(
-                rank
-            )
+            reason = cards.get(rank, {}).get("left", "can't be asked: pghardening is off there")
+            reasons.setdefault(reason, []).append(rank)
     return [f"  {text.ranks(same)} {reason}" for reason, same in reasons.items()]
 
 

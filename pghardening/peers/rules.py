@@ -164,6 +164,14 @@ def _judge_groups(records: Sequence[Message]) -> Finding | None:
     )
 
 
+def fix(finding: Finding, records: Sequence[Message]) -> str:
+    """Calls that come from different lines may never have been meant for each other."""
+    is_symmetric = records[0]["family"] not in ("message", "new_group") and "root" not in records[0]
+    if finding.fix != _SAME_CALLS and is_symmetric and len({each["site"] for each in records} - {""}) > 1:
+        return f"{_SAME_CALLS} If these lines do belong together, {finding.fix}"
+    return finding.fix
+
+
 def table(records: Sequence[Message]) -> list[str]:
     """One line for each set of ranks that say the same."""
     show_call = _differ(records, "call")

@@ -38,7 +38,7 @@ class Session:
         self.post = Post(board, rank, world)
         self.ledger = Ledger(world)
         self.agreement = Agreement(agreement_patch, self.post, self.ledger)
-        self.hangs = Hangs(hang_patch, self.post, lambda: snapshot.take(self.ledger, rank, self.unseen_failures > 0))
+        self.hangs = Hangs(hang_patch, self.post, self._snapshot)
         self.compares, self.reports = agreement_patch.mode != "off", hang_patch.mode != "off"
         self.patch = agreement_patch if self.compares else hang_patch  # which owns our faults
         self.handles: WeakKeyDictionary[Any, Entry] = WeakKeyDictionary()  # of async calls
@@ -60,6 +60,9 @@ class Session:
             while self.post.present(everyone) and len(self.post.cards) < len(everyone) and time.monotonic() < deadline:
                 time.sleep(pause)
                 pause *= 1.5
+
+    def _snapshot(self) -> Message:
+        return snapshot.take(self.ledger, self.rank, self.unseen_failures > 0, self.agreement.disputes.refusals())
 
     def remember(self, handle: Any, entry: Entry) -> None:
         with suppress(TypeError):  # another library's handle may not take a weak reference

@@ -54,7 +54,7 @@ def pending(ledger: Ledger, has_failed: bool = False) -> list[Message]:
     return list(waits.values())
 
 
-def take(ledger: Ledger, rank: int, has_failed: bool = False) -> Message:
+def take(ledger: Ledger, rank: int, has_failed: bool, notes: list[str]) -> Message:
     waits = [wait_of(entry, thread, rank) for thread, entry in ledger.waits.items()]
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     site = callsite.user_line(frame) if frame else ""
@@ -70,5 +70,5 @@ def take(ledger: Ledger, rank: int, has_failed: bool = False) -> Message:
         "waits": unseen + [wait for wait in waits if wait["members"] or not unseen],
         "positions": {channel.name: channel.position() for channel in channels},
         "stack": callsite.stack(frame) if frame else [],
-        "notes": [channel.note for channel in channels if channel.note][:1],
+        "notes": notes or [channel.note for channel in channels if channel.note][:1],
     }
