@@ -30,6 +30,8 @@ WRONG_ON_PURPOSE = {
     # A barrier times out.
     "test_barrier_timeout_full_group": "hang_report",
     "test_barrier_timeout_group": "hang_report",
+    "test_monitored_barrier_failure_order": "hang_report",
+    "test_monitored_barrier_wait_all_ranks": "hang_report",
     "test_monitored_barrier_gloo": "hang_report",
     "test_monitored_barrier_gloo_subgroup": "hang_report",
     # An object can't be pickled.
