@@ -116,6 +116,8 @@ def host(world, port, barrier, number, folder):
 def simulate(world, port):
     barrier = multiprocessing.get_context("fork").Barrier(world // PER_HOST)
     outcomes = run_ranks(partial(host, world, port, barrier), world // PER_HOST, 120)
+    failures = {(each.ending, each.value, each.log) for each in outcomes if each.ending != "returned"}
+    assert not failures, failures
     print(f"{world} simulated ranks")
     messages = []
     for name in PHASES:

@@ -12,7 +12,7 @@ from .. import callsite, compiler
 from ..guards import Invocation, Step, run
 from ..patch import Guard, Target
 from ..upstream import C10D, c10d
-from . import groups, plans
+from . import groups, keys, plans
 from .call import Call
 from .plans import Planner
 from .table import ABORT, BATCH, DESTROY, Spec
@@ -28,7 +28,8 @@ def handler(spec: Spec) -> Handler:
 
 
 def _tensor_handler(planner: Planner) -> Handler:
-    known, read_key, coalescing = planner.known, planner.read_usual_key, planner.coalescing
+    known, coalescing = planner.known, planner.coalescing
+    read_key = keys.key_reader(planner.spec, takes_more=False)
 
     def handle(function: Any, instance: Any, args: Any, kwargs: Any) -> Any:
         """A shortcut to `_tensor_call`, for the usual repeat."""

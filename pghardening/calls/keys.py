@@ -46,8 +46,8 @@ def _only_holds_data(kind: Any) -> bool:
     return not any(hooks & set(vars(base)) for base in kind.__mro__ if base not in known)
 
 
-def key_readers(spec: Spec) -> tuple[Reader, Reader]:
-    """Both put the group first. One is quicker, and the other also takes arguments that the table doesn't list."""
+def key_reader(spec: Spec, takes_more: bool) -> Reader:
+    """The group comes first in the key. Taking arguments that the table doesn't list makes a reader slower."""
     options = [f"c10d.{groups.default_path()} if group is None else group"]
     options += [name for name in ("async_op", "op", "tag") if name in spec.parameters]
     peers = [name for name in (spec.peer, f"group_{spec.peer}") if name in spec.parameters]
@@ -62,7 +62,7 @@ def key_readers(spec: Spec) -> tuple[Reader, Reader]:
         tests = map("type({0}) is Tensor and {0}.is_contiguous()".format, tensors)
         key = f"({', '.join([*options, *facts])}) if {' and '.join(tests)} else {key}"
     names = {"describe": _describer(), "index": index, "Tensor": torch.Tensor, "c10d": sys.modules[C10D]}
-    return _reader(spec, "", key, names), _reader(spec, _ANY_MORE, key, names)
+    return _reader(spec, _ANY_MORE if takes_more else "", key, names)
 
 
 def operand_reader(spec: Spec) -> Reader:

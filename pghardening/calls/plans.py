@@ -46,13 +46,14 @@ class Planner:
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
         self.known: dict[Any, Call] = {}  # by key
-        self.read_usual_key, self._read_key = keys.key_readers(spec)
-        self._read_operands = keys.operand_reader(spec)
+        # Made at the first call, to keep the import short.
+        self._read_key: keys.Reader | None = None
+        self._read_operands: keys.Reader | None = None
         self.coalescing = groups.registry("pg_coalesce_state") if spec.kind in _DEFERRED else {}
 
     def plan(self, args: Any, kwargs: Any, outer: tuple[str, int] | None) -> Call | None:
         """None for a call that is left alone."""
-        read_key = self._read_key
+        read_key = self._read_key = self._read_key or keys.key_reader(self.spec, takes_more=True)
         try:
             key = read_key(*args, **kwargs)
             call = self.known.get((key, outer) if outer else key)
@@ -73,7 +74,7 @@ class Planner:
 
     def inspect(self, call: Call, args: Any, kwargs: Any) -> Any:
         """Runs the call's inspections, and returns its Splits if it has any."""
-        read_operands = self._read_operands
+        read_operands = self._read_operands = self._read_operands or keys.operand_reader(self.spec)
         try:
             source, target, splits = read_operands(*args, **kwargs)
         except (TypeError, IndexError, AttributeError):  # upstream will reject these arguments by itself
