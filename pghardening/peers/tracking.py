@@ -91,7 +91,7 @@ def _wait(invocation: Invocation) -> Iterator[None]:
 
 def _unseen_wait(invocation: Invocation) -> Iterator[None]:
     yield
-    if invocation.error and session.current and re.search("gloo|nccl", str(invocation.error), re.I):
+    if invocation.error and session.current and re.search("gloo|nccl|pair closure", str(invocation.error), re.I):
         launches.explain(session.current, None, invocation.error)
 
 
