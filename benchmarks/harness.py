@@ -15,6 +15,7 @@ import torch.distributed as dist
 import pghardening
 from pghardening import settings
 from pghardening.cli.ranks import run_ranks
+from pghardening.peers import budget
 
 SECONDS = float(os.environ.get("BENCHMARK_SECONDS", 60))  # for each comparison
 PEER_PATCHES = ("rank_agreement", "hang_report")
@@ -73,11 +74,14 @@ def against_stock(step, seconds, calls, others=None, together=True):
         for name in order.sample(list(variants), len(variants)):
             is_patched, act, count = variants[name]
             flip(is_patched)
+            began = time.monotonic()
             act()
             start = time.perf_counter()
             for _ in range(count):
                 act()
             times[name].append((time.perf_counter() - start) / count)
+            if not is_patched:  # or the comparisons would get the other variants' share of the time too
+                budget.SPLITS.resumes_at += time.monotonic() - began
         flip(False)
         is_over.fill_(time.monotonic() > deadline and len(times["stock"]) >= 5)
         if together:

@@ -26,7 +26,7 @@ from pghardening.peers import budget, session
 from pghardening.peers.agreement import Agreement
 from pghardening.peers.board import StoreDown
 from pghardening.peers.hangs import Hangs
-from pghardening.peers.ledger import Channel, Entry, FixedSignature, Ledger
+from pghardening.peers.ledger import Channel, Entry, Ledger, Signature
 from pghardening.peers.post import Post
 from pghardening.peers.wire import WireBoard
 from pghardening.upstream import torch_release
@@ -76,7 +76,7 @@ class Rank:
         }
         entry = Entry()
         busy[threading.get_ident()] = entry
-        novelty = self.channel.open(entry, FixedSignature(size, lambda: facts, False))
+        novelty = self.channel.open(entry, Signature(size, lambda _: facts, False), size)
         try:
             entry.is_held = True
             self.agreement.before(entry, *(novelty or (False, 0)))

@@ -43,7 +43,8 @@ def user_frame(frame: FrameType | None = None) -> FrameType:
     nearest = _OURS
     while frame:
         owner = _owner(frame.f_code.co_filename)
-        if owner == _USER or frame.f_code.co_name == "reproduce":  # which stands for the user in `verify`
+        # A patch's reproduction stands for the user in `verify`.
+        if owner == _USER or (owner == _OURS and frame.f_code.co_name == "reproduce"):
             return frame
         if owner < nearest:
             best, nearest = frame, owner

@@ -15,7 +15,7 @@ from .calls import dispatch, plans
 from .calls.dispatch import Handler
 from .calls.table import SPECS, WAIT, Spec
 from .calls.threads import busy
-from .patch import Guard, NotNeeded, Patch, Target, Unsupported, load_patches, logger
+from .patch import Guard, NotNeeded, OnFailure, Patch, Target, Unsupported, load_patches, logger
 from .settings import Settings
 from .upstream import C10D
 
@@ -210,6 +210,9 @@ def _check_signature(function: Any, target: Target) -> None:
 
 
 def _handler(steps: Sequence[guards.Step], target: Target) -> Handler:
+    explainers = [(patch, guard) for patch, guard in steps if isinstance(guard, OnFailure)]
+    if len(explainers) == len(steps):
+        return _failure_handler(explainers)
     set_hook, places = compiler.frame_hook_setter(), target.places
 
     def handle(function: Any, instance: Any, args: Any, kwargs: Any) -> Any:
@@ -223,6 +226,26 @@ def _handler(steps: Sequence[guards.Step], target: Target) -> Handler:
 
     compiler.never_compile(handle)
     return handle
+
+
+def _failure_handler(explainers: Sequence[tuple[Patch, OnFailure]]) -> Handler:
+    def explain(error: Exception) -> None:
+        for patch, guard in explainers:
+            try:
+                guard.explain(error)
+            except Exception as raised:
+                patch.contain(raised)
+
+    explain_uncompiled = compiler.never_compile(explain, nor_what_it_calls=True)
+
+    def handle(function: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            explain_uncompiled(error)
+            raise
+
+    return compiler.never_compile(handle)
 
 
 def _call_with_hook(set_hook: Callable[[Any], Any], hook: Any, function: Any, args: Any, kwargs: Any) -> Any:

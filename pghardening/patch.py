@@ -29,6 +29,18 @@ class Inspection(NamedTuple):
     look: Callable[[Any, Any, Any], None]
 
 
+class OnFailure:
+    """A guard that only sees upstream's error, and costs next to nothing while there is none."""
+
+    def __init__(self, explain: Callable[[BaseException], None]) -> None:
+        self.explain = explain
+
+    def __call__(self, invocation: Invocation) -> Iterator[None]:
+        yield
+        if invocation.error:
+            self.explain(invocation.error)
+
+
 Check = Callable[["Call"], Union[Guard, Inspection, None]]
 
 

@@ -150,7 +150,7 @@ def test_a_timeout_elsewhere_in_ddp_is_explained(moment):
             model(torch.ones(2, 2)).sum().backward()
         load_the_data()
 
-    refused(body, "on rank 0", "rank 0 waits for rank 1", "load_the_data", grace=0)
+    refused(body, "timed out on rank 0", "rank 0 waits for rank 1", "load_the_data", grace=0)
 
 
 def test_a_rank_that_catches_a_mismatch_and_lives_on():

@@ -205,10 +205,11 @@ class Metric:
         return summed, (summed(0.5)[0][0],)
 
 
-def test_an_object_may_make_calls_of_its_own():
+@pytest.mark.parametrize("pickling", ["on", "off"])
+def test_an_object_may_make_calls_of_its_own(pickling):
     def body(rank):
         gathered = [None, None]
         dist.all_gather_object(gathered, Metric())
         return gathered
 
-    assert quiet(body) == [[[[2, 7], [2, 7]]] * 2] * 2
+    assert quiet(body, env={"OBJECT_PICKLING": pickling}) == [[[[2, 7], [2, 7]]] * 2] * 2

@@ -34,7 +34,7 @@ class Outer(NamedTuple):
 
 # The sizes of one all_to_all_single, which a Call leaves out: the input's rows and its splits, then the output's.
 # Empty splits mean equal shares.
-Splits = Tuple[int, Sequence[int], int, Sequence[int]]
+Splits = Tuple[int, Tuple[int, ...], int, Tuple[int, ...]]
 
 
 def _views(argument: Any, has_splits: bool) -> list[View]:
@@ -68,7 +68,6 @@ class Call:
         self.inspections: list[tuple[Patch, Callable[..., None]]] = []
         self.steps: list[Step] = []
         self.launch: Launch | None = None  # calls upstream; set by the cross-rank patches
-        self.is_inspected = False  # its operands are read, for an inspection or for the launch
         self.goes_straight = False  # it needs no step, nor to mark its thread as busy
 
         given = arguments.get(spec.peer), arguments.get(f"group_{spec.peer}")

@@ -46,35 +46,48 @@ def _only_holds_data(kind: Any) -> bool:
     return not any(hooks & set(vars(base)) for base in kind.__mro__ if base not in known)
 
 
-def key_reader(spec: Spec, takes_more: bool) -> Reader:
-    """The group comes first in the key. Taking arguments that the table doesn't list makes a reader slower."""
+def key_reader(spec: Spec) -> Reader:
+    return _reader(spec, _ANY_MORE, _key(spec))
+
+
+def operand_reader(spec: Spec) -> Reader:
+    return _reader(spec, _ANY_MORE, _operands(spec))
+
+
+def quick_reader(spec: Spec) -> Reader:
+    """Returns the key and then the operands. It rejects arguments that the table doesn't list, which is quicker."""
+    return _reader(spec, "", f"({_key(spec)}), {_operands(spec)}")
+
+
+def _key(spec: Spec) -> str:
+    """The group comes first."""
     options = [f"c10d.{groups.default_path()} if group is None else group"]
     options += [name for name in ("async_op", "op", "tag") if name in spec.parameters]
     peers = [name for name in (spec.peer, f"group_{spec.peer}") if name in spec.parameters]
     options += [f"{name} if {name} is None else index({name})" for name in peers]
     tensors = [] if spec.carries_objects else [name for name in dict.fromkeys((spec.reads, spec.writes)) if name]
     key = f"({', '.join([*options, *(f'describe({name})' for name in tensors)])},)"
-    if tensors:  # spelled out for the usual case
-        # Splits can be new on every call. Leaving the rows out keeps such calls from looking distinct.
-        shape = "{0}.shape[1:]" if spec.has_splits else "{0}.shape"
-        device = "{0}.is_cpu or {0}.device" if hasattr(torch.Tensor, "is_cpu") else "{0}.device"
-        facts = map(f"{{0}}.dtype, {shape}, {device}".format, tensors)
-        tests = map("type({0}) is Tensor and {0}.is_contiguous()".format, tensors)
-        key = f"({', '.join([*options, *facts])}) if {' and '.join(tests)} else {key}"
-    names = {"describe": _describer(), "index": index, "Tensor": torch.Tensor, "c10d": sys.modules[C10D]}
-    return _reader(spec, _ANY_MORE if takes_more else "", key, names)
+    if not tensors:
+        return key
+    # Spelled out for the usual case. Splits can be new on every call, so their rows are left out.
+    shape = "{0}.shape[1:]" if spec.has_splits else "{0}.shape"
+    device = "{0}.is_cpu or {0}.device" if hasattr(torch.Tensor, "is_cpu") else "{0}.device"
+    facts = map(f"{{0}}.dtype, {shape}, {device}".format, tensors)
+    tests = map("type({0}) is Tensor and {0}.is_contiguous()".format, tensors)
+    return f"({', '.join([*options, *facts])}) if {' and '.join(tests)} else {key}"
 
 
-def operand_reader(spec: Spec) -> Reader:
-    """Returns what the call reads, what it writes, and its Splits if it has any."""
+def _operands(spec: Spec) -> str:
+    """What the call reads, what it writes, and its Splits if it has any."""
     # len() rejects an iterator, which we must not use up. index() copies a size out of a tensor that may change.
-    side = "{0}.shape[0], () if {1} is None or not len({1}) else tuple(map(index, {1}))"
+    sizes = "(*{1},) if type({1}) is list and type(sum({1})) is int else tuple(map(index, {1})) if len({1}) else ()"
+    side = "{0}.shape[0], () if {1} is None else " + sizes
     sides = ", ".join(side.format(name, f"{name}_split_sizes") for name in ("input", "output"))
-    result = f"({spec.reads or None}, {spec.writes or None}, {f'({sides})' if spec.has_splits else None})"
-    return _reader(spec, _ANY_MORE, result, {"index": index})
+    return f"{spec.reads or None}, {spec.writes or None}, {f'({sides})' if spec.has_splits else None}"
 
 
-def _reader(spec: Spec, more: str, result: str, names: dict[str, Any]) -> Reader:
+def _reader(spec: Spec, more: str, result: str) -> Reader:
     parameters = ", ".join(f"{name}=None" for name in spec.parameters)
-    reader: Reader = eval(f"lambda {parameters}{more}: {result}", names)
+    names = {"describe": _describer(), "index": index, "Tensor": torch.Tensor, "c10d": sys.modules[C10D]}
+    reader: Reader = eval(f"lambda {parameters}{more}: ({result})", names)
     return reader

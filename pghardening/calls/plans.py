@@ -53,7 +53,7 @@ class Planner:
 
     def plan(self, args: Any, kwargs: Any, outer: tuple[str, int] | None) -> Call | None:
         """None for a call that is left alone."""
-        read_key = self._read_key = self._read_key or keys.key_reader(self.spec, takes_more=True)
+        read_key = self._read_key = self._read_key or keys.key_reader(self.spec)
         try:
             key = read_key(*args, **kwargs)
             call = self.known.get((key, outer) if outer else key)
@@ -116,7 +116,6 @@ def _check(call: Call) -> bool:
         except Exception as error:
             patch.contain(error)
         is_quiet = is_quiet and patch.fired == fired
-    call.is_inspected = bool(call.inspections or (call.spec.has_splits and call.launch))
     # A send is made of an isend, which must find this thread busy. A launch sees to that by itself.
     call.goes_straight = not (call.steps or (call.spec.is_p2p and not call.launch))
     return is_quiet

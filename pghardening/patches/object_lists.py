@@ -7,10 +7,12 @@ from typing import Any, Iterator
 from .. import text
 from ..calls import objects, threads
 from ..calls.call import Call, tensors_in
+from ..calls.table import PICKLE
 from ..guards import Invocation
 from ..machine import total_memory
 from ..patch import Guard, Patch
 from ..upstream import c10d, dist, torch
+from . import object_pickling
 
 PATCH = Patch(
     __name__,
@@ -31,6 +33,18 @@ _UNWRITTEN = int.from_bytes(bytes([_FILLER] * 8), "little", signed=True)
 @PATCH.check
 def check(call: Call) -> Guard | None:
     return partial(_check_lists, call) if call.spec.carries_objects else None
+
+
+@PATCH.guard(PICKLE)
+def set_apart(invocation: Invocation) -> Iterator[None] | None:
+    """A call that an object makes while pickled is no exchange of sizes. object_pickling does this too."""
+    return _outside_the_call() if object_pickling.PATCH.mode == "off" else None
+
+
+def _outside_the_call() -> Iterator[None]:
+    scope = threads.swap_scope(None)
+    yield
+    threads.swap_scope(scope)
 
 
 def _check_lists(call: Call, invocation: Invocation) -> None:
@@ -72,8 +86,8 @@ def _most_bytes() -> int:
 
 
 def _mark_unwritten(sizes: Any) -> None:
-    if getattr(sizes, "is_cpu", False):  # fill_ would add 2% to a small call
-        ctypes.memset(sizes.data_ptr(), _FILLER, 8 * sizes.numel())
+    if getattr(sizes, "is_cpu", False) and sizes.dtype is torch.int64 and sizes.is_contiguous():
+        ctypes.memset(sizes.data_ptr(), _FILLER, 8 * sizes.numel())  # fill_ would add 2% to a small call
     else:
         sizes.fill_(_UNWRITTEN)
 

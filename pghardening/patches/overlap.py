@@ -89,12 +89,11 @@ def _check_neighbours(call: Call, starts: list[int]) -> None:
 
 
 def _exchange_inspection(call: Call) -> Inspection:
-    itemsize = call.output.views[0].itemsize
+    source_row, target_row = (view.shape[1:].numel() * view.itemsize for view in call.views)
 
     def look(source: Any, target: Any, splits: Splits) -> None:
         distance = target.data_ptr() - source.data_ptr()
-        is_reached = abs(distance) < (source if distance >= 0 else target).numel() * itemsize
-        if is_reached and source.numel() and target.numel():
+        if -splits[2] * target_row < distance < splits[0] * source_row and source.numel() and target.numel():
             _check_exchange(call, distance, splits)
 
     return Inspection(look)

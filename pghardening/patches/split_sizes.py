@@ -54,7 +54,7 @@ def _splits_inspection(call: Call) -> Inspection:
             len(sent) == size == len(expected)
             and sum(sent) == input_rows
             and sum(expected) == output_rows
-            and min(*sent, *expected) >= 0
+            and min(sent + expected) >= 0
             and sent[own] * sent_row == expected[own] * expected_row
         ):
             _check_splits(call, sent_row, expected_row, splits)

@@ -11,7 +11,7 @@ from .. import callsite, text
 from ..calls.call import Call, Splits
 from ..calls.views import View
 from ..upstream import torch
-from .ledger import Entry, FixedSignature, Signature
+from .ledger import Entry, Signature
 from .post import Message
 
 # Calls of one family can be each other's counterpart.
@@ -41,11 +41,11 @@ EXCHANGE = hash("all_to_all")  # the context that every all-to-all is for the ca
 def signature(call: Call) -> Signature:
     family, facts = _FAMILIES.get(call.kind, call.kind), partial(_facts, call)
     if call.outer and call.outer.stage:  # an object's bytes, whose size the ranks have just exchanged
-        return FixedSignature((family, call.outer), facts, call.is_async)
+        return Signature((family, call.outer), facts, call.is_async)
     if family == "all_to_all":  # its sizes differ by rank, so they must not make the next call look new
-        return FixedSignature(tuple(call.views), facts, call.is_async, EXCHANGE)
+        return Signature(tuple(call.views), facts, call.is_async, EXCHANGE)
     root = None if call.spec.is_p2p else call.peer
-    return FixedSignature((family, call.op, root, call.outer, *_sample(call)), facts, call.is_async)
+    return Signature((family, call.op, root, call.outer, *_sample(call)), facts, call.is_async)
 
 
 def group_signature(ranks: Sequence[int], number: int) -> Signature:
@@ -55,7 +55,7 @@ def group_signature(ranks: Sequence[int], number: int) -> Signature:
         "ranks": text.runs(ranks),
         "text": f"ranks=[{text.numbers(ranks)}]",
     }
-    return FixedSignature(number, lambda: facts, is_async=False)  # always new
+    return Signature(number, lambda _: facts, is_async=False)  # always new
 
 
 def _sample(call: Call) -> list[View]:
@@ -69,18 +69,7 @@ def _sample(call: Call) -> list[View]:
     return call.input.views or call.output.views
 
 
-class SplitSignature(Signature):
-    """Of one all_to_all_single. Its splits may be new on every call, so `launches` fills it in with few steps."""
-
-    context = EXCHANGE
-    call: Call
-    splits: Splits
-
-    def facts(self) -> Message:
-        return _facts(self.call, self.splits)
-
-
-def _facts(call: Call, splits: Splits | None = None) -> Message:
+def _facts(call: Call, splits: Splits | None) -> Message:
     facts: Message = {
         "call": call.name,
         "family": _FAMILIES.get(call.kind, call.kind),
@@ -131,7 +120,7 @@ def _facts(call: Call, splits: Splits | None = None) -> Message:
 
 def summary(entry: Entry, rank: int) -> Message:
     """Enough to tell whether two calls conflict."""
-    return {**entry.signature.facts(), "rank": rank, "position": entry.position, "unseen": entry.unseen}
+    return {**entry.facts(), "rank": rank, "position": entry.position, "unseen": entry.unseen}
 
 
 def record(entry: Entry, rank: int) -> Message:

@@ -1,7 +1,7 @@
 """Launches a call: enters it in the ledger, has it compared, and explains its failure.
 
 These are closures and not guards, because they run on every call. Just after a thread has woken, each Python
-call costs half a percent of a small collective.
+call costs 1% of a small collective.
 """
 
 from __future__ import annotations
@@ -20,11 +20,10 @@ from . import budget, facts, report, snapshot
 from .ledger import Channel, Entry, Novelty, Signature
 from .session import Session
 
-_LOST = re.compile(
-    r"Connection (closed|reset)|Broken pipe|Socket (unexpectedly )?closed|pair closure|Failed to recv", re.I
-)
+_LOST = re.compile(r"Connection (closed|reset)|Broken pipe|Socket (unexpectedly )?closed|Failed to recv", re.I)
 _LATE = re.compile(
-    r"Timed out waiting|Operation timed out|wait timeout|Socket Timeout|operation timeout|to pass monitoredBarrier",
+    r"Timed out waiting|Operation timed out|wait timeout|Socket Timeout|operation timeout|to pass monitoredBarrier"
+    r"|timeout caused pair closure",
     re.I,
 )
 
@@ -36,8 +35,6 @@ def for_call(now: Session, call: Call) -> Launch | None:
     channel = now.ledger.collectives(group, call.backend)
     if call.kind == "monitored_barrier":  # it is made of sends and receives, more on rank 0 than on others
         return _unnumbered(now, channel, Channel("", group.label, group.members), signature)
-    if call.spec.has_splits:
-        return _with_splits(now, channel, signature, call)
     if not call.spec.is_p2p:
         return None if call.spec.peer and call.peer is None else numbered(now, channel, signature)
     tag = call.tag if call.backend == "gloo" else 0  # NCCL ignores tags
@@ -51,13 +48,20 @@ def for_call(now: Session, call: Call) -> Launch | None:
     return _message(now, channel, inbound, numbered(now, stream, signature), otherwise) if stream else otherwise
 
 
-def numbered(now: Session, channel: Channel, usual: Signature) -> Launch:
-    verdicts, is_strict = now.agreement.disputes.verdicts, now.agreement.is_strict
+def numbered(now: Session, channel: Channel, signature: Signature) -> Launch:
+    agreement, funds = now.agreement, budget.SPLITS
+    verdicts, is_strict = agreement.disputes.verdicts, agreement.is_strict
 
-    def launch(function: Any, args: Any, kwargs: Any, signature: Signature = usual) -> Any:
-        entry, thread = Entry(), get_ident()
+    def launch(function: Any, args: Any, kwargs: Any, splits: Splits | None = None) -> Any:
+        entry, thread, token = Entry(), get_ident(), signature.token
+        if splits:
+            entry.splits = splits
+            if monotonic() >= funds.resumes_at or is_strict:
+                token = hash((token, splits))
+            elif not agreement.has_skipped:  # it can't be compared, so it need not look new
+                agreement.note_skipped()
         try:
-            novelty = channel.open(entry, signature)
+            novelty = channel.open(entry, signature, token)
         except Exception as error:
             now.patch.contain(error)
             return function(*args, **kwargs)
@@ -98,29 +102,8 @@ def _account_for_failure(channel: Channel, entry: Entry, error: BaseException) -
         channel.withdraw(entry)
 
 
-def _with_splits(now: Session, channel: Channel, base: Signature, call: Call) -> Launch:
-    launch_as, funds = numbered(now, channel, base), budget.SPLITS
-
-    def launch(function: Any, args: Any, kwargs: Any, splits: Splits | None = None) -> Any:
-        if splits is None:
-            return launch_as(function, args, kwargs)
-        signature = facts.SplitSignature()
-        signature.call = call
-        signature.splits = splits
-        signature.is_async = call.is_async
-        if monotonic() >= funds.resumes_at or now.agreement.is_strict:
-            signature.token = hash((base.token, splits))
-        else:  # it can't be compared, so it need not look new
-            signature.token = base.token
-            if not now.agreement.has_skipped:
-                now.agreement.note_skipped()
-        return launch_as(function, args, kwargs, signature)
-
-    return launch
-
-
 def _message(now: Session, collectives: Channel, inbound: Any, on_stream: Launch, otherwise: Launch) -> Launch:
-    def launch(function: Any, args: Any, kwargs: Any) -> Any:
+    def launch(function: Any, args: Any, kwargs: Any, splits: None = None) -> Any:
         if inbound in now.ledger.any_source:
             return otherwise(function, args, kwargs)
         return on_stream(_beside_collectives, (collectives, function, args, kwargs), {})

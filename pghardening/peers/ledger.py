@@ -7,6 +7,7 @@ from collections import Counter, deque
 from typing import Any, Callable, Hashable, Optional, Sequence, Tuple
 
 from ..calls import groups
+from ..calls.call import Splits
 from ..calls.groups import KNOWN_BACKENDS, Group
 from ..calls.threads import busy
 from ..upstream import torch_release
@@ -21,27 +22,20 @@ _MOST_TRANSITIONS = 8192
 
 
 class Signature:
-    """What ranks must agree on in one distinct call."""
+    """What ranks must agree on in one distinct call. `describe` takes its Splits, if it has any."""
 
-    token: int  # a hash of it
-    context: int  # how it counts as the call before another
-    is_async: bool
-
-    def facts(self) -> dict[str, Any]:
-        raise NotImplementedError
-
-
-class FixedSignature(Signature):
     def __init__(
-        self, token: Hashable, describe: Callable[[], dict[str, Any]], is_async: bool, context: int | None = None
+        self, token: Hashable, describe: Callable[[Any], dict[str, Any]], is_async: bool, context: int | None = None
     ) -> None:
         self.token, self.is_async = hash(token), is_async
-        self.context = self.token if context is None else context
+        self.context = self.token if context is None else context  # how it counts as the call before another
         self._describe = describe
         self._facts: dict[str, Any] = {}
 
-    def facts(self) -> dict[str, Any]:
-        self._facts = self._facts or self._describe()
+    def facts(self, splits: Splits | None) -> dict[str, Any]:
+        if splits:
+            return self._describe(splits)
+        self._facts = self._facts or self._describe(None)
         return self._facts
 
 
@@ -53,9 +47,13 @@ class Entry:
     position: int
     messages: int  # the channel's, before this call
     unseen: int  # operations so far that no wrapper saw: DDP's, compiled ones, direct ones
+    splits: Splits | None = None
     attempt = 0  # how many calls at this position failed before it, without a launch
     is_held = False  # back from its launch, to be compared
     site = ""
+
+    def facts(self) -> dict[str, Any]:
+        return self.signature.facts(self.splits)
 
     def thread(self) -> int | None:
         """The thread that is in this call, or in its handle's wait()."""
@@ -85,16 +83,17 @@ class Channel:
         self._contexts: set[int] = set()
         self._transitions: set[tuple[int, int, int, int]] = set()
         self._context = self._repeats = self._unseen = 0
+        self._steady: int | None = None  # the last call's token, if it is known to follow itself
 
     def position(self) -> int:
         return self.counter() - self.messages if self.counter else self.count
 
-    def open(self, entry: Entry, signature: Signature) -> Novelty | None:
+    def open(self, entry: Entry, signature: Signature, token: int) -> Novelty | None:
         """Fills in and enters a call that is about to be made. Returns None if it follows the known pattern.
 
         A run of like calls may go on for any length, but where it ends is part of the pattern.
         """
-        counter, context = self.counter, self._context
+        counter = self.counter
         entry.channel = self
         entry.signature = signature
         entry.messages = self.messages
@@ -103,16 +102,24 @@ class Channel:
         if position == self._failed_at:
             entry.attempt = self._failures
         self.history.append(entry)
+        if token == self._steady and unseen == self._unseen:  # as below, in fewer steps
+            self._repeats += 1
+            return None
+        context, self._steady = self._context, None
         if signature.context == context:
-            transition = context, 0, unseen - self._unseen, signature.token
+            transition = context, 0, unseen - self._unseen, token
             self._repeats += 1
         else:
-            transition = context, self._repeats, unseen - self._unseen, signature.token
+            transition = context, self._repeats, unseen - self._unseen, token
             self._context, self._repeats = signature.context, 1
         self._unseen = unseen
         if transition not in self._transitions:
             return True, self._learn(transition)
-        return (False, self._streaks.pop(context)) if context in self._streaks else None
+        if context in self._streaks:
+            return False, self._streaks.pop(context)
+        if signature.context == context and not transition[2]:
+            self._steady = token
+        return None
 
     def _learn(self, transition: tuple[int, int, int, int]) -> int | None:
         if len(self._transitions) >= _MOST_TRANSITIONS:

@@ -43,7 +43,7 @@ def pending(ledger: Ledger, has_failed: bool = False) -> list[Message]:
             if channel and channel.name not in waits:
                 position = None if operation.is_message else operation.launch - channel.messages - 1
                 entry = None if position is None else channel.entry_at(position)
-                known = entry.signature.facts() if entry else {"call": operation.name, "text": operation.text}
+                known = entry.facts() if entry else {"call": operation.name, "text": operation.text}
                 waits[channel.name] = {
                     **_place(channel, position),
                     "call": known["call"],

@@ -13,7 +13,7 @@ from ..calls import groups, threads
 from ..calls.call import Call
 from ..calls.table import ABORT, DESTROY, INIT, NEW_GROUP, WAIT
 from ..guards import Invocation
-from ..patch import Guard, Patch, Target, Unsupported
+from ..patch import Guard, OnFailure, Patch, Target, Unsupported
 from ..upstream import C10D, c10d, torch_release
 from . import facts, launches, session
 from .session import Session
@@ -32,6 +32,7 @@ def declare(patch: Patch) -> None:
     patch.check(partial(_check, patch))
     for target, guard in _GUARDS:
         patch.guard(target)(partial(_if_first, patch, guard))
+    patch.guard(*_DDP_WAITS)(OnFailure(partial(_explain_unseen, patch)))
     patch.set_up, patch.tear_down = _start_late, session.stop
 
 
@@ -89,10 +90,9 @@ def _wait(invocation: Invocation) -> Iterator[None]:
         threads.busy.pop(thread, None)
 
 
-def _unseen_wait(invocation: Invocation) -> Iterator[None]:
-    yield
-    if invocation.error and session.current and re.search("gloo|nccl|pair closure", str(invocation.error), re.I):
-        launches.explain(session.current, None, invocation.error)
+def _explain_unseen(patch: Patch, error: BaseException) -> None:
+    if _is_first(patch) and session.current and re.search("gloo|nccl|pair closure", str(error), re.I):
+        launches.explain(session.current, None, error)
 
 
 def _init(invocation: Invocation) -> Iterator[None]:
@@ -136,5 +136,4 @@ _GUARDS: list[tuple[Target, Guard]] = [
     (DESTROY, _destroy),
     (ABORT, _destroy),
     (WAIT, _wait),
-    *((target, _unseen_wait) for target in _DDP_WAITS),
 ]
