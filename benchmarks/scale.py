@@ -19,14 +19,13 @@ import torch.distributed as dist
 from harness import on_two_ranks, show, switch
 
 from pghardening import HardeningError
-from pghardening.calls.threads import busy
 from pghardening.cli.ranks import run_ranks
 from pghardening.patches import hang_report, rank_agreement
-from pghardening.peers import budget, session
+from pghardening.peers import budget, launches, session
 from pghardening.peers.agreement import Agreement
 from pghardening.peers.board import StoreDown
 from pghardening.peers.hangs import Hangs
-from pghardening.peers.ledger import Channel, Entry, Ledger, Signature
+from pghardening.peers.ledger import Channel, Ledger, Signature
 from pghardening.peers.post import Post
 from pghardening.peers.wire import WireBoard
 from pghardening.upstream import torch_release
@@ -35,6 +34,8 @@ PER_HOST = 16
 
 
 class Rank:
+    patch, compares = rank_agreement.PATCH, True  # as in a Session
+
     def __init__(self, rank, world, port):
         self.post = Post(WireBoard(f"simulated{world}/", ("127.0.0.1", port), torch_release()), rank, world)
         ledger, self.channel = Ledger(world), Channel("world", "the default group", range(world), "gloo")
@@ -74,18 +75,11 @@ class Rank:
             "bytes": 4 * size,
             "text": f"float32[{size}]",
         }
-        entry = Entry()
-        busy[threading.get_ident()] = entry
-        novelty = self.channel.open(entry, Signature(size, lambda _: facts, False), size)
+        signature = Signature(size, lambda _: facts, False)
         try:
-            entry.is_held = True
-            self.agreement.before(entry, *(novelty or (False, 0)))
+            return launches.numbered(self, self.channel, signature)(lambda: None, (), {})
         except HardeningError as error:
             return str(error)
-        entry.is_held = False
-        del busy[threading.get_ident()]
-        self.channel.count += 1
-        return None
 
 
 PHASES = {

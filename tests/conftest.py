@@ -7,6 +7,7 @@ from pathlib import Path
 for name in [name for name in os.environ if name.startswith("PGHARDENING")]:
     del os.environ[name]
 os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or the import of Dynamo keeps forked ranks from using CUDA
 sys.path.append(str(Path(__file__).parent / "standins"))
 
 import pytest  # noqa: E402

@@ -1,4 +1,4 @@
-"""Runs test bodies on real Gloo ranks. A fault that pghardening swallowed fails the test."""
+"""Runs test bodies on real ranks. A fault that pghardening swallowed fails the test."""
 
 import logging
 import os
@@ -28,6 +28,18 @@ def since(*release):
 
 def needs(library):
     return pytest.mark.skipif(not find_spec(library), reason=f"needs {library}")
+
+
+# This count leaves CUDA uninitialised, so that forked ranks can use it.
+needs_gpu = pytest.mark.skipif(torch_release() < (2, 4) or not torch.cuda.device_count(), reason="needs a GPU")
+
+
+def take_gpu(rank, world):
+    os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", NCCL_RAS_ENABLE="0")
+    if torch.cuda.device_count() < world:  # NCCL lets ranks share a GPU only if it takes them for different hosts
+        os.environ["NCCL_HOSTID"] = f"rank{rank}"
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+    torch.ones(1, device="cuda")  # the first use takes seconds
 
 
 def free_port():
@@ -64,8 +76,12 @@ def job(
     grace=6,
     init=True,
     faulty=False,
+    gpu=None,
 ):
-    """Runs `body(rank)`. `env` maps variables, without their prefix, to values; or is a function of the rank."""
+    """Runs `body(rank)`, on Gloo unless `gpu` names a backend for ranks that each take a GPU.
+
+    `env` maps variables, without their prefix, to values; or is a function of the rank.
+    """
     port = free_port()
 
     def rank_main(rank, folder):
@@ -75,9 +91,11 @@ def job(
         os.chdir(folder)
         if rank not in bare:
             pghardening.enable()
+        if gpu:
+            take_gpu(rank, world)
         if init:
             method = f"tcp://127.0.0.1:{port}" if tcp else f"file://{folder}/store"
-            dist.init_process_group("gloo", method, seconds(timeout), world, rank)
+            dist.init_process_group(gpu or "gloo", method, seconds(timeout), world, rank)
         result = body(rank)
         if init and dist.is_initialized():
             dist.barrier()

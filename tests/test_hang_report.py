@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from jobs import error_of, has, job, quiet, refused, said, seconds, since, values
 
-from pghardening.peers import recorder, report, session
+from pghardening.peers import ledger, recorder, report
 
 ALONE = {"RANK_AGREEMENT": "off"}
 
@@ -108,7 +108,7 @@ def test_a_pending_operation_is_reported_though_no_thread_waits():
         work = dist.all_reduce(torch.ones(7), async_op=True)
         load_the_data(3 - 3 * rank)
         work.wait()
-        assert not session.current.ledger.waits
+        assert not ledger.waits()
         return [each.name for each in recorder.operations("gloo")]
 
     outcomes = job(body, env={"STALL_SECONDS": "1"})

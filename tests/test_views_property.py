@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import quiet
+from jobs import needs_gpu, quiet
 
 from pghardening.upstream import torch_release
 
@@ -21,12 +21,12 @@ MOVED = [*SUMMED, torch.int16, torch.bfloat16, torch.bool, torch.complex64, torc
 class Drawn:
     """A random view of a buffer of its own, with a twin in which to work out what should happen."""
 
-    def __init__(self, draw, shape, dtype, contents):
+    def __init__(self, draw, shape, dtype, device, contents):
         order = draw.sample(range(len(shape)), len(shape)) if draw.random() < 0.5 else list(range(len(shape)))
         is_sliced = draw.random() < 0.6
         cuts = [(draw.randrange(2), draw.choice([1, 1, 2, 3])) if is_sliced else (0, 1) for _ in shape]
         sizes = [start + shape[axis] * step for axis, (start, step) in zip(order, cuts)]
-        self.buffer, self.twin = (torch.ones(sizes).to(dtype) for _ in range(2))
+        self.buffer, self.twin = (torch.ones(sizes).to(device, dtype) for _ in range(2))
         index = tuple(slice(start, None, step) for start, step in cuts)
         back = [order.index(axis) for axis in range(len(shape))]
         self.view, self.expected = (each[index].permute(back) for each in (self.buffer, self.twin))
@@ -34,7 +34,7 @@ class Drawn:
         self.expected.copy_(contents)
 
 
-def one_case(seed, rank):
+def one_case(seed, rank, device):
     draw = random.Random(seed)  # the same on every rank, as the layouts then are
     name, root, finish = draw.choice(CALLS), draw.randrange(WORLD), draw.choice(["sync", "wait", "future"])
     shape = [draw.choice([1, 2, 2, 3, 4, 0] if seed % 5 == 0 else [1, 2, 3]) for _ in range(draw.randint(1, 4))]
@@ -51,7 +51,7 @@ def one_case(seed, rank):
         )
 
     def tensor(contents, becomes=None, size=shape):
-        drawn.append(Drawn(draw, size, dtype, torch.zeros(size) if contents is None else contents))
+        drawn.append(Drawn(draw, size, dtype, device, torch.zeros(size) if contents is None else contents))
         if becomes is not None:
             drawn[-1].expected.copy_(becomes)
         return drawn[-1].view
@@ -82,7 +82,7 @@ def one_case(seed, rank):
     elif name == "reduce_scatter_tensor":
         joined = draw.choice([torch.cat, torch.stack])(parts)
         arguments = [tensor(None, sum(for_me)), tensor(joined, size=list(joined.shape))]
-    if 0 in shape and name not in TAKE_EMPTY:
+    if (0 in shape and name not in TAKE_EMPTY) or (name, device) == ("send", "cuda"):
         return None
 
     if name == "send":
@@ -101,10 +101,9 @@ def one_case(seed, rank):
 
 
 @pytest.mark.parametrize("first_seed", [0, 1000])
-def test_each_call_matches_the_reference_and_touches_nothing_else(first_seed):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_each_call_matches_the_reference_and_touches_nothing_else(device, first_seed):
     def body(rank):
-        return [
-            failure for seed in range(first_seed, first_seed + 400) for failure in [one_case(seed, rank)] if failure
-        ]
+        return list(filter(None, (one_case(seed, rank, device) for seed in range(first_seed, first_seed + 400))))
 
-    assert quiet(body, world=WORLD, deadline=120) == [[]] * WORLD
+    assert quiet(body, world=WORLD, deadline=120, gpu="gloo" if device == "cuda" else None) == [[]] * WORLD

@@ -68,7 +68,7 @@ class Call:
         self.inspections: list[tuple[Patch, Callable[..., None]]] = []
         self.steps: list[Step] = []
         self.launch: Launch | None = None  # calls upstream; set by the cross-rank patches
-        self.goes_straight = False  # it needs no step, nor to mark its thread as busy
+        self.shortcut: Launch | None = None  # all that a repeat needs after its inspections, if it needs no step
 
         given = arguments.get(spec.peer), arguments.get(f"group_{spec.peer}")
         peer, group_peer = (each if each is None else index(each) for each in given)

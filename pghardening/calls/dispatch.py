@@ -13,7 +13,6 @@ from ..guards import Invocation, Step, run
 from ..patch import Guard, Target
 from ..upstream import C10D, c10d
 from . import groups, keys, plans
-from .call import Call
 from .plans import Planner
 from .table import ABORT, BATCH, DESTROY, Spec
 from .threads import Scope, busy, scopes, swap_scope
@@ -23,39 +22,60 @@ Handler = Callable[[Any, Any, Any, Any], Any]  # wrapt's: the function, its inst
 
 def handler(spec: Spec) -> Handler:
     planner = plans.planners.setdefault(spec.name, Planner(spec))
-    handle = _object_handler(planner) if spec.carries_objects else _tensor_handler(planner)
-    return compiler.never_compile(handle, nor_what_it_calls=True)
+    make = _object_handler if spec.carries_objects else _operand_handler if spec.has_parts else _key_handler
+    return compiler.never_compile(make(planner), nor_what_it_calls=True)
 
 
-def _tensor_handler(planner: Planner) -> Handler:
+def _key_handler(planner: Planner) -> Handler:
+    """A shortcut to `_tensor_call` for the usual repeat. Twenty bytecodes cost 1% of a small collective."""
     known, coalescing = planner.known, planner.coalescing
     read = keys.quick_reader(planner.spec)
 
     def handle(function: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-        """A shortcut to `_tensor_call` for the usual repeat: each further frame costs 1% of a small collective."""
         if busy or scopes or coalescing:
-            return _tensor_call(planner, None, function, args, kwargs)
+            return _tensor_call(planner, function, args, kwargs)
         try:
-            key, source, target, splits = read(*args, **kwargs)
-            call = known.get(key)
-        except Exception as error:  # an odd call
+            shortcut = known[read(*args, **kwargs)].shortcut
+        except Exception as error:  # a new call, or an odd one
             if callsite.is_from_a_signal_handler(error):
                 raise
-            call = None
-        if not call or not call.goes_straight:
-            return _tensor_call(planner, call, function, args, kwargs)
+            shortcut = None
+        if not shortcut:
+            return _tensor_call(planner, function, args, kwargs)
+        return shortcut(function, args, kwargs)
+
+    return handle
+
+
+def _operand_handler(planner: Planner) -> Handler:
+    """The same for calls whose parts, which the key can't describe, are inspected on each repeat."""
+    known, coalescing = planner.known, planner.coalescing
+    read = keys.quick_reader(planner.spec)
+
+    def handle(function: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        if busy or scopes or coalescing:
+            return _tensor_call(planner, function, args, kwargs)
+        try:
+            key, source, target, splits = read(*args, **kwargs)
+            call = known[key]
+            shortcut = call.shortcut
+        except Exception as error:
+            if callsite.is_from_a_signal_handler(error):
+                raise
+            shortcut = None
+        if not shortcut:
+            return _tensor_call(planner, function, args, kwargs)
         for patch, look in call.inspections:
             try:
                 look(source, target, splits)
             except Exception as error:
                 patch.contain(error)
-        launch = call.launch
-        return launch(function, args, kwargs, splits) if launch else function(*args, **kwargs)
+        return shortcut(function, args, kwargs, splits)
 
     return handle
 
 
-def _tensor_call(planner: Planner, call: Call | None, function: Any, args: Any, kwargs: Any) -> Any:
+def _tensor_call(planner: Planner, function: Any, args: Any, kwargs: Any) -> Any:
     thread = get_ident()
     if thread in busy:
         return function(*args, **kwargs)
@@ -65,7 +85,7 @@ def _tensor_call(planner: Planner, call: Call | None, function: Any, args: Any, 
         name, stage = outer = around.outer
         if around.call:
             around.outer, steps, around.size_steps = (name, stage + 1), around.size_steps, []
-    call = call or planner.plan(args, kwargs, outer)
+    call = planner.plan(args, kwargs, outer)
     try:
         busy[thread] = None
         if call is None:

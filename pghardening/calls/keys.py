@@ -55,8 +55,8 @@ def operand_reader(spec: Spec) -> Reader:
 
 
 def quick_reader(spec: Spec) -> Reader:
-    """Returns the key and then the operands. It rejects arguments that the table doesn't list, which is quicker."""
-    return _reader(spec, "", f"({_key(spec)}), {_operands(spec)}")
+    """The key, and for a call with parts its operands too. Taking only the table's arguments makes it quicker."""
+    return _reader(spec, "", f"({_key(spec)}), {_operands(spec)}" if spec.has_parts else _key(spec))
 
 
 def _key(spec: Spec) -> str:

@@ -13,7 +13,7 @@ from .call import Call, Outer
 from .table import Spec
 
 _REMEMBERED_CALLS = 1024  # of each function
-# Inside a coalescing manager these are only queued, and launched later in another form.
+# Inside a coalescing manager these are only queued, and launched later in another form. NCCL also merges the others.
 _DEFERRED = ("all_reduce", "all_gather_single", "reduce_scatter_single")
 
 _lock = RLock()
@@ -49,7 +49,7 @@ class Planner:
         # Made at the first call, to keep the import short.
         self._read_key: keys.Reader | None = None
         self._read_operands: keys.Reader | None = None
-        self.coalescing = groups.registry("pg_coalesce_state") if spec.kind in _DEFERRED else {}
+        self.coalescing = groups.registry("pg_coalesce_state")
 
     def plan(self, args: Any, kwargs: Any, outer: tuple[str, int] | None) -> Call | None:
         """None for a call that is left alone."""
@@ -61,7 +61,7 @@ class Planner:
             if callsite.is_from_a_signal_handler(error):
                 raise
             return None
-        if self.coalescing and key[0] in self.coalescing:
+        if key[0] in self.coalescing and self._is_coalesced(key[0]):
             return None
         if not call:
             arguments = {**dict(zip(self.spec.parameters, args)), **kwargs}
@@ -71,6 +71,10 @@ class Planner:
                     self.known.clear()
                 self.known[(key, outer) if outer else key] = call
         return call
+
+    def _is_coalesced(self, handle: Any) -> bool:
+        group = groups.find(handle)
+        return self.spec.kind in _DEFERRED or bool(group and "nccl" in group.backends.values() and not self.spec.is_p2p)
 
     def inspect(self, call: Call, args: Any, kwargs: Any) -> Any:
         """Runs the call's inspections, and returns its Splits if it has any."""
@@ -117,5 +121,10 @@ def _check(call: Call) -> bool:
             patch.contain(error)
         is_quiet = is_quiet and patch.fired == fired
     # A send is made of an isend, which must find this thread busy. A launch sees to that by itself.
-    call.goes_straight = not (call.steps or (call.spec.is_p2p and not call.launch))
+    if not call.steps and (call.spec.has_parts or not call.inspections):
+        call.shortcut = call.launch or (None if call.spec.is_p2p else _plainly)
     return is_quiet
+
+
+def _plainly(function: Any, args: Any, kwargs: Any, splits: Any = None) -> Any:
+    return function(*args, **kwargs)

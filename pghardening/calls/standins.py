@@ -79,6 +79,8 @@ class Handle:
     def is_completed(self) -> bool:
         if not self._work.is_completed():
             return False
+        if self._copies and self._copies[0][0].is_cuda:
+            self._work.wait()  # Gloo's own stream may still be writing, and this puts ours behind it
         self._finish()
         return True
 

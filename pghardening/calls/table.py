@@ -18,6 +18,7 @@ class Spec:
         self.is_p2p = self.kind in ("send", "recv", "send_object_list", "recv_object_list")
         self.carries_objects = "object" in name
         self.has_splits = "input_split_sizes" in self.parameters
+        self.has_parts = self.has_splits or "list" in writes
         self.always_async = name in ("isend", "irecv")
 
 

@@ -9,7 +9,7 @@ from ..guards import Step
 from ..patch import Patch
 from .call import Call
 
-# Threads inside a tensor call, each with that call's entry in the ledger, if it has one. What upstream calls from
+# Threads inside a tensor call, each with that call's draft for the ledger, if it has one. What upstream calls from
 # there is the same call.
 busy: dict[int, Any] = {}
 scopes: dict[int, Scope] = {}

@@ -24,7 +24,7 @@ PATCH = Patch(
 
 def _gloo_lacks_cuda(call: Call) -> bool:
     if call.spec.is_p2p:  # the TCP transport is handed the device pointer as it is
-        return os.environ.get("GLOO_DEVICE_TRANSPORT", "").upper() != "IBVERBS"
+        return call.views[0].numel > 0 and os.environ.get("GLOO_DEVICE_TRANSPORT", "").upper() != "IBVERBS"
     return call.kind == "all_reduce_coalesced" or (call.kind == "all_to_all_single" and torch_release() < (1, 8))
 
 

@@ -8,12 +8,13 @@ from contextlib import suppress
 from typing import Sequence
 
 from .. import callsite
+from ..calls.call import Splits
 from ..calls.threads import busy
 from ..patch import Patch
 from . import budget, facts
 from .board import Operation, StoreDown, delete, put, read, swap
 from .disputes import Disputes
-from .ledger import Channel, Entry, Ledger
+from .ledger import Channel, Entry, Ledger, waits
 from .post import Message, Post
 from .rules import may_conflict
 
@@ -55,11 +56,18 @@ class Agreement:
                 except StoreDown as reason:
                     self.patch.unchecked = str(reason)
             else:
-                self.note_skipped()
+                self._note_skipped()
         if self.disputes.verdicts:
             self.disputes.settle(entry)
 
-    def note_skipped(self) -> None:
+    def token_with(self, token: int, splits: Splits) -> int:
+        """Splits that can't be compared need not make a call look new."""
+        if self.is_strict or time.monotonic() >= budget.SPLITS.resumes_at:
+            return hash((token, splits))
+        self._note_skipped()
+        return token
+
+    def _note_skipped(self) -> None:
         self.has_skipped = True
         self.patch.unchecked = "calls changed too fast for all to be compared; `strict` compares every one"
 
@@ -67,7 +75,7 @@ class Agreement:
         channel = entry.channel
         if facts.is_only_traced():
             return
-        if len(busy) > 1 and any(each.channel is channel and each is not entry for each in self.ledger.waits.values()):
+        if len(busy) > 1 and any(each.channel is channel and each is not entry for each in waits().values()):
             # Two threads race for this position, and holding one of them back could change who gets it.
             channel.drifted, self.patch.unchecked = True, f"several threads use {channel.label} at once"
             return

@@ -7,7 +7,7 @@ from collections import deque
 from typing import Any, Sequence
 
 from ..errors import message
-from ..patch import Patch
+from ..patch import Patch, logger
 from . import facts, recorder, rules
 from .ledger import Channel, Entry, Ledger
 from .post import Message, Post
@@ -82,7 +82,7 @@ class Disputes:
         entry = channel.entry_at(position)
         if entry:
             return facts.record(entry, self.post.rank)
-        history = list(channel.history)
+        history = channel.entries()
         is_forgotten = len(history) == channel.history.maxlen and position < history[0].position
         if is_past and not is_forgotten and channel.counter and channel.backend == "gloo":
             for operation in self._launched(channel):
@@ -95,7 +95,7 @@ class Disputes:
 
     def _on_record(self, question: Message) -> Message:
         channel, position = self.ledger.channels.get(question["channel"]), question["position"]
-        if not channel:
+        if not channel or channel.drifted:
             return {}
         if channel.position() <= position and not channel.entry_at(position):
             channel.requested[position] = True
@@ -137,6 +137,8 @@ class Disputes:
             # If a peer was stopped in time it may yet retry, and our launched call succeed.
             if not (verdict["stopped"] and has_launched):
                 self.verdicts.append(verdict)
+            if has_launched and channel.backend == "nccl":  # the watchdog may end this rank, with no error to replace
+                logger.warning("%s", message(self.patch.name, verdict["problem"], verdict["fix"]))
         elif verdict["doubt"] not in self._doubts:
             self._doubts.add(verdict["doubt"])
             if verdict["leader"] == self.post.rank:  # one warning a job

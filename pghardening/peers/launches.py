@@ -16,8 +16,9 @@ from ..calls.groups import KNOWN_BACKENDS
 from ..calls.threads import busy
 from ..errors import HardeningError
 from ..guards import Launch
-from . import budget, facts, report, snapshot
-from .ledger import Channel, Entry, Novelty, Signature
+from . import facts, report, snapshot
+from .budget import SPLITS
+from .ledger import Channel, Draft, Entry, Novelty, Signature, entry_of
 from .session import Session
 
 _LOST = re.compile(r"Connection (closed|reset)|Broken pipe|Socket (unexpectedly )?closed|Failed to recv", re.I)
@@ -49,36 +50,40 @@ def for_call(now: Session, call: Call) -> Launch | None:
 
 
 def numbered(now: Session, channel: Channel, signature: Signature) -> Launch:
-    agreement, funds = now.agreement, budget.SPLITS
-    verdicts, is_strict = agreement.disputes.verdicts, agreement.is_strict
+    agreement = now.agreement
+    is_alert = agreement.is_strict or agreement.disputes.verdicts  # the latter is true while it holds any
 
     def launch(function: Any, args: Any, kwargs: Any, splits: Splits | None = None) -> Any:
-        entry, thread, token = Entry(), get_ident(), signature.token
-        if splits:
-            entry.splits = splits
-            if monotonic() >= funds.resumes_at or is_strict:
-                token = hash((token, splits))
-            elif not agreement.has_skipped:  # it can't be compared, so it need not look new
-                agreement.note_skipped()
+        thread = get_ident()
+        token, count = signature.token, channel.count
         try:
-            novelty = channel.open(entry, signature, token)
+            if splits and (not agreement.has_skipped or monotonic() >= SPLITS.resumes_at):
+                token = agreement.token_with(token, splits)
+            counter = channel.counter
+            launches = counter() if counter else count
+            draft = [channel, signature, launches, channel.messages, count, splits]
+            if token == channel.steady and launches - count == channel.uncounted:
+                novelty = None
+            else:
+                novelty = channel.follow(draft, token)
+            channel.history.append(draft)
         except Exception as error:
             now.patch.contain(error)
             return function(*args, **kwargs)
         try:
-            busy[thread] = entry
-            if novelty or channel.requested or verdicts or is_strict:
-                _compare(now, entry, novelty)
+            busy[thread] = draft
+            if novelty or channel.requested or is_alert:
+                _compare(now, entry_of(draft), novelty)
             result = function(*args, **kwargs)
         except BaseException as error:
-            _account_for_failure(channel, entry, error)
-            explain(now, entry, error)
+            _account_for_failure(channel, draft, error)
+            explain(now, entry_of(draft), error)
             raise
         finally:
             busy.pop(thread, None)
         channel.count += 1
         if result is not None and signature.is_async:
-            now.remember(result, entry)
+            now.remember(result, draft)
         return result
 
     return launch
@@ -94,12 +99,12 @@ def _compare(now: Session, entry: Entry, novelty: Novelty | None) -> None:
     entry.is_held = False
 
 
-def _account_for_failure(channel: Channel, entry: Entry, error: BaseException) -> None:
-    has_launched = channel.position() > entry.position if channel.counter else _is_wait_failure(error)
+def _account_for_failure(channel: Channel, draft: Draft, error: BaseException) -> None:
+    has_launched = channel.position() > entry_of(draft).position if channel.counter else _is_wait_failure(error)
     if has_launched:
         channel.count += 1
     else:
-        channel.withdraw(entry)
+        channel.withdraw(draft)
 
 
 def _message(now: Session, collectives: Channel, inbound: Any, on_stream: Launch, otherwise: Launch) -> Launch:
@@ -129,19 +134,17 @@ def _unnumbered(now: Session, collectives: Channel | None, place: Channel, signa
     """For a call that hang reports should show, though no peer could tell which of its own calls matches it."""
 
     def launch(function: Any, args: Any, kwargs: Any, splits: Splits | None = None) -> Any:
-        entry, thread = Entry(), get_ident()
-        entry.channel, entry.signature = place, signature
-        entry.position = entry.messages = entry.unseen = 0
-        busy[thread] = entry
+        draft, thread = [place, signature, 0, 0, 0, splits], get_ident()
+        busy[thread] = draft
         try:
             result = _beside_collectives(collectives or place, function, args, kwargs)
         except Exception as error:
-            explain(now, entry, error)
+            explain(now, entry_of(draft), error)
             raise
         finally:
             busy.pop(thread, None)
         if signature.is_async and result is not None:
-            now.remember(result, entry)
+            now.remember(result, draft)
         return result
 
     return launch

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections import Counter, deque
-from typing import Any, Callable, Hashable, Optional, Sequence, Tuple
+from typing import Any, Callable, Hashable, List, Optional, Sequence, Tuple
 
 from ..calls import groups
 from ..calls.call import Splits
@@ -15,6 +15,10 @@ from ..upstream import torch_release
 # Whether a call is new after the calls before it, and how many new calls in a row came in that context: None for a
 # context that is new itself.
 Novelty = Tuple[bool, Optional[int]]
+# What an Entry is made from, if anyone looks: few calls are ever looked at, and a list is quicker to make. It holds
+# the channel, the signature, the channel's counter, messages and count before the call, and the splits.
+Draft = List[Any]
+_FIELDS = 6
 
 _HISTORY = 64
 _MOST_STREAMS = 1024
@@ -40,24 +44,38 @@ class Signature:
 
 
 class Entry:
-    """One call. Every call makes one, so there is no __init__ to run: its maker sets the fields."""
+    """One call."""
 
-    channel: Channel
-    signature: Signature
-    position: int
-    messages: int  # the channel's, before this call
-    unseen: int  # operations so far that no wrapper saw: DDP's, compiled ones, direct ones
-    splits: Splits | None = None
-    attempt = 0  # how many calls at this position failed before it, without a launch
-    is_held = False  # back from its launch, to be compared
-    site = ""
+    def __init__(self, draft: Draft) -> None:
+        self.channel: Channel = draft[0]
+        self.signature: Signature = draft[1]
+        self.messages: int = draft[3]  # the channel's, before this call
+        self.position: int = draft[2] - self.messages
+        self.unseen: int = self.position - draft[4]  # operations so far that no wrapper saw, such as DDP's
+        self.splits: Splits | None = draft[5]
+        self.attempt = 0  # how many calls at this position failed before it, without a launch
+        self.is_held = False  # back from its launch, to be compared
+        self.site = ""
 
     def facts(self) -> dict[str, Any]:
         return self.signature.facts(self.splits)
 
     def thread(self) -> int | None:
         """The thread that is in this call, or in its handle's wait()."""
-        return next((thread for thread, entry in busy.copy().items() if entry is self), None)
+        return next((thread for thread, entry in waits().items() if entry is self), None)
+
+
+def entry_of(draft: Draft) -> Entry:
+    """Always the same object, even if two threads ask at once."""
+    if len(draft) == _FIELDS:
+        draft.append(Entry(draft))
+    entry: Entry = draft[_FIELDS]
+    return entry
+
+
+def waits() -> dict[int, Entry]:
+    """By thread: the call that it is in."""
+    return {thread: entry_of(draft) for thread, draft in busy.copy().items() if draft}
 
 
 class Channel:
@@ -70,7 +88,7 @@ class Channel:
     def __init__(self, name: str, label: str, members: Sequence[int], backend: str = "") -> None:
         self.name, self.label, self.members, self.backend = name, label, members, backend
         self.group_name = ""
-        self.history: deque[Entry] = deque(maxlen=_HISTORY)
+        self.history: deque[Draft] = deque(maxlen=_HISTORY)
         self.count = 0  # calls that we saw launched
         self.counter: Callable[[], int] | None = None  # the backend's own, which sees every launch
         self.messages = 0  # how much of that is sends and receives
@@ -82,43 +100,35 @@ class Channel:
         self._streaks: dict[int, int] = {}  # by context: how many times in a row the next call was new, if any
         self._contexts: set[int] = set()
         self._transitions: set[tuple[int, int, int, int]] = set()
-        self._context = self._repeats = self._unseen = 0
-        self._steady: int | None = None  # the last call's token, if it is known to follow itself
+        self._context = self._run_start = self._unseen = 0
+        self.uncounted = 0  # by how much the counter was ahead of the count at the last call
+        self.steady: int | None = None  # the last call's token, if it is known to follow itself
 
     def position(self) -> int:
         return self.counter() - self.messages if self.counter else self.count
 
-    def open(self, entry: Entry, signature: Signature, token: int) -> Novelty | None:
-        """Fills in and enters a call that is about to be made. Returns None if it follows the known pattern.
+    def follow(self, draft: Draft, token: int) -> Novelty | None:
+        """For a call that is not `steady`, before it is entered. Returns None if it follows the known pattern.
 
         A run of like calls may go on for any length, but where it ends is part of the pattern.
         """
-        counter = self.counter
-        entry.channel = self
-        entry.signature = signature
-        entry.messages = self.messages
-        entry.position = position = counter() - self.messages if counter else self.count
-        entry.unseen = unseen = self.parent.position() - self.parent.count if self.parent else position - self.count
+        _, signature, launches, messages, count, _ = draft
+        position, unseen = launches - messages, launches - messages - count
+        if self.parent:
+            unseen = entry_of(draft).unseen = self.parent.position() - self.parent.count
         if position == self._failed_at:
-            entry.attempt = self._failures
-        self.history.append(entry)
-        if token == self._steady and unseen == self._unseen:  # as below, in fewer steps
-            self._repeats += 1
-            return None
-        context, self._steady = self._context, None
-        if signature.context == context:
-            transition = context, 0, unseen - self._unseen, token
-            self._repeats += 1
-        else:
-            transition = context, self._repeats, unseen - self._unseen, token
-            self._context, self._repeats = signature.context, 1
-        self._unseen = unseen
+            entry_of(draft).attempt = self._failures
+        context, repeats, gap = self._context, 0, unseen - self._unseen
+        self._unseen, self.uncounted, self.steady = unseen, launches - count, None
+        if signature.context != context:
+            repeats, self._context, self._run_start = count - self._run_start, signature.context, count
+        transition = context, repeats, gap, token
         if transition not in self._transitions:
             return True, self._learn(transition)
         if context in self._streaks:
             return False, self._streaks.pop(context)
-        if signature.context == context and not transition[2]:
-            self._steady = token
+        if context == self._context and not gap and not self.parent:
+            self.steady = token
         return None
 
     def _learn(self, transition: tuple[int, int, int, int]) -> int | None:
@@ -134,11 +144,13 @@ class Channel:
         self._contexts.add(context)
         return None
 
-    def withdraw(self, entry: Entry) -> None:
+    def withdraw(self, draft: Draft) -> None:
         """For a call that launched nothing: the next one takes its position."""
-        if entry in self.history:
-            self.history.remove(entry)
+        entry = entry_of(draft)
+        if draft in self.history:
+            self.history.remove(draft)
         self._failed_at, self._failures = entry.position, entry.attempt + 1
+        self.steady = None
 
     def take_request(self, position: int) -> bool | None:
         """None unless a peer has asked about this position. Forgets the earlier ones."""
@@ -146,8 +158,11 @@ class Channel:
             self.requested.pop(stale, None)
         return self.requested.pop(position, None)
 
+    def entries(self) -> list[Entry]:
+        return [entry_of(draft) for draft in list(self.history)]
+
     def entry_at(self, position: int) -> Entry | None:
-        entry = next((each for each in reversed(list(self.history)) if each.position == position), None)
+        entry = next((each for each in reversed(self.entries()) if each.position == position), None)
         # A call that was only traced returns without moving the counter.
         was_traced = entry and self.counter and entry.thread() is None and self.position() <= position
         return None if was_traced else entry
@@ -161,11 +176,7 @@ class Ledger:
         self._by_group: dict[tuple[Any, ...], Channel] = {}
         self._incarnations: Counter[str] = Counter()  # a destroyed group's name can come again
         self._streams = 0
-
-    @property
-    def waits(self) -> dict[int, Entry]:
-        """By thread: the call that it is in."""
-        return {thread: entry for thread, entry in busy.copy().items() if entry}
+        self._noted: dict[str, int] = {}
 
     def collectives(self, group: Group, backend: str) -> Channel:
         if (group.handle, backend) not in self._by_group:
@@ -189,6 +200,14 @@ class Ledger:
             self._by_group[key] = self.channels[channel.name] = channel
             self._streams += 1
         return self._by_group.get(key)
+
+    def note_positions(self) -> None:
+        self._noted = {name: channel.position() for name, channel in self.channels.copy().items()}
+
+    def moved_on_nccl(self) -> list[Channel]:
+        """The channels with calls since `note_positions`."""
+        channels = [each for each in list(self.channels.values()) if each.backend == "nccl"]
+        return [each for each in channels if each.position() != self._noted.get(each.name, 0)]
 
     def follow_groups(self) -> None:
         """Opens channels for new groups, so that peers can ask about them, and drops destroyed groups'."""

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import ctypes
 import json
 import sys
+from contextlib import contextmanager, nullcontext
 from functools import reduce
 from operator import mul
-from typing import Any, NamedTuple
+from typing import Any, Iterator, NamedTuple
 
+from ..upstream import torch
+
+_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 _DUMPS = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
 _DTYPES = {
     "Float": ("float32", 4),
@@ -49,10 +54,30 @@ def unfinished(backend: str) -> set[tuple[str, str, str]]:
 
 def operations(backend: str) -> list[Operation]:
     """Oldest first. With a full buffer this takes a tenth of a second, so it is for when something is wrong."""
-    return [_operation(backend, entry) for entry in _dump(backend, True).get("entries", ())]
+    with _beside_graph_captures() if backend == "nccl" else nullcontext():
+        entries = _dump(backend, True).get("entries", ())
+    # NCCL never updates the parts of a batch. The entry that closes it, under the same numbers, tells for them all.
+    batches = {_numbers(entry): entry for entry in entries if entry["profiling_name"] == "nccl:coalesced"}
+    return [_operation(backend, entry, batches.get(_numbers(entry), entry)) for entry in entries]
 
 
-def _operation(backend: str, entry: dict[str, Any]) -> Operation:
+@contextmanager
+def _beside_graph_captures() -> Iterator[None]:
+    """The dump queries CUDA events. Unless this thread is in relaxed mode, that ruins another's graph capture."""
+    mode = ctypes.byref(ctypes.c_int(_RELAXED))
+    exchange = ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode if torch.version.cuda else bool
+    exchange(mode)
+    try:
+        yield
+    finally:
+        exchange(mode)
+
+
+def _numbers(entry: dict[str, Any]) -> tuple[Any, ...]:
+    return entry["process_group"][0], entry["collective_seq_id"], entry.get("p2p_seq_id")
+
+
+def _operation(backend: str, entry: dict[str, Any], progress: dict[str, Any]) -> Operation:
     shapes, dtypes = entry.get("input_sizes") or [], entry.get("input_dtypes") or []
     dtype, width = _DTYPES.get(dtypes[0], (dtypes[0], 0)) if dtypes else ("", 0)
     collective = entry["collective_seq_id"]
@@ -62,7 +87,7 @@ def _operation(backend: str, entry: dict[str, Any]) -> Operation:
         launch=entry["op_id"] if backend == "gloo" else collective,
         collective=collective,
         is_message=entry.get("is_p2p", False),
-        is_pending=not entry.get("retired") and entry.get("state") != "completed",
+        is_pending=not progress.get("retired") and progress.get("state") != "completed",
         dtype=dtype,
         size=sum(reduce(mul, shape, width) for shape in shapes),
         text=f"{f'{dtype}{shapes[0]} ' if shapes else ''}(from DDP, compiled code or C++)",

@@ -17,7 +17,7 @@ from . import recorder, snapshot
 from .agreement import Agreement
 from .board import Board, StoreDown, read
 from .hangs import Hangs
-from .ledger import Entry, Ledger
+from .ledger import Draft, Entry, Ledger, waits
 from .post import Message, Post
 from .rendezvous import open_board
 
@@ -41,7 +41,7 @@ class Session:
         self.hangs = Hangs(hang_patch, self.post, self._snapshot)
         self.compares, self.reports = agreement_patch.mode != "off", hang_patch.mode != "off"
         self.patch = agreement_patch if self.compares else hang_patch  # which owns our faults
-        self.handles: WeakKeyDictionary[Any, Entry] = WeakKeyDictionary()  # of async calls
+        self.handles: WeakKeyDictionary[Any, Draft] = WeakKeyDictionary()  # of async calls
         self.unseen_failures = 0  # threads whose wait has just failed, for an operation that no wrapper saw
         self.stall_seconds = hang_patch.settings.stall_seconds
         self.backends: set[str] = set()
@@ -64,9 +64,9 @@ class Session:
     def _snapshot(self) -> Message:
         return snapshot.take(self.ledger, self.rank, self.unseen_failures > 0, self.agreement.disputes.refusals())
 
-    def remember(self, handle: Any, entry: Entry) -> None:
+    def remember(self, handle: Any, draft: Draft) -> None:
         with suppress(TypeError):  # another library's handle may not take a weak reference
-            self.handles[handle] = entry
+            self.handles[handle] = draft
 
     def follow_groups(self) -> None:
         self.ledger.follow_groups()
@@ -104,9 +104,9 @@ class Session:
 
     def _tick(self) -> None:
         if self.reports:
-            waits: list[Hashable] = list(self.ledger.waits.items())
-            waits += [mark for backend in self.backends for mark in recorder.unfinished(backend)]
-            self.hangs.watch(waits, self.stall_seconds, self._describe)
+            watched: list[Hashable] = list(waits().items())
+            watched += [mark for backend in self.backends for mark in recorder.unfinished(backend)]
+            self.hangs.watch(watched, self.stall_seconds, self._describe)
 
     def _describe(self, wait: Any) -> Message | None:
         if isinstance(wait[1], Entry):
@@ -115,7 +115,7 @@ class Session:
         return next(iter(snapshot.pending(self.ledger)), None)
 
     def close(self, how: str) -> None:
-        if not self.ledger.waits:
+        if not waits():
             self.hangs.note_ended()
         with suppress(StoreDown):
             self.post.publish({"left": how})

@@ -7,7 +7,7 @@ import threading
 
 from .. import callsite, text
 from . import facts, recorder
-from .ledger import Channel, Entry, Ledger
+from .ledger import Channel, Entry, Ledger, waits
 from .post import Message
 
 
@@ -34,32 +34,32 @@ def _place(channel: Channel, position: int | None) -> Message:
 def pending(ledger: Ledger, has_failed: bool = False) -> list[Message]:
     """The oldest unfinished operation of each group. One that has just failed counts as unfinished."""
     channels = {(each.backend, each.group_name): each for each in list(ledger.channels.values()) if each.group_name}
-    waits: dict[str, Message] = {}
+    oldest: dict[str, Message] = {}
     for backend in {backend for backend, _ in channels}:
         operations = recorder.operations(backend)
         unfinished = [each for each in operations if each.is_pending] or (operations[-1:] if has_failed else [])
         for operation in unfinished:
             channel = channels.get((backend, operation.group_name))
-            if channel and channel.name not in waits:
+            if channel and channel.name not in oldest:
                 position = None if operation.is_message else operation.launch - channel.messages - 1
                 entry = None if position is None else channel.entry_at(position)
                 known = entry.facts() if entry else {"call": operation.name, "text": operation.text}
-                waits[channel.name] = {
+                oldest[channel.name] = {
                     **_place(channel, position),
                     "call": known["call"],
                     "text": known["text"],
                     "note": "",
                     "site": "",
                 }
-    return list(waits.values())
+    return list(oldest.values())
 
 
 def take(ledger: Ledger, rank: int, has_failed: bool, notes: list[str]) -> Message:
-    waits = [wait_of(entry, thread, rank) for thread, entry in ledger.waits.items()]
+    calls = [wait_of(entry, thread, rank) for thread, entry in waits().items()]
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     site = callsite.user_line(frame) if frame else ""
     # An earlier operation that is stuck says more than the call that queues behind it.
-    seen = {(wait["channel"], wait["position"]) for wait in waits}
+    seen = {(wait["channel"], wait["position"]) for wait in calls}
     unseen = [
         {**wait, "site": site}
         for wait in pending(ledger, has_failed)
@@ -67,7 +67,7 @@ def take(ledger: Ledger, rank: int, has_failed: bool, notes: list[str]) -> Messa
     ]
     channels = list(ledger.channels.values())
     return {
-        "waits": unseen + [wait for wait in waits if wait["members"] or not unseen],
+        "waits": unseen + [wait for wait in calls if wait["members"] or not unseen],
         "positions": {channel.name: channel.position() for channel in channels},
         "stack": callsite.stack(frame) if frame else [],
         "notes": notes or [channel.note for channel in channels if channel.note][:1],

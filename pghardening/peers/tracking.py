@@ -16,6 +16,7 @@ from ..guards import Invocation
 from ..patch import Guard, OnFailure, Patch, Target, Unsupported
 from ..upstream import C10D, c10d, torch_release
 from . import facts, launches, session
+from .ledger import entry_of
 from .session import Session
 
 # Where DDP waits in C++: for its gradients, for the buffers in a forward pass, and when it is built.
@@ -77,15 +78,15 @@ def _wait(invocation: Invocation) -> Iterator[None]:
     now, thread = session.current, get_ident()
     if not now:
         return
-    entry = now.handles.get(invocation["self"])
-    if entry:
-        threads.busy[thread] = entry
+    draft = now.handles.get(invocation["self"])
+    if draft:
+        threads.busy[thread] = draft
     yield
     try:
         timeout = invocation["timeout"]
         is_poll = isinstance(timeout, timedelta) and timedelta(0) < timeout < timedelta(seconds=1)
         if invocation.error and not is_poll:
-            launches.explain(now, entry, invocation.error)
+            launches.explain(now, entry_of(draft) if draft else None, invocation.error)
     finally:
         threads.busy.pop(thread, None)
 
@@ -130,10 +131,25 @@ def _destroy(invocation: Invocation) -> Iterator[None]:
         now.follow_groups()
 
 
+def _capture_begin(invocation: Invocation) -> None:
+    if session.current:
+        session.current.ledger.note_positions()
+
+
+def _capture_end(invocation: Invocation) -> None:
+    """Nothing counts a graph's replays, which a peer may meet with plain calls."""
+    now = session.current
+    for channel in now.ledger.moved_on_nccl() if now else ():
+        channel.drifted = True
+        session.patches()[0].unchecked = f"a CUDA graph holds calls of {channel.label}"
+
+
 _GUARDS: list[tuple[Target, Guard]] = [
     (INIT, _init),
     (NEW_GROUP, _new_group),
     (DESTROY, _destroy),
     (ABORT, _destroy),
     (WAIT, _wait),
+    (Target("torch.cuda", "CUDAGraph.capture_begin", optional=True), _capture_begin),
+    (Target("torch.cuda", "CUDAGraph.capture_end", optional=True), _capture_end),
 ]
