@@ -30,8 +30,8 @@ def switch(mode, only=None, without=()):
     pghardening.enable()
 
 
-def on_two_ranks(body, seconds=900):
-    """Returns what `body(rank)` returns on each of two Gloo ranks, which meet at a TCPStore hosted by rank 0."""
+def on_two_ranks(body, seconds=900, backend="gloo"):
+    """Returns what `body(rank)` returns on each of two ranks, which meet at a TCPStore hosted by rank 0."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -39,7 +39,7 @@ def on_two_ranks(body, seconds=900):
     def rank_main(rank, folder):
         torch.set_num_threads(1)
         switch("off")
-        dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", timedelta(seconds=300), 2, rank)
+        dist.init_process_group(backend, f"tcp://127.0.0.1:{port}", timedelta(seconds=300), 2, rank)
         result = body(rank)
         failed = [record for record in pghardening.status() if record.state == "failed"]
         assert not failed, failed
@@ -61,7 +61,7 @@ def flip(on):
             setattr(dist, site.name, function)
 
 
-def against_stock(step, seconds, calls, others=None, together=True):
+def against_stock(step, seconds, calls, others=None, together=True, before_block=None):
     """Alternates blocks of `calls` steps, in shuffled order, between stock, stock again, pghardening and `others`.
 
     Returns stock's seconds a step, and each variant's ratio to it: the median over the rounds.
@@ -76,6 +76,8 @@ def against_stock(step, seconds, calls, others=None, together=True):
             flip(is_patched)
             began = time.monotonic()
             act()
+            if before_block:
+                before_block()
             start = time.perf_counter()
             for _ in range(count):
                 act()

@@ -42,6 +42,15 @@ def take_gpu(rank, world):
     torch.ones(1, device="cuda")  # the first use takes seconds
 
 
+def host_syncs(act):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        act()
+        torch.cuda.set_sync_debug_mode("default")
+    return sum("called a synchronizing" in str(each.message) for each in caught)
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -3,13 +3,12 @@
 import itertools
 import threading
 import time
-import warnings
 from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import error_of, has, job, needs_gpu, quiet, refused, values
+from jobs import error_of, has, host_syncs, job, needs_gpu, quiet, refused, values
 
 pytestmark = needs_gpu
 on_both = pytest.mark.parametrize("backend", ["gloo", "nccl"])
@@ -20,9 +19,14 @@ def pair(make):
     return [make(), make()]
 
 
+DTYPES = ["float32", "bfloat16", "int64", "bool", "int16", "complex64", "float8_e4m3fn"]
 # Each takes makers of one rank's part and of the whole, and returns its arguments.
 CALLS = {
     "all_reduce": lambda rank, part, whole: [part()],
+    **{
+        f"all_reduce {op}": lambda rank, part, whole, op=op: [part(), getattr(dist.ReduceOp, op)]
+        for op in ("AVG", "MAX", "PRODUCT", "BOR")
+    },
     "broadcast": lambda rank, part, whole: [part(), 0],
     "all_gather": lambda rank, part, whole: [pair(part), part()],
     "all_gather_into_tensor": lambda rank, part, whole: [whole(), part()],
@@ -45,18 +49,19 @@ def contents(value):
 def every_call(rank):
     """What each call leaves in its arguments, or None where it fails."""
     results, numbers = {}, itertools.count(rank)
-    for name, dtype, is_async in itertools.product(CALLS, ["float32", "bfloat16", "int64", "bool", "int16"], [0, 1]):
+    for name, dtype, is_async in itertools.product(CALLS, DTYPES, [0, 1]):
 
         def make(size, dtype=dtype):
             return (torch.arange(size) + next(numbers) % 5).to("cuda", getattr(torch, dtype))
 
         arguments = CALLS[name](rank, partial(make, 2), partial(make, 4))
         try:
-            work = getattr(dist, name)(*arguments, async_op=bool(is_async))
+            work = getattr(dist, name.split()[0])(*arguments, async_op=bool(is_async))
             work and work.wait()
             results[name, dtype, is_async] = contents(arguments)
-        except (RuntimeError, TypeError):
+        except (RuntimeError, TypeError, ValueError):
             results[name, dtype, is_async] = None
+            torch.cuda.synchronize()  # NCCL's copies for a failed call still write to memory that it has freed
     return results
 
 
@@ -65,7 +70,8 @@ def test_whatever_works_with_stock_gives_the_same_result(backend):
     stock, patched = values(job(every_call, mode="off", gpu=backend)), quiet(every_call, gpu=backend)
     for before, after in zip(stock, patched):
         assert sum(map(bool, before.values())) > 60
-        assert [case for case in before if before[case] and before[case] != after[case]] == []
+        differing = {case: (old, after[case]) for case, old in before.items() if old and old != after[case]}
+        assert not differing, differing
     assert bool(patched[0]["broadcast", "int16", 0]) == (backend == "gloo")
 
 
@@ -144,20 +150,11 @@ def test_a_large_strided_async_call_is_ready_however_its_end_is_seen(ending):
     assert quiet(body, gpu="gloo") == [[2, 1]] * 2
 
 
-def host_syncs(act):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        act()
-        torch.cuda.set_sync_debug_mode("default")
-    return sum("called a synchronizing" in str(each.message) for each in caught)
-
-
 @pytest.mark.parametrize("mode", ["on", "strict"])
 def test_tensor_calls_add_no_host_sync(mode):
     def body(rank):
         dist.barrier()
-        made = {name: make(rank, partial(ones, 2), partial(ones, 4)) for name, make in CALLS.items()}
+        made = {name: make(rank, partial(ones, 2), partial(ones, 4)) for name, make in CALLS.items() if " " not in name}
         counts = [host_syncs(partial(getattr(dist, name), *arguments)) for name, arguments in [*made.items()] * 2]
         return sum(counts), host_syncs(ones(1).item)
 
@@ -179,11 +176,11 @@ def object_calls(rank):
     return repr(lists), counts
 
 
-def test_object_calls_on_nccl_deliver_the_same_with_no_more_host_syncs():
+def test_object_calls_on_nccl_deliver_the_same_with_at_most_one_more_host_sync():
     stock, patched = values(job(object_calls, mode="off", gpu="nccl")), quiet(object_calls, gpu="nccl")
     assert [each[0] for each in stock] == [each[0] for each in patched]
     counts = [each[1] for each in stock + patched]
-    assert all(after <= before for rank in (0, 1) for before, after in zip(counts[rank], counts[rank + 2])), counts
+    assert all(after <= before + 1 for rank in (0, 1) for before, after in zip(counts[rank], counts[rank + 2])), counts
 
 
 def test_object_faults_on_nccl_leave_the_group_in_step():

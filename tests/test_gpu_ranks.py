@@ -44,6 +44,30 @@ def uneven_and_in_place(rank):
     return flat.chunk(2)[rank].tolist(), total.tolist()
 
 
+def shared_and_empty_tensors(rank):
+    flat, columns, received = ones(4) * rank, zeros(2, 2), [zeros(0), zeros(0)]
+    dist.all_gather(list(flat.chunk(2)), flat.chunk(2)[rank])
+    dist.all_gather(list(columns.unbind(1)), ones(2) * rank)
+    dist.gather(flat[:2] if rank == 0 else ones(2), None if rank else list(flat.chunk(2)), 0)
+    dist.reduce_scatter(flat[:2], [ones(2)] * 2)
+    dist.all_to_all(received, [zeros(0), zeros(0)])
+    dist.all_to_all_single(zeros(3 * rank), ones(3 - 3 * rank), [3 * rank, 0], [0, 3 - 3 * rank])
+    dist.broadcast(flat.view(2, 2) if rank else flat, 0)
+    dist.all_reduce(ones(()) if rank else ones(1))
+    return flat.tolist(), columns.tolist()
+
+
+def pipeline(rank):
+    from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+    torch.manual_seed(rank)
+    layer, losses = torch.nn.Linear(4, 4).cuda(), []
+    schedule = Schedule1F1B(PipelineStage(layer, rank, 2, layer.weight.device), 4, torch.nn.functional.mse_loss)
+    for _ in range(3):
+        schedule.step(target=ones(8, 4), losses=losses) if rank else schedule.step(ones(8, 4))
+    return [each.item() for each in losses], layer.weight.grad.tolist()
+
+
 def messages_and_coalescing(rank):
     results = []
     for size in range(1, 6):
@@ -108,7 +132,10 @@ def fsdp(rank):
     return train(fully_shard, rank)
 
 
-@pytest.mark.parametrize("program", [uneven_and_in_place, messages_and_coalescing, changing_splits, ddp, fsdp])
+@pytest.mark.parametrize(
+    "program",
+    [uneven_and_in_place, shared_and_empty_tensors, messages_and_coalescing, changing_splits, ddp, fsdp, pipeline],
+)
 def test_correct_programs_on_nccl(program):
     def body(rank):
         connect()
@@ -225,9 +252,10 @@ def test_a_blocking_wait_that_times_out_carries_the_report():
         connect()
         group = dist.new_group(timeout=seconds(8))
         connect(group)
-        load_the_data() if rank else dist.all_reduce(ones(1), group=group)
+        load_the_data() if rank else dist.all_reduce(ones(1), group=group, async_op=True).wait()
 
-    refused(body, "timed out", "rank 0 waits for rank 1", "load_the_data", gpu="nccl", grace=0)
+    outcomes = refused(body, "timed out", "rank 0 waits for rank 1", "load_the_data", gpu="nccl", grace=0, deadline=30)
+    assert "#1" not in outcomes[0].value, outcomes
 
 
 def test_a_deadlock_of_receives():
@@ -241,6 +269,26 @@ def test_a_deadlock_of_receives():
     outcomes = job(body, gpu="nccl", env={"STALL_SECONDS": "5"}, grace=0)
     facts = [f"rank {rank} waits for rank {1 - rank} in recv" for rank in (0, 1)]
     assert has(said(outcomes), *facts, "deadlock"), outcomes
+
+
+def test_a_batch_waits_only_for_the_peer_that_is_absent():
+    def swap_with(peers):
+        operations = [dist.P2POp(move, ones(1), peer) for peer in peers for move in (dist.isend, dist.irecv)]
+        for work in dist.batch_isend_irecv(operations):
+            work.wait()
+        torch.cuda.synchronize()
+
+    def body(rank):
+        connect()
+        for pause in (0, 9):
+            load_the_data(pause * (rank == 2))
+            swap_with([0] if rank else [1, 2])
+        load_the_data(pause * (rank == 1))
+
+    outcomes = job(body, world=3, gpu="nccl", env={"STALL_SECONDS": "5"})
+    assert values(outcomes)
+    assert has(said(outcomes)[0], "rank 0 waits for rank 2 in irecv #2 from rank 2", "rank 2 is absent"), outcomes
+    assert "rank 1 is absent" not in said(outcomes)[0]
 
 
 def test_a_frozen_rank_is_named():

@@ -99,6 +99,19 @@ def test_uneven_batches_under_ddp():
     assert has(said(outcomes)[0], "has waited", "from DDP", "load_the_data")
 
 
+def test_an_idle_group_does_not_turn_another_groups_short_wait_into_a_stall():
+    def body(rank):
+        idle = dist.new_group()
+        # These finish out of order, after which the group's counters look as if one were pending.
+        for work in [dist.all_reduce(torch.ones(size), group=idle, async_op=True) for size in (10**7, 1)]:
+            work.wait()
+        for _ in range(15):
+            load_the_data(0.2 * rank)
+            dist.barrier()
+
+    assert quiet(body, env={"STALL_SECONDS": "2"}) == [None, None]
+
+
 @since(2, 13)
 def test_a_pending_operation_is_reported_though_no_thread_waits():
     """As on NCCL, where calls return at once. Gloo's recorder stands in for NCCL's."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from contextlib import nullcontext, suppress
+from itertools import chain
 from typing import Any, Callable, Iterator
 
 from ..guards import Invocation
@@ -59,7 +60,9 @@ class Handle:
     def __init__(self, work: Any, pairs: list[tuple[Any, Any]], copies: list[tuple[Any, Any]]) -> None:
         self._work, self._pairs, self._copies = work, pairs, copies
         self._lock = threading.Lock()
-        if copies and copies[0][0].device.type == "cpu":
+        self._cuda = copies[0][0].device if copies and copies[0][0].is_cuda else None
+        self._copied: Any = None  # a CUDA event
+        if copies:
             # For a caller that never waits, and relies on a later barrier. Not every Work has a future.
             with suppress(RuntimeError, AttributeError):
                 self.get_future()
@@ -79,7 +82,7 @@ class Handle:
     def is_completed(self) -> bool:
         if not self._work.is_completed():
             return False
-        if self._copies and self._copies[0][0].is_cuda:
+        if self._cuda:
             self._work.wait()  # Gloo's own stream may still be writing, and this puts ours behind it
         self._finish()
         return True
@@ -98,8 +101,14 @@ class Handle:
 
     def _finish(self) -> None:
         with self._lock:
-            _copy_back(self._copies)
-            self._copies = []
+            copies, self._copies = self._copies, []
+            _copy_back(copies)
+            if self._cuda:  # a callback copies on a stream of its own, which later observers must queue behind
+                stream = torch.cuda.current_stream(self._cuda)
+                for tensor in chain(*copies):
+                    tensor.record_stream(stream)
+                self._copied = self._copied or stream.record_event()
+                stream.wait_event(self._copied)
 
 
 def _reinterpreted(tensor: Any, dtype: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Small sharded TorchRec modules on CPU, for reproductions. Row r of the k-th table holds 100 * k + r."""
+"""Small sharded TorchRec modules, for reproductions. Row r of the k-th table holds 100 * k + r."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _libraries: list[Any] = []  # a kernel stays registered while its library is ali
 
 
 def _unique_indices(starts: Any, groups: Any, offsets: Any, ids: Any) -> tuple[Any, Any, Any, Any]:
-    """A CPU model of fbgemm::jagged_unique_indices, which ships for CUDA only. Never compared with a GPU."""
+    """A CPU model of fbgemm::jagged_unique_indices, which ships for CUDA only."""
     features = starts.numel() - 1
     size = (offsets.numel() - 1) // features
     edges = offsets[::size]
@@ -52,6 +52,7 @@ def sharded(
     row_wise: bool = False,
     bags: bool = False,
     weighted: bool = False,
+    device: str = "cpu",
     **fused_params: Any,
 ) -> Any:
     """Uses the fused kernel: on CPU the dense one misbehaves even on valid ids."""
@@ -71,15 +72,16 @@ def sharded(
         name: sharding_plan.row_wise() if row_wise else sharding_plan.table_wise(rank=index * world // len(tables))
         for index, name in enumerate(tables)
     }
+    local_size = world if device == "cpu" else min(world, torch.cuda.device_count())
     plan = sharding_plan.construct_module_sharding_plan(
-        module, placements, sharder=sharder, local_size=world, world_size=world, device_type="cpu"
+        module, placements, sharder=sharder, local_size=local_size, world_size=world, device_type=device
     )
     for placement in plan.values():
         placement.compute_kernel = "fused"
     model = DistributedModelParallel(
         module,
         env=ShardingEnv.from_process_group(dist.group.WORLD),
-        device=torch.device("cpu"),
+        device=torch.empty(0, device=device).device,
         plan=ShardingPlan({"": plan}),
         sharders=[sharder],
         init_data_parallel=False,

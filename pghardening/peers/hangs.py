@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import time
-from typing import Callable, Hashable, Iterable, Sequence
+from typing import Any, Callable, Iterable, Sequence, Tuple
 
 from ..errors import message
 from ..patch import Patch, logger
 from . import report
 from .board import StoreDown
 from .post import Message, Post
+
+# A thread and its entry, or a mark of the recorder. A fourth item only restarts the clock when it changes.
+Wait = Tuple[Any, ...]
 
 _REUSE_SECONDS = 30
 _MOST_COVERED = 64
@@ -18,19 +21,20 @@ _MOST_COVERED = 64
 class Hangs:
     def __init__(self, patch: Patch, post: Post, snapshot: Callable[[], Message]) -> None:
         self.patch, self.post, self.snapshot = patch, post, snapshot
-        self._since: dict[Hashable, float] = {}  # when the watcher first saw each current wait
-        self._reported: set[Hashable] = set()
-        self._logged: dict[Hashable, tuple[str, float]] = {}  # the waits that this rank has logged a report on
+        self._since: dict[Wait, float] = {}  # when the watcher first saw each current wait
+        self._reported: set[Wait] = set()
+        self._logged: dict[Wait, tuple[str, float]] = {}  # the waits that this rank has logged a report on
         self._last: Message | None = None
         post.handlers["snapshot"] = lambda question: self.snapshot()
         post.listeners["hang"] = self._on_outcome
 
-    def watch(self, waits: Iterable[Hashable], limit: float, describe: Callable[[Hashable], Message | None]) -> None:
+    def watch(self, waits: Iterable[Wait], limit: float, describe: Callable[[Wait], Message | None]) -> None:
         """On the watcher, at each tick. `describe` is asked only about a wait that has lasted `limit` seconds."""
         now = time.monotonic()
         self._since = {wait: self._since.get(wait, now) for wait in waits}
         self._reported &= set(self._since)
-        self.note_ended([wait for wait in list(self._logged) if wait not in self._since])
+        going_on = {wait[:3] for wait in self._since}
+        self.note_ended([wait for wait in list(self._logged) if wait[:3] not in going_on])
         for wait, since in self._since.items():
             if now - since >= limit and wait not in self._reported:
                 self._reported.add(wait)
@@ -38,7 +42,7 @@ class Hangs:
                 if described and not self._covers(described):
                     self._log_stall(wait, described, since)
 
-    def _log_stall(self, wait: Hashable, described: Message, since: float) -> None:
+    def _log_stall(self, wait: Wait, described: Message, since: float) -> None:
         waited, name = time.monotonic() - since, report.describe(described)
         outcome = self._inquire(False, self._last)
         if outcome["leader"] == self.post.rank and outcome["lines"]:
@@ -48,7 +52,7 @@ class Hangs:
             fix = f"{report.FIX} If this wait is normal, raise PGHARDENING_STALL_SECONDS."
             logger.warning("%s", message(self.patch.name, problem, fix))
 
-    def note_ended(self, waits: Iterable[Hashable] | None = None) -> None:
+    def note_ended(self, waits: Iterable[Wait] | None = None) -> None:
         for wait in list(self._logged) if waits is None else waits:
             name, since = self._logged.pop(wait, ("", 0))
             if name:

@@ -168,6 +168,10 @@ class Channel:
         return None if was_traced else entry
 
 
+def stream_name(parent: Channel, sender: int, receiver: int, tag: int) -> str:
+    return f"{parent.name}-{sender}-{receiver}-{tag}"
+
+
 class Ledger:
     def __init__(self, world: int) -> None:
         self.creations = Channel("new_group", "the job", range(world))
@@ -195,7 +199,7 @@ class Ledger:
         if key not in self._by_group and self._streams < _MOST_STREAMS:
             parent = self.collectives(group, backend)
             label = f"rank {sender} to rank {receiver}{f' with tag {tag}' if tag else ''} in {group.title}"
-            channel = Channel(f"{parent.name}-{sender}-{receiver}-{tag}", label, [sender, receiver], backend)
+            channel = Channel(stream_name(parent, sender, receiver, tag), label, [sender, receiver], backend)
             channel.parent = parent
             self._by_group[key] = self.channels[channel.name] = channel
             self._streams += 1

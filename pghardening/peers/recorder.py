@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import json
+import os
+import re
 import sys
 from contextlib import contextmanager, nullcontext
 from functools import reduce
@@ -27,10 +29,12 @@ _DTYPES = {
 
 class Operation(NamedTuple):
     group_name: str
+    group_id: str  # as in a mark
     name: str
     launch: int  # by the backend's own counter
     collective: int  # counting collectives only
     is_message: bool
+    ends: tuple[int, ...]  # of a message: its sender and its receiver, by their indices in the group
     is_pending: bool
     dtype: str
     size: int  # in bytes; 0 if unknown
@@ -42,23 +46,31 @@ def _dump(backend: str, with_operations: bool) -> Any:
     return json.loads(dump(with_operations, False)) if dump else {}
 
 
-def unfinished(backend: str) -> set[tuple[str, str, str]]:
-    """A mark for each group that may have an operation pending. It changes with any progress, and is cheap."""
+def unfinished(backend: str) -> set[tuple[str, str, str, str]]:
+    """A cheap mark for each group that may have an operation pending. It changes with each end and each launch."""
     marks = set()
     for group, status in _dump(backend, False).get("pg_status", {}).items():
         completed, enqueued = status["last_completed_collective"], status["last_enqueued_collective"]
         if completed != enqueued:
-            marks.add((backend, group, completed))
+            marks.add((backend, group, completed, enqueued))
     return marks
 
 
 def operations(backend: str) -> list[Operation]:
     """Oldest first. With a full buffer this takes a tenth of a second, so it is for when something is wrong."""
+    if backend == "nccl" and _has_no_watchdog():
+        return []
     with _beside_graph_captures() if backend == "nccl" else nullcontext():
         entries = _dump(backend, True).get("entries", ())
     # NCCL never updates the parts of a batch. The entry that closes it, under the same numbers, tells for them all.
     batches = {_numbers(entry): entry for entry in entries if entry["profiling_name"] == "nccl:coalesced"}
     return [_operation(backend, entry, batches.get(_numbers(entry), entry)) for entry in entries]
+
+
+def _has_no_watchdog() -> bool:
+    """Then nothing retires entries, and a dump queries CUDA events that have been reused or freed."""
+    settings = (os.environ.get(f"{prefix}NCCL_BLOCKING_WAIT", "") for prefix in ("TORCH_", ""))
+    return any(each.lower() in ("1", "y", "yes", "t", "true") for each in settings)
 
 
 @contextmanager
@@ -80,13 +92,16 @@ def _numbers(entry: dict[str, Any]) -> tuple[Any, ...]:
 def _operation(backend: str, entry: dict[str, Any], progress: dict[str, Any]) -> Operation:
     shapes, dtypes = entry.get("input_sizes") or [], entry.get("input_dtypes") or []
     dtype, width = _DTYPES.get(dtypes[0], (dtypes[0], 0)) if dtypes else ("", 0)
-    collective = entry["collective_seq_id"]
+    collective, name = entry["collective_seq_id"], entry["profiling_name"].partition(":")[2]
+    arrow = re.fullmatch(r"send (\d+)->(\d+)|recv (\d+)<-(\d+)", name)
     return Operation(
         group_name=entry["process_group"][0],
-        name=entry["profiling_name"].partition(":")[2],
+        group_id=str(entry.get("pg_id")),
+        name=name[:4] if arrow else name,
         launch=entry["op_id"] if backend == "gloo" else collective,
         collective=collective,
         is_message=entry.get("is_p2p", False),
+        ends=(int(arrow[1] or arrow[4]), int(arrow[2] or arrow[3])) if arrow else (),
         is_pending=not progress.get("retired") and progress.get("state") != "completed",
         dtype=dtype,
         size=sum(reduce(mul, shape, width) for shape in shapes),

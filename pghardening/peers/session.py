@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from typing import Any, Hashable
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from ..calls import groups, plans
@@ -16,7 +16,7 @@ from ..patch import Patch, load_patches, logger
 from . import recorder, snapshot
 from .agreement import Agreement
 from .board import Board, StoreDown, read
-from .hangs import Hangs
+from .hangs import Hangs, Wait
 from .ledger import Draft, Entry, Ledger, waits
 from .post import Message, Post
 from .rendezvous import open_board
@@ -104,15 +104,15 @@ class Session:
 
     def _tick(self) -> None:
         if self.reports:
-            watched: list[Hashable] = list(waits().items())
+            watched: list[Wait] = list(waits().items())
             watched += [mark for backend in self.backends for mark in recorder.unfinished(backend)]
             self.hangs.watch(watched, self.stall_seconds, self._describe)
 
-    def _describe(self, wait: Any) -> Message | None:
+    def _describe(self, wait: Wait) -> Message | None:
         if isinstance(wait[1], Entry):
             return snapshot.wait_of(wait[1], wait[0], self.rank)
-        # Gloo finishes operations out of order, so the mark of an idle group can look pending.
-        return next(iter(snapshot.pending(self.ledger)), None)
+        # Operations can finish out of order, so the mark of an idle group can look pending.
+        return next(iter(snapshot.pending(self.ledger, only=wait[:2])), None)
 
     def close(self, how: str) -> None:
         if not waits():

@@ -7,7 +7,7 @@ import threading
 
 from .. import callsite, text
 from . import facts, recorder
-from .ledger import Channel, Entry, Ledger, waits
+from .ledger import Channel, Entry, Ledger, stream_name, waits
 from .post import Message
 
 
@@ -31,33 +31,47 @@ def _place(channel: Channel, position: int | None) -> Message:
     }
 
 
-def pending(ledger: Ledger, has_failed: bool = False) -> list[Message]:
-    """The oldest unfinished operation of each group. One that has just failed counts as unfinished."""
+def pending(ledger: Ledger, has_failed: bool = False, only: tuple[str, str] | None = None) -> list[Message]:
+    """The oldest unfinished operation of each channel, or of those of `only` one backend and group id.
+
+    One that has just failed counts as unfinished.
+    """
     channels = {(each.backend, each.group_name): each for each in list(ledger.channels.values()) if each.group_name}
-    oldest: dict[str, Message] = {}
+    oldest: dict[tuple[str, tuple[int, ...]], Message] = {}
     for backend in {backend for backend, _ in channels}:
         operations = recorder.operations(backend)
         unfinished = [each for each in operations if each.is_pending] or (operations[-1:] if has_failed else [])
-        for operation in unfinished:
+        for index, operation in enumerate(unfinished):
             channel = channels.get((backend, operation.group_name))
-            if channel and channel.name not in oldest:
-                position = None if operation.is_message else operation.launch - channel.messages - 1
-                entry = None if position is None else channel.entry_at(position)
-                known = entry.facts() if entry else {"call": operation.name, "text": operation.text}
-                oldest[channel.name] = {
-                    **_place(channel, position),
-                    "call": known["call"],
-                    "text": known["text"],
-                    "note": "",
-                    "site": "",
-                }
+            if not channel or (channel.name, operation.ends) in oldest:
+                continue
+            if only in (None, (backend, operation.group_id)) and (operation.ends or not operation.is_message):
+                oldest[channel.name, operation.ends] = _wait_for(ledger, channel, unfinished[index:])
     return list(oldest.values())
+
+
+def _wait_for(ledger: Ledger, channel: Channel, queue: list[recorder.Operation]) -> Message:
+    """For the first of these unfinished operations, which is of this channel's group."""
+    operation = queue[0]
+    if operation.ends:
+        # NCCL delivers in order, so the unfinished messages from one rank to another are the last ones.
+        count = sum((each.group_name, each.ends) == (operation.group_name, operation.ends) for each in queue)
+        ends = [channel.members[end] for end in operation.ends]
+        stream = ledger.channels.get(stream_name(channel, ends[0], ends[1], 0))
+        entries = stream.entries() if stream else []
+        entry = entries[-count] if count <= len(entries) else None
+        place = _place(entry.channel, entry.position) if entry else _place(Channel("", channel.label, ends), None)
+    else:
+        position = operation.launch - channel.messages - 1
+        entry, place = channel.entry_at(position), _place(channel, position)
+    known = entry.facts() if entry else {"call": operation.name, "text": operation.text}
+    return {**place, "call": known["call"], "text": known["text"], "note": "", "site": ""}
 
 
 def take(ledger: Ledger, rank: int, has_failed: bool, notes: list[str]) -> Message:
     calls = [wait_of(entry, thread, rank) for thread, entry in waits().items()]
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    site = callsite.user_line(frame) if frame else ""
+    site = f"now at {callsite.user_line(frame)}" if frame else ""  # on NCCL that is past the call
     # An earlier operation that is stuck says more than the call that queues behind it.
     seen = {(wait["channel"], wait["position"]) for wait in calls}
     unseen = [
