@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from jobs import error_of, has, job, quiet, refused, said, seconds, since, values
 
-from pghardening.peers import ledger, recorder, report
+from pghardening.peers import ledger, recorder, report, session
 
 ALONE = {"RANK_AGREEMENT": "off"}
 
@@ -66,6 +66,19 @@ def test_a_deadlock_shows_who_waits_for_whom():
 
     facts = (f"rank {rank} waits for rank {(rank + 1) % 3} in recv" for rank in range(3))
     refused(body, *facts, "deadlock", world=3, everywhere=True, tcp=True)
+
+
+def test_the_stores_host_stays_until_a_slow_rank_has_the_report():
+    def body(rank):
+        group, post = hasty_group(), session.current.post
+        collect, inquire = post._collect, post.inquire
+        if rank == 2:
+            post._collect = lambda rang: time.sleep(0.4) or collect(rang)
+        if rank != 1:  # so that rank 1 leads
+            post.inquire = lambda *arguments: time.sleep(0.2) or inquire(*arguments)
+        dist.recv(torch.ones(1), (rank + 1) % 3, group)
+
+    refused(body, "deadlock", world=3, everywhere=True, tcp=True)
 
 
 def test_a_rank_that_has_finished_is_not_called_dead():

@@ -161,6 +161,7 @@ class Disputes:
             if entry and self._is_about(verdict, entry.channel, entry.position) and entry.attempt > verdict["attempt"]:
                 continue
             if verdict["is_error"] and self.patch.mode != "warn":
+                self.post.linger()
                 self.patch.refuse(verdict["problem"], verdict["fix"])
             self.patch.warn(verdict["problem"], verdict["fix"], once=verdict["doubt"])
 

@@ -166,6 +166,7 @@ def explain(now: Session, entry: Entry | None, error: BaseException) -> None:
         verdict = now.agreement.disputes.cause_of(entry, is_lost)
         wait = snapshot.wait_of(entry, get_ident(), now.rank) if entry else None
         lines = now.hangs.explain(wait, is_lost) if now.reports and not verdict else []
+        now.post.linger()
     except Exception as fault:
         now.patch.fault(fault)
         return

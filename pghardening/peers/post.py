@@ -6,9 +6,10 @@ import itertools
 import json
 import threading
 import time
+from contextlib import suppress
 from typing import Any, Callable, Dict, Iterable, Optional, Sequence
 
-from .board import Board, add, delete, put, read, swap
+from .board import Board, StoreDown, add, delete, put, read, swap
 
 Message = Dict[str, Any]
 Handler = Callable[[Message], Optional[Message]]  # returns the reply, or None to be called again shortly
@@ -32,6 +33,7 @@ class Post:
         self._replies: dict[int, dict[int, Message]] = {}
         self._outcomes: dict[str, list[Message]] = {}
         self._deferred: list[Message] = []
+        self._heard: Message | None = None  # the last outcome
         self._next, self._recount_at = 1, time.monotonic() + _RECOUNT_SECONDS
         self._gap: tuple[int, float] | None = None  # mail up to here was announced then, and is not there
 
@@ -128,10 +130,20 @@ class Post:
         self.ask((rank for rank in audience if rank != self.rank), letter, self.patience)
 
     def _on_outcome(self, letter: Message) -> Message:
+        self._heard = letter
         if letter["subject"] in self.listeners:
             self.listeners[letter["subject"]](letter)
         self._outcomes.get(letter["topic"], []).append(letter)
         return {}
+
+    def linger(self) -> None:
+        """Before an error: rank 0 may host the store, so it stays until the others have the last outcome too."""
+        letter, deadline = self._heard, time.monotonic() + self.patience
+        with suppress(StoreDown):
+            while letter and self.rank == 0 and time.monotonic() < deadline:
+                if not self.board.request(read(f"lead/{letter['topic']}"))[0]:
+                    break
+                time.sleep(0.005)
 
     # Receiving, on the watcher thread
 
