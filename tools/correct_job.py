@@ -10,6 +10,8 @@ import torch.distributed as dist
 import pghardening
 from pghardening.cli.ranks import join, run_ranks
 
+_models = []  # stock torch 2.0 can deadlock when it frees a DDP model with the last reference to its group
+
 
 def job(mode, rank, folder):
     pghardening.disable()
@@ -19,6 +21,7 @@ def job(mode, rank, folder):
     torch.manual_seed(rank)
     join(rank, 2, folder, 60)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 2))
+    _models.append(model)
     optimizer, seen = torch.optim.SGD(model.parameters(), 0.1), []
     for step in range(5):
         loss = model(torch.randn(3, 4)).pow(2).mean()
