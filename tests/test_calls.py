@@ -171,6 +171,7 @@ def test_reductions_that_gloo_lacks_are_named():
         assert "Invalid scalar type" in str(error.__cause__)
         assert has(error_of(dist.reduce(short, 0, async_op=True).wait), "gloo", "int16")
         assert has(error_of(dist.all_reduce, torch.ones(2), dist.ReduceOp.BAND), "float32", "BAND")
+        time.sleep(0.3)  # Gloo's barrier raises the error of any work that its thread has not yet let go of
 
     quiet(body)
 
