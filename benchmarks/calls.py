@@ -100,7 +100,7 @@ def main(words):
         ("4-byte all_reduce, everything", tiny, "on", (), 200, 1.10),
         ("4-byte all_reduce, everything, in a job with async calls", after_an_async_call, "on", (), 200, 1.10),
         ("4-byte all_reduce, strict", tiny, "strict", (), 200, 2.5),
-        ("4 MB all_reduce", partial(all_reduce, 1 << 20), "on", (), 2, 1.02),
+        ("4 MB all_reduce", partial(all_reduce, 1 << 20), "on", (), 10, 1.02),
         ("all_to_all_single, splits never repeat, 4 KB rows", partial(changing_splits, 1024), "on", (), 200, 1.15),
         ("all_to_all_single, splits never repeat, 4-byte rows", partial(changing_splits, 1), "on", (), 200, 1.15),
         ("small DDP step", ddp_step, "on", (), 4, 1.02),

@@ -85,11 +85,11 @@ class Agreement:
         self.has_skipped = False
         peers = self._peers(entry) if must_ask else []
         try:
-            first, conflict = self._exchange(channel, {**record, "asking": bool(peers)})
+            first, conflict = self._exchange(channel, record, self._encode(entry, is_asking=bool(peers)))
             if conflict or is_disputed:
                 self.disputes.resolve(channel, entry.position)
             elif first["rank"] == self.post.rank and peers:
-                waited = self._ask(entry, peers, first)
+                waited = self._ask(entry, peers)
             elif first.get("asking") and first["rank"] != self.post.rank:
                 waited = self._await_clearance(entry)
         finally:
@@ -102,9 +102,17 @@ class Agreement:
             return []
         return others
 
-    def _exchange(self, channel: Channel, record: Message) -> tuple[Message, bool]:
+    def _encode(self, entry: Entry, is_asking: bool) -> str:
+        """The entry's summary, and whether we are still asking peers. What repeats is encoded once."""
+        start = "" if entry.splits else entry.signature.encoded
+        if not start:
+            start = self.post.encode({**entry.facts(), "rank": self.post.rank})[:-1]
+            entry.signature.encoded = "" if entry.splits else start
+        return f'{start}, "position": {entry.position}, "unseen": {entry.unseen}, "asking": {is_asking:d}}}'
+
+    def _exchange(self, channel: Channel, record: Message, text: str) -> tuple[Message, bool]:
         """Returns the record of the first rank to get here, and whether any record conflicts with ours."""
-        slot, text = _slot(channel, record["position"]), self.post.encode(record)
+        slot = _slot(channel, record["position"])
         operations: list[Operation] = [swap(slot, "", text)]
         if record["family"] == "all_to_all" and 2 < len(channel.members) <= _PAIRWISE_RANKS:
             keys = {rank: f"splits/{channel.name}/{record['position'] % 4}/{rank}" for rank in channel.members}
@@ -125,7 +133,7 @@ class Agreement:
         )
         return (others[0] if answers[0] != text else None) or record, conflict
 
-    def _ask(self, entry: Entry, peers: Sequence[int], record: Message) -> float:
+    def _ask(self, entry: Entry, peers: Sequence[int]) -> float:
         """Returns how long peers took to arrive, which the call would have waited for anyway."""
         channel, is_async = entry.channel, entry.signature.is_async
         present = self.post.present(peers)
@@ -147,7 +155,7 @@ class Agreement:
             self.patch.unchecked = "some ranks did not answer in time"
         if any(reply.get("conflict") for reply in replies.values()):
             self.disputes.resolve(channel, entry.position)
-        self.post.board.request(put(_slot(channel, entry.position), self.post.encode({**record, "asking": False})))
+        self.post.board.request(put(_slot(channel, entry.position), self._encode(entry, is_asking=False)))
         return float(max((reply.get("waited", 0) for reply in replies.values()), default=0))
 
     def _await_clearance(self, entry: Entry) -> float:
@@ -173,7 +181,7 @@ class Agreement:
         record = self.disputes.record_at(channel, position)
         if not record:
             return None if channel.position() <= position and waited < question["arrival"] else {"waited": waited}
-        _, conflict = self._exchange(channel, record)
+        _, conflict = self._exchange(channel, record, self.post.encode(record))
         if conflict and not question["arrival"]:  # the asker may have gone on by now
             self.suspects.append((channel, position))
         return {"conflict": conflict, "waited": waited}

@@ -8,7 +8,7 @@ from typing import Any, Sequence, Tuple, Union
 
 from .. import callsite
 
-Operation = Tuple[Union[str, int], ...]
+Operation = Tuple[str, str, Tuple[Union[str, int], ...]]  # its name, its key without the prefix, and its arguments
 _ABSENT = "-"
 
 
@@ -17,25 +17,25 @@ class StoreDown(Exception):
 
 
 def put(key: str, value: str) -> Operation:
-    return "set", key, value
+    return "set", key, (value,)
 
 
 def swap(key: str, expected: str, desired: str) -> Operation:
     """Answers with what the key holds afterwards. An empty `expected` also matches a key that is absent."""
-    return "compare_set", key, expected, desired
+    return "compare_set", key, (expected, desired)
 
 
 def read(key: str) -> Operation:
     """Answers with "" for a key that is absent, where `get` would wait for it."""
-    return "compare_set", key, _ABSENT, _ABSENT
+    return "compare_set", key, (_ABSENT, _ABSENT)
 
 
 def add(key: str, amount: int) -> Operation:
-    return "add", key, amount
+    return "add", key, (amount,)
 
 
 def delete(key: str) -> Operation:
-    return "delete_key", key
+    return "delete_key", key, ()
 
 
 class Board(ABC):
@@ -57,7 +57,7 @@ class Board(ABC):
             if self.closed.is_set():
                 raise StoreDown("the store is closed")
             self.requests += len(operations)
-            answers = self._perform([(name, self.prefix + str(key), *rest) for name, key, *rest in operations])
+            answers = self._perform(operations)
         except (OSError, RuntimeError, ValueError, IndexError) as error:  # the last two: `add` on garbage
             if callsite.is_from_a_signal_handler(error):
                 raise
@@ -66,8 +66,7 @@ class Board(ABC):
         finally:
             self._lock.release()
         self.down = ""
-        texts = (each.decode(errors="replace") if isinstance(each, bytes) else each for each in answers)
-        return ["" if each == _ABSENT else each for each in texts]
+        return ["" if each == _ABSENT else each for each in answers]
 
     @abstractmethod
     def _perform(self, operations: Sequence[Operation]) -> list[Any]: ...

@@ -31,10 +31,11 @@ class FileBoard(Board):
 
     def _perform(self, operations: Sequence[Operation]) -> list[Any]:
         self._catch_up()  # first, since `set` would make a removed file anew
-        if all(each == read(str(each[1])) for each in operations):
-            return [self._values.get(str(each[1]), "") for each in operations]
+        if all(each == read(each[1]) for each in operations):
+            return [self._values.get(self.prefix + key, "") for _, key, _ in operations]
         self._ticket, self._answers = os.urandom(8).hex(), None
-        self._store.set(f"{self.prefix}log", f"{self.prefix}{json.dumps([self._ticket, *operations])}\n")
+        entries = [(name, self.prefix + key, *rest) for name, key, rest in operations]
+        self._store.set(f"{self.prefix}log", f"{self.prefix}{json.dumps([self._ticket, *entries])}\n")
         self._catch_up()
         if self._answers is None:
             raise RuntimeError("its file has been replaced")

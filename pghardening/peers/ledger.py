@@ -35,6 +35,7 @@ class Signature:
         self.context = self.token if context is None else context  # how it counts as the call before another
         self._describe = describe
         self._facts: dict[str, Any] = {}
+        self.encoded = ""  # for the store, once it has been compared
 
     def facts(self, splits: Splits | None) -> dict[str, Any]:
         if splits:

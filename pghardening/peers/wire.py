@@ -16,13 +16,18 @@ from .board import Board, Operation, StoreDown
 _TIMEOUT = 2.0
 _BATCH = 256  # operations in flight, so that neither side's buffer fills up
 _HELLO = struct.pack("=BI", 0, 0x3C85F7CE)
+_NUMBER = struct.Struct("=q")
 
 
-def _field(value: str | int) -> bytes:
-    if isinstance(value, int):
-        return struct.pack("=q", value)
-    data = value.encode()
-    return struct.pack("=Q", len(data)) + data
+def _fields(*values: str | int) -> bytes:
+    data = b""
+    for value in values:
+        if isinstance(value, int):
+            data += _NUMBER.pack(value)
+        else:
+            text = value.encode()
+            data += _NUMBER.pack(len(text)) + text
+    return data
 
 
 class _Reader:
@@ -77,10 +82,11 @@ class WireBoard(Board):
             reader = _Reader(line)
             for start in range(0, len(operations), _BATCH):
                 batch = operations[start : start + _BATCH]
-                line.sendall(b"".join(self._queries[str(name)] + b"".join(map(_field, rest)) for name, *rest in batch))
-                for name, *_ in batch:
-                    number = None if name == "set" else struct.unpack("=q", reader.take(8))[0]
-                    answers.append(reader.take(number or 0) if name == "compare_set" else number)
+                queries = [self._queries[name] + _fields(self.prefix + key, *rest) for name, key, rest in batch]
+                line.sendall(b"".join(queries))
+                for name, _, _ in batch:
+                    number = 0 if name == "set" else _NUMBER.unpack(reader.take(8))[0]
+                    answers.append(reader.take(number).decode(errors="replace") if name == "compare_set" else number)
         except BaseException as error:  # after an interrupt too, answers and requests no longer pair up
             self._gone |= isinstance(error, ConnectionError)
             self._line = _hang_up(self._line)
@@ -95,7 +101,7 @@ class WireBoard(Board):
             if self.closed.is_set():
                 return False
             if not self._awaited:
-                bell.sendall(self._queries["wait"] + _field(1) + _field(self.prefix + key))
+                bell.sendall(self._queries["wait"] + _fields(1, self.prefix + key))
                 self._awaited, self.requests = key, self.requests + 1
             bell.settimeout(max(seconds, 1e-4))
             _Reader(bell).take(1)
