@@ -287,8 +287,9 @@ def test_a_batch_waits_only_for_the_peer_that_is_absent():
 
     outcomes = job(body, world=3, gpu="nccl", env={"STALL_SECONDS": "5"})
     assert values(outcomes)
-    assert has(said(outcomes)[0], "rank 0 waits for rank 2 in irecv #2 from rank 2", "rank 2 is absent"), outcomes
-    assert "rank 1 is absent" not in said(outcomes)[0]
+    stall = next(each for each in said(outcomes) if "batch_isend_irecv" in each)
+    assert has(stall, "rank 0 waits for rank 2 in batch_isend_irecv #2 from rank 2", "rank 2 is absent"), stall
+    assert not has(stall, "rank 1 is absent|all_reduce"), stall
 
 
 def test_a_frozen_rank_is_named():

@@ -99,8 +99,8 @@ SPECS = [
         "scatter_object_input_list",
         "scatter_object_output_list",
     ),
-    Spec("send_object_list", "object_list dst group device | group_dst", "object_list", ""),
-    Spec("recv_object_list", "object_list src group device | group_src", "", "object_list"),
+    Spec("send_object_list", "object_list dst group device | group_dst use_batch", "object_list", ""),
+    Spec("recv_object_list", "object_list src group device | group_src use_batch", "", "object_list"),
     # Removed in torch 2.2.
     Spec("broadcast_multigpu", "tensor_list src group async_op", "tensor_list", "tensor_list"),
     Spec("all_reduce_multigpu", "tensor_list op group async_op", "tensor_list", "tensor_list"),

@@ -54,8 +54,9 @@ def _check_lists(call: Call, invocation: Invocation) -> None:
         _check_length(call, call.spec.reads, invocation, ValueError)
     elif objects.only_sends(call) and isinstance(invocation["object_list"], list) and not invocation["object_list"]:
         PATCH.fired += 1
-        invocation.function = partial(_send_nothing, call, invocation["device"])
-    if not objects.only_sends(call):
+        invocation.function = partial(_send_nothing, call, invocation["device"], invocation["use_batch"])
+    # In a batch the sizes arrive later: Gloo returns a handle that bears no second wait, and NCCL only queues.
+    if not objects.only_sends(call) and not invocation["use_batch"]:
         threads.current_scope().size_steps.append((PATCH, partial(_check_sizes, call)))
 
 
@@ -72,12 +73,16 @@ def _check_length(call: Call, name: str, invocation: Invocation, like: type[Exce
             PATCH.refuse(problem, fix, like=ValueError if call.kind == "gather_object" and not given else like)
 
 
-def _send_nothing(call: Call, device: Any, *args: Any, **kwargs: Any) -> None:
-    """The two empty messages that upstream's receivers of an empty list wait for."""
-    device = device or ("cpu" if "cpu" in call.group.backends else next(iter(call.group.backends)))
+def _send_nothing(call: Call, place: Any, is_batched: bool, *args: Any, **kwargs: Any) -> None:
+    """The two empty messages that upstream's receivers of an empty list wait for. `kwargs` may hold `device`."""
+    device = place or ("cpu" if "cpu" in call.group.backends else next(iter(call.group.backends)))
     send = c10d.send if call.spec.is_p2p else c10d.broadcast
     for dtype in (torch.int64, torch.uint8):
-        send(torch.empty(0, dtype=dtype, device=device), call.peer, call.group.handle)
+        arguments = torch.empty(0, dtype=dtype, device=device), call.peer, call.group.handle
+        if is_batched:
+            c10d.batch_isend_irecv([c10d.P2POp(c10d.isend, *arguments)])[0].wait()
+        else:
+            send(*arguments)
 
 
 @lru_cache(maxsize=None)
@@ -99,8 +104,6 @@ def _check_sizes(call: Call, invocation: Invocation) -> Iterator[None]:
         _mark_unwritten(received[0])
     yield
     if invocation.error:
-        return
-    if hasattr(invocation.result, "wait"):  # with use_batch; a Gloo handle bears no second wait
         return
     sizes = (torch.cat(received) if len(received) > 1 else received[0]).tolist()
     senders = objects.senders(call, len(sizes), invocation.result)

@@ -37,8 +37,10 @@ class Disputes:
         records, audience = self._survey(audience, {**outcome, "exact": False})
         finding = rules.judge(records, channel.members, channel.backend) if records else None
         counts_all = (channel.parent or channel).counter or channel is self.ledger.creations
-        if finding and (not counts_all or len({record["unseen"] for record in records}) > 1):
-            # Launches that no wrapper saw may have shifted one rank's positions against another's.
+        shifts = {(record["unseen"], *record.get("batched", ())) for record in records}
+        if finding and (not counts_all or len(shifts) > 1):
+            # Launches that no wrapper saw may have shifted one rank's positions against another's. So may batches:
+            # NCCL can carry them on another communicator than single messages, which they then overtake.
             time.sleep(0 if counts_all else _SETTLING_SECONDS)
             before, (records, _) = records, self._survey(audience, {**outcome, "exact": True})
             mine = next((record["anchor"] for record in records if record["rank"] == self.post.rank), None)
@@ -119,7 +121,7 @@ class Disputes:
         if channel and outcome.get("drifted"):
             channel.drifted = True
             self.patch.unchecked = (
-                f"calls that no wrapper sees have put the ranks' counts for {channel.label} out of step"
+                f"batches, or calls that no wrapper sees, have put the ranks' counts for {channel.label} out of step"
             )
         if "problem" not in outcome or any(
             each["topic"] == outcome["topic"] and each["attempt"] == outcome["attempt"]

@@ -130,6 +130,7 @@ def record(entry: Entry, rank: int) -> Message:
     return {
         **summary(entry, rank),
         "launches": entry.position + entry.messages,
+        "batched": max((each for each in list(entry.channel.batched) if 0 <= each[0] <= entry.position), default=()),
         "attempt": entry.attempt,
         "held": entry.is_held,
         "launched": bool(entry.channel.counter) and entry.channel.position() > entry.position,

@@ -94,6 +94,8 @@ class Channel:
         self.counter: Callable[[], int] | None = None  # the backend's own, which sees every launch
         self.messages = 0  # how much of that is sends and receives
         self.parent: Channel | None = None  # for messages: their group's channel
+        # For messages: the position of each recent one that was part of a batch, and how many such there were by then.
+        self.batched = deque([(-1, 0)], maxlen=_HISTORY + 1)
         self._failed_at, self._failures = -1, 0
         self.requested: dict[int, bool] = {}  # positions that a peer has asked about; True if disputed
         self.drifted = False

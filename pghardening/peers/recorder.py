@@ -15,6 +15,7 @@ from typing import Any, Iterator, NamedTuple
 from ..upstream import torch
 
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+_BATCH = "nccl:coalesced"
 _DUMPS = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
 _DTYPES = {
     "Float": ("float32", 4),
@@ -63,8 +64,11 @@ def operations(backend: str) -> list[Operation]:
     with _beside_graph_captures() if backend == "nccl" else nullcontext():
         entries = _dump(backend, True).get("entries", ())
     # NCCL never updates the parts of a batch. The entry that closes it, under the same numbers, tells for them all.
-    batches = {_numbers(entry): entry for entry in entries if entry["profiling_name"] == "nccl:coalesced"}
-    return [_operation(backend, entry, batches.get(_numbers(entry), entry)) for entry in entries]
+    batches = {_numbers(entry): entry for entry in entries if entry["profiling_name"] == _BATCH}
+    # That entry of a batch of messages would pass for the group's last collective.
+    messages = {_numbers(entry) for entry in entries if entry.get("is_p2p")}
+    listed = [each for each in entries if each["profiling_name"] != _BATCH or _numbers(each) not in messages]
+    return [_operation(backend, entry, batches.get(_numbers(entry), entry)) for entry in listed]
 
 
 def _has_no_watchdog() -> bool:

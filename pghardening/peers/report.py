@@ -36,7 +36,8 @@ def lay_out(snapshots: Mapping[int, Message], cards: Mapping[int, Message], worl
             calls.setdefault((call_key(wait), wait["call"], wait["label"]), []).append((rank, wait))
 
     needed: set[int] = set()
-    lines = []
+    lines: list[str] = []
+    others: list[str] = []  # that lack no rank, such as the other parts of a batch
     for waiters in sorted(calls.values(), key=lambda each: -len(each)):
         wait = waiters[0][1]
         members = [
@@ -54,8 +55,9 @@ def lay_out(snapshots: Mapping[int, Message], cards: Mapping[int, Message], worl
         who = text.ranks(rank for rank, _ in waiters)
         verb = "waits" if len({rank for rank, _ in waiters}) == 1 else "wait"
         whom = f" for {text.ranks(missing)}" if missing else ""
-        lines.append("  ".join(filter(None, [f"  {who} {verb}{whom} in {describe(wait)}", *details])))
-    lines = text.capped(lines, 6, "calls")
+        line = "  ".join(filter(None, [f"  {who} {verb}{whom} in {describe(wait)}", *details]))
+        (lines if members else others).append(line)
+    lines = text.capped(lines + others, 6, "calls")
 
     absent = {rank: snapshots[rank] for rank in sorted(needed) if rank in snapshots and not snapshots[rank]["waits"]}
     if needed and not absent and needed <= set(snapshots):
