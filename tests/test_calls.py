@@ -10,7 +10,7 @@ import numpy
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import error_of, has, job, pair, quiet, record, seconds, since, values
+from jobs import error_of, has, job, pair, quiet, record, said, seconds, since, values
 
 from pghardening.patches import p2p_handles
 from pghardening.peers import session
@@ -123,6 +123,17 @@ def test_bad_splits_are_named():
         assert has(error_of(dist.all_gather, pair(1)[:1], torch.ones(1)), "`tensor_list` holds 1 tensor", "2 ranks")
 
     quiet(body)
+
+
+def test_one_flat_row_on_one_side_only_warns():
+    def body(rank):
+        output = torch.zeros(1, 4)
+        dist.all_to_all_single(output, torch.full((2, 2), float(rank)))
+        return output.tolist()
+
+    outcomes = job(body)
+    assert values(outcomes) == values(job(body, mode="off")) == [[[0, 0, 1, 1]]] * 2
+    assert has(said(outcomes), "split_sizes", "1 row of `output`"), outcomes
 
 
 def test_bad_peers_list_the_members():

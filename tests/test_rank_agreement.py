@@ -180,6 +180,15 @@ def harmless_shapes(rank):
     dist.all_reduce(ones(2, 2) if rank else ones(2, dtype=torch.complex64))
 
 
+def channels_last_with_few_rows(rank):
+    for rows in (0, 1):
+        sent, expected = [2 if rank else 0, 2 if rank else rows, 0], [0, 0, 0]
+        if rank < 2:
+            expected = [rows * rank, 2, 2]
+        source, target = (ones(sum(each), 3, 2, 2).to(memory_format=torch.channels_last) for each in (sent, expected))
+        dist.all_to_all_single(target, source, expected, sent)
+
+
 def direct_messages(rank):
     """They move one rank's counter and not another's."""
     for size in range(1, 8):
@@ -229,6 +238,7 @@ def a_new_tag_for_each_message(rank):
     "body",
     [
         harmless_shapes,
+        channels_last_with_few_rows,
         direct_messages,
         direct_collectives,
         any_source_and_monitored_barrier,

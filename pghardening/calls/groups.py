@@ -41,7 +41,8 @@ class Group:
         self.is_default = handle is default()
         self.size: int = handle.size()
         self.index: int = handle.rank()
-        indices = registry("pg_group_ranks").get(handle)
+        # After shrink_group, the default group's entry still holds the old ranks.
+        indices = None if self.is_default else registry("pg_group_ranks").get(handle)
         self.members: list[int] = sorted(indices, key=indices.get) if indices else list(range(self.size))
         self.rank = self.members[self.index]
         self.backends = self._backends_by_device()

@@ -40,6 +40,10 @@ def forget_calls() -> None:
         planner.known.clear()
 
 
+def may_have_missed_a_message() -> bool:
+    return any(planner.has_given_up for planner in list(planners.values()) if planner.spec.is_p2p)
+
+
 class Planner:
     """The known calls of one function."""
 
@@ -49,6 +53,7 @@ class Planner:
         # Made at the first call, to keep the import short.
         self._read_key: keys.Reader | None = None
         self._read_operands: keys.Reader | None = None
+        self.has_given_up = False  # on the arguments of some call
         self.coalescing = groups.registry("pg_coalesce_state")
 
     def plan(self, args: Any, kwargs: Any, outer: tuple[str, int] | None) -> Call | None:
@@ -60,6 +65,7 @@ class Planner:
         except Exception as error:  # not tensors that we know, or arguments that upstream will reject by itself
             if callsite.is_from_a_signal_handler(error):
                 raise
+            self.has_given_up = True
             return None
         if key[0] in self.coalescing and self._is_coalesced(key[0]):
             return None

@@ -32,7 +32,10 @@ def check(call: Call) -> Inspection | None:
         for operand in (call.input, call.output):
             if operand.is_list and len(operand.views) != call.group.size:
                 problem = f"`{operand.name}` holds {text.count(len(operand.views), 'tensor')}"
-                _refuse(call, f"{problem}, but {_ranks(call)}", "pass one tensor for each rank of the group.")
+                # NCCL gathers into the first entries of a longer list.
+                may_work = (call.kind, call.backend) == ("all_gather", "nccl") and len(operand.views) > call.group.size
+                object_to = _doubt if may_work else _refuse
+                object_to(call, f"{problem}, but {_ranks(call)}", "pass one tensor for each rank of the group.")
     elif call.kind in _ONE_BUFFER and len(call.views) == 2:
         part, whole = (call.output, call.input) if call.op else (call.input, call.output)
         if whole.views[0].numel != part.views[0].numel * call.group.size:
@@ -65,6 +68,10 @@ def _splits_inspection(call: Call) -> Inspection:
 def _check_splits(call: Call, sent_row: int, expected_row: int, splits: Splits) -> None:
     input_rows, sent, output_rows, expected = splits
     size, own = call.group.size, call.group.index
+    is_flat_on_one_side = min(input_rows, output_rows) == 1 < size and max(input_rows, output_rows) % size == 0
+    if is_flat_on_one_side and not sent + expected and input_rows * sent_row == output_rows * expected_row:
+        problem = f"the 1 row of `{'input' if input_rows == 1 else 'output'}` is cut into parts: {_ranks(call)}"
+        return _doubt(call, problem, "give `input` and `output` the same number of rows.")
     if not (_fits(call, "input", input_rows, sent, size) and _fits(call, "output", output_rows, expected, size)):
         return
     kept = (sent[own] if sent else input_rows // size) * sent_row
@@ -98,6 +105,10 @@ def _fits(call: Call, name: str, rows: int, splits: Sequence[int], size: int) ->
 
 def _ranks(call: Call) -> str:
     return f"{call.group.label} has {text.count(call.group.size, 'rank')}"
+
+
+def _doubt(call: Call, problem: str, fix: str) -> None:
+    PATCH.doubt(f"{call.where}: {problem}", fix)
 
 
 def _refuse(call: Call, problem: str, fix: str) -> None:

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from typing import Any, Sequence
 
+from ..calls import plans
 from ..errors import message
 from ..patch import Patch, logger
 from . import facts, recorder, rules
@@ -97,12 +98,21 @@ class Disputes:
 
     def _on_record(self, question: Message) -> Message:
         channel, position = self.ledger.channels.get(question["channel"]), question["position"]
+        if channel and self._has_unseen_messages(channel):
+            self._give_up(channel)
         if not channel or channel.drifted:
             return {}
         if channel.position() <= position and not channel.entry_at(position):
             channel.requested[position] = True
         record = self.record_at(channel, position)
         return {**record, "anchor": self._anchor(channel, record)} if record and question["exact"] else record or {}
+
+    def _has_unseen_messages(self, channel: Channel) -> bool:
+        """Gloo's counter would show them, but NCCL's leaves messages out."""
+        if not channel.parent or channel.backend != "nccl" or channel.drifted:
+            return False
+        recorded = max((each.transfer for each in self._launched(channel.parent)), default=0)
+        return recorded > channel.parent.transfers or plans.may_have_missed_a_message()
 
     def _anchor(self, channel: Channel, record: Message) -> Any:
         """Equal on two ranks only if their records are of one and the same call."""
@@ -116,13 +126,14 @@ class Disputes:
 
     # Acting on it
 
+    def _give_up(self, channel: Channel) -> None:
+        channel.drifted = True
+        self.patch.unchecked = f"batches or unseen calls have put the ranks' counts for {channel.label} out of step"
+
     def _on_outcome(self, outcome: Message) -> None:
         channel = self.ledger.channels.get(outcome["channel"])
         if channel and outcome.get("drifted"):
-            channel.drifted = True
-            self.patch.unchecked = (
-                f"batches, or calls that no wrapper sees, have put the ranks' counts for {channel.label} out of step"
-            )
+            self._give_up(channel)
         if "problem" not in outcome or any(
             each["topic"] == outcome["topic"] and each["attempt"] == outcome["attempt"]
             for each in list(self._recent)

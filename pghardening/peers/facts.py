@@ -101,13 +101,15 @@ def _facts(call: Call, splits: Splits | None) -> Message:
         sides = {"input": splits[1], "output": splits[3]}
         words += [f"{side}_split_sizes={text.listing(sizes)}" for side, sizes in sides.items() if sizes]
     laid_out = call.views[0] if call.kind in ("reduce_scatter_single", "all_to_all_single") else view
-    if call.kind in _RAW and laid_out.numel:
+    if splits and laid_out.strides:  # the number of rows differs by rank, so it is a row's layout that must agree
+        laid_out = laid_out._replace(shape=laid_out.shape[1:], strides=laid_out.strides[1:])
+    if call.kind in _RAW and laid_out.numel and view.numel:
         # A view that is not dense is packed in the usual order, or refused.
         order = laid_out.order if laid_out.is_dense else sorted(laid_out.order)
         facts["order"] = list(order) if list(order) != sorted(order) else []
         facts["shape"] = [size for size in laid_out.shape if size != 1]
         if facts["order"]:
-            words.append(f"not contiguous, with strides {laid_out.strides}")
+            words.append(f"not contiguous, with strides {(view if splits else laid_out).strides}")
     if view.device.type != "cpu":
         words.append(f"on {view.device.type}")
     if call.outer and "object" in call.name and not call.outer.stage:

@@ -109,13 +109,20 @@ def _account_for_failure(channel: Channel, draft: Draft, error: BaseException) -
 
 def _message(now: Session, group: Any, stream: Channel, inbound: Any, signature: Signature, other: Launch) -> Launch:
     on_stream, coalescing = numbered(now, stream, signature), groups.registry("pg_coalesce_state")
+    collectives = stream.parent or stream
 
     def launch(function: Any, args: Any, kwargs: Any, splits: None = None) -> Any:
         if inbound in now.ledger.any_source:
             return other(function, args, kwargs)
-        if group in coalescing:
+        batch = coalescing.get(group)
+        if batch is not None:
             stream.batched.append((stream.count, stream.batched[-1][1] + 1))
-        return on_stream(_beside_collectives, (stream.parent, function, args, kwargs), {})
+        return on_stream(start, (batch, function, args, kwargs), {})
+
+    def start(batch: object, function: Any, args: Any, kwargs: Any) -> Any:
+        collectives.transfers += batch is None or batch is not collectives.batch
+        collectives.batch = batch
+        return _beside_collectives(collectives, function, args, kwargs)
 
     return launch
 

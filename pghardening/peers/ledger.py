@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections import Counter, deque
-from typing import Any, Callable, Hashable, List, Optional, Sequence, Tuple
+from typing import Any, Callable, Hashable, Iterator, List, Optional, Sequence, Tuple
 
 from ..calls import groups
 from ..calls.call import Splits
@@ -93,6 +93,8 @@ class Channel:
         self.count = 0  # calls that we saw launched
         self.counter: Callable[[], int] | None = None  # the backend's own, which sees every launch
         self.messages = 0  # how much of that is sends and receives
+        self.transfers = 0  # single messages and whole batches that we saw launched, as NCCL counts them
+        self.batch: object = None  # that the last message was part of
         self.parent: Channel | None = None  # for messages: their group's channel
         # For messages: the position of each recent one that was part of a batch, and how many such there were by then.
         self.batched = deque([(-1, 0)], maxlen=_HISTORY + 1)
@@ -183,7 +185,7 @@ class Ledger:
         self._by_group: dict[tuple[Any, ...], Channel] = {}
         self._incarnations: Counter[str] = Counter()  # a destroyed group's name can come again
         self._streams = 0
-        self._noted: dict[str, int] = {}
+        self._noted: dict[str, tuple[int, int]] = {}
 
     def collectives(self, group: Group, backend: str) -> Channel:
         if (group.handle, backend) not in self._by_group:
@@ -209,12 +211,14 @@ class Ledger:
         return self._by_group.get(key)
 
     def note_positions(self) -> None:
-        self._noted = {name: channel.position() for name, channel in self.channels.copy().items()}
+        self._noted = {name: (channel.position(), channel.count) for name, channel in self.channels.copy().items()}
 
-    def moved_on_nccl(self) -> list[Channel]:
-        """The channels with calls since `note_positions`."""
-        channels = [each for each in list(self.channels.values()) if each.backend == "nccl"]
-        return [each for each in channels if each.position() != self._noted.get(each.name, 0)]
+    def moved_on_nccl(self) -> Iterator[tuple[Channel, bool]]:
+        """The channels with calls since `note_positions`, each with whether we saw all of those."""
+        for channel in list(self.channels.values()):
+            position, count = self._noted.get(channel.name, (0, 0))
+            if channel.backend == "nccl" and channel.position() != position:
+                yield channel, channel.position() - position == channel.count - count
 
     def follow_groups(self) -> None:
         """Opens channels for new groups, so that peers can ask about them, and drops destroyed groups'."""

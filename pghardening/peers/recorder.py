@@ -15,7 +15,6 @@ from typing import Any, Iterator, NamedTuple
 from ..upstream import torch
 
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
-_BATCH = "nccl:coalesced"
 _DUMPS = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
 _DTYPES = {
     "Float": ("float32", 4),
@@ -27,6 +26,9 @@ _DTYPES = {
     "Byte": ("uint8", 1),
 }
 
+# A CUDA graph's capture records messages and coalesced calls, but never retires them. See _has_no_watchdog.
+has_captured_entries = False
+
 
 class Operation(NamedTuple):
     group_name: str
@@ -34,6 +36,7 @@ class Operation(NamedTuple):
     name: str
     launch: int  # by the backend's own counter
     collective: int  # counting collectives only
+    transfer: int  # counting single messages and whole batches, on NCCL
     is_message: bool
     ends: tuple[int, ...]  # of a message: its sender and its receiver, by their indices in the group
     is_pending: bool
@@ -59,15 +62,15 @@ def unfinished(backend: str) -> set[tuple[str, str, str, str]]:
 
 def operations(backend: str) -> list[Operation]:
     """Oldest first. With a full buffer this takes a tenth of a second, so it is for when something is wrong."""
-    if backend == "nccl" and _has_no_watchdog():
+    if backend == "nccl" and (has_captured_entries or _has_no_watchdog()):
         return []
     with _beside_graph_captures() if backend == "nccl" else nullcontext():
         entries = _dump(backend, True).get("entries", ())
     # NCCL never updates the parts of a batch. The entry that closes it, under the same numbers, tells for them all.
-    batches = {_numbers(entry): entry for entry in entries if entry["profiling_name"] == _BATCH}
-    # That entry of a batch of messages would pass for the group's last collective.
+    batches = {_numbers(entry): entry for entry in entries if entry["profiling_name"].endswith("coalesced")}
+    # After messages it is left out: it is not marked as one, and would pass for the group's last collective.
     messages = {_numbers(entry) for entry in entries if entry.get("is_p2p")}
-    listed = [each for each in entries if each["profiling_name"] != _BATCH or _numbers(each) not in messages]
+    listed = [entry for entry in entries if entry.get("is_p2p") or _numbers(entry) not in messages]
     return [_operation(backend, entry, batches.get(_numbers(entry), entry)) for entry in listed]
 
 
@@ -104,6 +107,7 @@ def _operation(backend: str, entry: dict[str, Any], progress: dict[str, Any]) ->
         name=name[:4] if arrow else name,
         launch=entry["op_id"] if backend == "gloo" else collective,
         collective=collective,
+        transfer=entry.get("p2p_seq_id", 0),
         is_message=entry.get("is_p2p", False),
         ends=(int(arrow[1] or arrow[4]), int(arrow[2] or arrow[3])) if arrow else (),
         is_pending=not progress.get("retired") and progress.get("state") != "completed",

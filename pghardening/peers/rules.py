@@ -141,7 +141,7 @@ def _judge_order(records: Sequence[Message]) -> Finding | None:
     return Finding(
         "their memory layouts differ, so elements would be paired wrongly",
         "call .contiguous() on every rank, or give all the same memory format.",
-        is_certain=not _differ(records, "shape") or records[0]["family"] == "all_to_all",
+        is_certain=not _differ(records, "shape"),
     )
 
 

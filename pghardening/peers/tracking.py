@@ -15,7 +15,7 @@ from ..calls.table import ABORT, DESTROY, INIT, NEW_GROUP, WAIT
 from ..guards import Invocation
 from ..patch import Guard, OnFailure, Patch, Target, Unsupported
 from ..upstream import C10D, c10d, torch_release
-from . import facts, launches, session
+from . import facts, launches, recorder, session
 from .ledger import entry_of
 from .session import Session
 
@@ -59,6 +59,8 @@ def _if_first(patch: Patch, guard: Guard, invocation: Invocation) -> Iterator[No
 
 def _check(patch: Patch, call: Call) -> Guard | None:
     now = session.current
+    if not now and call.group.size > 1:  # as after shrink_group
+        patch.unchecked = patch.unchecked or "the default group was not made by init_process_group"
     if not now or call.spec.carries_objects or call.group.size == 1 or not _is_first(patch):
         return None
     if call.views and call.views[0].device.type == "meta" and not call.backend:
@@ -139,9 +141,21 @@ def _capture_begin(invocation: Invocation) -> None:
 def _capture_end(invocation: Invocation) -> None:
     """Nothing counts a graph's replays, which a peer may meet with plain calls."""
     now = session.current
-    for channel in now.ledger.moved_on_nccl() if now else ():
+    agreement, hangs = session.patches()
+    for channel, were_seen in now.ledger.moved_on_nccl() if now else ():
         channel.drifted = True
-        session.patches()[0].unchecked = f"a CUDA graph holds calls of {channel.label}"
+        agreement.unchecked = f"a CUDA graph holds calls of {channel.label}"
+        if channel.parent or not were_seen:
+            recorder.has_captured_entries = True
+            hangs.unchecked = "a CUDA graph may have left entries in Flight Recorder that are unsafe to read"
+
+
+def _estimate(invocation: Invocation) -> None:
+    """NCCL counts the calls that it only simulates, and one rank may do that alone."""
+    now, group = session.current, groups.find(invocation["group"])
+    if now and group and "nccl" in group.backends.values():
+        now.ledger.collectives(group, "nccl").drifted = True
+        session.patches()[0].unchecked = f"the time estimator has simulated calls of {group.label}"
 
 
 _GUARDS: list[tuple[Target, Guard]] = [
@@ -150,6 +164,7 @@ _GUARDS: list[tuple[Target, Guard]] = [
     (DESTROY, _destroy),
     (ABORT, _destroy),
     (WAIT, _wait),
+    (Target(C10D, "_time_estimator", "group", optional=True), _estimate),
     (Target("torch.cuda", "CUDAGraph.capture_begin", optional=True), _capture_begin),
     (Target("torch.cuda", "CUDAGraph.capture_end", optional=True), _capture_end),
 ]
