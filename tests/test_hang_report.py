@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from jobs import error_of, has, job, quiet, refused, said, seconds, since, values
 
-from pghardening.peers import ledger, recorder, report, session
+from pghardening.peers import ledger, report, session
 
 ALONE = {"RANK_AGREEMENT": "off"}
 
@@ -135,11 +135,42 @@ def test_a_pending_operation_is_reported_though_no_thread_waits():
         load_the_data(3 - 3 * rank)
         work.wait()
         assert not ledger.waits()
-        return [each.name for each in recorder.operations("gloo")]
+        return [each.name for each in session.current.ledger.operations("gloo")]
 
     outcomes = job(body, env={"STALL_SECONDS": "1"})
     assert values(outcomes) == [["all_reduce"]] * 2
     assert has(said(outcomes)[0], r"rank 0 waits for rank 1 in all_reduce #1 .*float32\[7\]")
+
+
+@since(2, 13)
+def test_what_the_recorder_leaves_open_is_no_stall():
+    """In torch 2.16 it lists a rejected call as pending for ever, and a message until it is waited for."""
+
+    def body(rank):
+        other, received = dist.new_group(), torch.zeros(1)
+        with pytest.raises(RuntimeError, match="invalid tensor size"):
+            dist.all_gather([torch.zeros(2), torch.zeros(2)], torch.ones(1), other)
+        work = dist.irecv(received, 1 - rank)
+        load_the_data(2)
+        dist.send(torch.ones(1), 1 - rank)
+        work.wait()
+        return received.item()
+
+    assert quiet(body, env={"STALL_SECONDS": "0.8"}) == [1, 1]
+
+
+@since(2, 13)
+def test_recorded_operations_have_the_positions_of_their_calls():
+    def body(rank):
+        one = torch.ones(1)
+        dist.broadcast(one, 0)
+        dist.reduce_scatter(one, [torch.ones(1), torch.ones(1)])
+        (dist.recv if rank else dist.send)(one, 1 - rank)
+        dist.barrier()
+        return {each.name: each.launch for each in session.current.ledger.operations("gloo")}
+
+    for launches in quiet(body):
+        assert (launches["broadcast"], launches["barrier"]) == (1, 5)
 
 
 def test_a_report_on_ten_thousand_ranks_fits_a_screen():

@@ -8,7 +8,10 @@ import torch
 import torch.distributed as dist
 from jobs import has, job, quiet, record, refused, said, since, values
 
+import pghardening
+from pghardening.calls.groups import Group
 from pghardening.peers import recorder, session, tracking
+from pghardening.upstream import torch_release
 
 pytestmark = since(2, 11)
 
@@ -123,7 +126,7 @@ def test_the_parts_of_an_uneven_all_gather_end_with_it():
         backend = nccl_on_gloo.install()
         backend.record("_broadcast_oop")
         backend.record("ALLGATHER_coalesced", state="completed", retired=True)
-        return [each.is_pending for each in recorder.operations("nccl")]
+        return [each.is_pending for each in session.current.ledger.operations("nccl")]
 
     assert quiet(body) == [[False, False]] * 2
 
@@ -138,7 +141,7 @@ def test_the_recorder_is_not_read_once_a_capture_may_have_left_entries(captured)
         batch_of_one(rank, 1) if captured == "message" else None
         dist.group.WORLD.allreduce([torch.ones(1)]).wait() if captured == "unseen" else None
         tracking._capture_end(None)
-        return bool(recorder.operations("nccl")), "CUDA graph" in record("hang_report").reason
+        return bool(session.current.ledger.operations("nccl")), "CUDA graph" in record("hang_report").reason
 
     assert quiet(body) == [(captured == "all_reduce", captured != "all_reduce")] * 2
 
@@ -173,8 +176,26 @@ def test_ranks_are_renumbered_when_the_default_group_shrinks():
         if rank == 1:
             return time.sleep(2), dist.destroy_process_group()
         backend = dist.ProcessGroupGloo(dist.PrefixStore("shrunk", c10d._get_default_store()), rank // 2, 2)
-        c10d._finalize_shrunk_group(c10d._prepare_shrink_target_group(None), {1}, backend)
+        flags = [0] * (torch_release() >= (2, 16))
+        c10d._finalize_shrunk_group(c10d._prepare_shrink_target_group(None), {1}, backend, *flags)
         dist.broadcast(total, src=1)
         return total.item(), "init_process_group" in record("rank_agreement").reason
 
     assert quiet(body, world=3)[::2] == [(2, True)] * 2
+
+
+@since(2, 16)
+def test_a_stall_where_a_hook_records_for_nccl():
+    def body(rank):
+        pghardening.disable()
+        Group._backends_by_device, recorder._HOOKED_NAMES["nccl"] = lambda group: {"cpu": "nccl"}, "gloo"
+        pghardening.enable()
+        dist.barrier()
+        time.sleep(3 * rank)
+        work = dist.all_reduce(torch.ones(7), async_op=True)
+        time.sleep(3 - 3 * rank)
+        work.wait()
+
+    outcomes = job(body, env={"STALL_SECONDS": "1"})
+    assert values(outcomes)
+    assert has(said(outcomes)[0], r"rank 0 waits for rank 1 in all_reduce #2 .*float32\[7\] op=SUM"), outcomes

@@ -64,6 +64,21 @@ def test_after_a_thousand_good_steps(odd, late):
     refused(body, "all_reduce #1001", r"\[32\]", r"\[17\]", world=3, everywhere=True, tcp=True)
 
 
+def test_a_rank_that_agrees_with_the_first_waits_for_the_verdict():
+    def body(rank):
+        for _ in range(5):
+            dist.all_reduce(ones(32))
+        post = session.current.post
+        if rank == 0:  # so that rank 2 arrives while rank 1 is asking
+            post.handlers["check"] = lambda mail, answer=post.handlers["check"]: time.sleep(0.5) or answer(mail)
+        elif rank == 2:
+            post.listeners["dispute"] = lambda mail, take=post.listeners["dispute"]: time.sleep(2.6) or take(mail)
+        time.sleep([0, 0.3, 0.5][rank])
+        dist.all_reduce(ones(17 if rank else 32))
+
+    refused(body, "all_reduce #6", world=3, everywhere=True, tcp=True)
+
+
 def test_splits_between_two_ranks_that_agree_with_the_first():
     def body(rank):
         draw = random.Random(0)

@@ -90,7 +90,7 @@ class Agreement:
                 self.disputes.resolve(channel, entry.position)
             elif first["rank"] == self.post.rank and peers:
                 waited = self._ask(entry, peers)
-            elif first.get("asking") and first["rank"] != self.post.rank:
+            elif first.get("asking") and first["rank"] != self.post.rank and not entry.attempt:
                 waited = self._await_clearance(entry)
         finally:
             if not self.is_strict:
@@ -155,7 +155,8 @@ class Agreement:
             self.patch.unchecked = "some ranks did not answer in time"
         if any(reply.get("conflict") for reply in replies.values()):
             self.disputes.resolve(channel, entry.position)
-        self.post.board.request(put(_slot(channel, entry.position), self._encode(entry, is_asking=False)))
+        if not self.disputes.will_refuse(entry):  # or ranks that agree with us may launch before they have the verdict
+            self.post.board.request(put(_slot(channel, entry.position), self._encode(entry, is_asking=False)))
         return float(max((reply.get("waited", 0) for reply in replies.values()), default=0))
 
     def _await_clearance(self, entry: Entry) -> float:

@@ -94,7 +94,7 @@ class Disputes:
         return None
 
     def _launched(self, channel: Channel) -> list[recorder.Operation]:
-        return [each for each in recorder.operations(channel.backend) if each.group_name == channel.group_name]
+        return [each for each in self.ledger.operations(channel.backend) if each.group_name == channel.group_name]
 
     def _on_record(self, question: Message) -> Message:
         channel, position = self.ledger.channels.get(question["channel"]), question["position"]
@@ -163,6 +163,10 @@ class Disputes:
 
     def concerns(self, entry: Entry) -> bool:
         return any(self._is_about(verdict, entry.channel, entry.position) for verdict in list(self.verdicts))
+
+    def will_refuse(self, entry: Entry) -> bool:
+        errors = [verdict for verdict in list(self.verdicts) if verdict["is_error"] and self.patch.mode != "warn"]
+        return any(self._is_about(verdict, entry.channel, entry.position) for verdict in errors)
 
     def settle(self, entry: Entry | None = None) -> None:
         """Raises or warns, on the user's thread, about calls that this rank has reached. Without an entry, all."""

@@ -16,7 +16,7 @@ from ..calls.call import Call, Splits
 from ..calls.threads import busy
 from ..errors import HardeningError
 from ..guards import Launch
-from . import facts, report, snapshot
+from . import facts, recorder, report, snapshot
 from .budget import SPLITS
 from .ledger import Channel, Draft, Entry, Novelty, Signature, entry_of
 from .session import Session
@@ -105,11 +105,12 @@ def _account_for_failure(channel: Channel, draft: Draft, error: BaseException) -
         channel.count += 1
     else:
         channel.withdraw(draft)
+        (channel.parent or channel).has_rejections |= not isinstance(error, HardeningError)
 
 
 def _message(now: Session, group: Any, stream: Channel, inbound: Any, signature: Signature, other: Launch) -> Launch:
     on_stream, coalescing = numbered(now, stream, signature), groups.registry("pg_coalesce_state")
-    collectives = stream.parent or stream
+    collectives, counts_parts = stream.parent or stream, recorder.is_hooked(stream.backend)
 
     def launch(function: Any, args: Any, kwargs: Any, splits: None = None) -> Any:
         if inbound in now.ledger.any_source:
@@ -120,7 +121,7 @@ def _message(now: Session, group: Any, stream: Channel, inbound: Any, signature:
         return on_stream(start, (batch, function, args, kwargs), {})
 
     def start(batch: object, function: Any, args: Any, kwargs: Any) -> Any:
-        collectives.transfers += batch is None or batch is not collectives.batch
+        collectives.transfers += counts_parts or batch is None or batch is not collectives.batch
         collectives.batch = batch
         return _beside_collectives(collectives, function, args, kwargs)
 

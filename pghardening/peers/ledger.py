@@ -11,6 +11,7 @@ from ..calls.call import Splits
 from ..calls.groups import KNOWN_BACKENDS, Group
 from ..calls.threads import busy
 from ..upstream import torch_release
+from . import recorder
 
 # Whether a call is new after the calls before it, and how many new calls in a row came in that context: None for a
 # context that is new itself.
@@ -93,7 +94,7 @@ class Channel:
         self.count = 0  # calls that we saw launched
         self.counter: Callable[[], int] | None = None  # the backend's own, which sees every launch
         self.messages = 0  # how much of that is sends and receives
-        self.transfers = 0  # single messages and whole batches that we saw launched, as NCCL counts them
+        self.transfers = 0  # messages that we saw launched, counted as the recorder does
         self.batch: object = None  # that the last message was part of
         self.parent: Channel | None = None  # for messages: their group's channel
         # For messages: the position of each recent one that was part of a batch, and how many such there were by then.
@@ -101,6 +102,7 @@ class Channel:
         self._failed_at, self._failures = -1, 0
         self.requested: dict[int, bool] = {}  # positions that a peer has asked about; True if disputed
         self.drifted = False
+        self.has_rejections = False  # whether upstream has refused a call, which a recording hook leaves pending
         self.note = ""  # the last call that did nothing
         self._streaks: dict[int, int] = {}  # by context: how many times in a row the next call was new, if any
         self._contexts: set[int] = set()
@@ -209,6 +211,11 @@ class Ledger:
             self._by_group[key] = self.channels[channel.name] = channel
             self._streams += 1
         return self._by_group.get(key)
+
+    def operations(self, backend: str) -> list[recorder.Operation]:
+        channels = [each for each in list(self.channels.values()) if each.backend == backend]
+        counters = {each.group_name: each.counter for each in channels if each.counter and not each.has_rejections}
+        return recorder.operations(backend, counters)
 
     def note_positions(self) -> None:
         self._noted = {name: (channel.position(), channel.count) for name, channel in self.channels.copy().items()}

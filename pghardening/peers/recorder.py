@@ -10,12 +10,15 @@ import sys
 from contextlib import contextmanager, nullcontext
 from functools import reduce
 from operator import mul
-from typing import Any, Iterator, NamedTuple
+from typing import Any, Callable, Iterator, Mapping, NamedTuple
 
-from ..upstream import torch
+from ..upstream import c10d, torch
+
+Counters = Mapping[str, Callable[[], int]]  # the backend's own, by the name of the group
 
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 _DUMPS = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
+_HOOKED_NAMES = {"gloo": "gloo", "nccl": "nccl2"}
 _DTYPES = {
     "Float": ("float32", 4),
     "Double": ("float64", 8),
@@ -36,7 +39,7 @@ class Operation(NamedTuple):
     name: str
     launch: int  # by the backend's own counter
     collective: int  # counting collectives only
-    transfer: int  # counting single messages and whole batches, on NCCL
+    transfer: int  # counting messages on NCCL; a whole batch is one, unless a hook records it
     is_message: bool
     ends: tuple[int, ...]  # of a message: its sender and its receiver, by their indices in the group
     is_pending: bool
@@ -45,8 +48,16 @@ class Operation(NamedTuple):
     text: str
 
 
+def is_hooked(backend: str) -> bool:
+    """Whether a hook on the group records for this backend, as in torch 2.16, and not the backend itself."""
+    return backend not in getattr(c10d, "_FR_SELF_RECORDING_BACKENDS", (backend,))
+
+
 def _dump(backend: str, with_operations: bool) -> Any:
-    dump = getattr(sys.modules.get("torch._C._distributed_c10d"), _DUMPS[backend], None)
+    core = sys.modules["torch._C._distributed_c10d"]
+    if is_hooked(backend):
+        return json.loads(core._dump_fr_trace_json(with_operations, False, _HOOKED_NAMES[backend]))
+    dump = getattr(core, _DUMPS[backend], None)
     return json.loads(dump(with_operations, False)) if dump else {}
 
 
@@ -60,10 +71,35 @@ def unfinished(backend: str) -> set[tuple[str, str, str, str]]:
     return marks
 
 
-def operations(backend: str) -> list[Operation]:
+def operations(backend: str, counters: Counters) -> list[Operation]:
     """Oldest first. With a full buffer this takes a tenth of a second, so it is for when something is wrong."""
-    if backend == "nccl" and (has_captured_entries or _has_no_watchdog()):
+    if backend == "nccl" and _has_no_watchdog():
         return []
+    if is_hooked(backend):
+        return _hooked_operations(backend, counters)
+    return [] if backend == "nccl" and has_captured_entries else _own_operations(backend)
+
+
+def _hooked_operations(backend: str, counters: Counters) -> list[Operation]:
+    """A hook has numbers of its own, so this works back from the counter of each group that stood still meanwhile."""
+    before = {name: counter() for name, counter in counters.items()}
+    entries = _dump(backend, True).get("entries", ())
+    counts = {name: count for name, count in before.items() if counters[name]() == count}
+    found = []
+    for entry in reversed(entries):
+        operation = _operation(backend, entry, entry)
+        if operation.group_name not in counts or operation.name in ("split", "new_window"):
+            continue
+        if backend == "gloo" and operation.name.startswith("reduce_scatter"):  # an all_reduce for each input
+            counts[operation.group_name] -= len(entry["input_sizes"])
+        elif backend == "gloo" or not operation.is_message:
+            counts[operation.group_name] -= 1
+        if backend == "nccl" or not operation.is_message:  # on Gloo a message may stay open for any time
+            found.append(operation._replace(launch=counts[operation.group_name] + 1))
+    return found[::-1]
+
+
+def _own_operations(backend: str) -> list[Operation]:
     with _beside_graph_captures() if backend == "nccl" else nullcontext():
         entries = _dump(backend, True).get("entries", ())
     # NCCL never updates the parts of a batch. The entry that closes it, under the same numbers, tells for them all.

@@ -39,7 +39,7 @@ def pending(ledger: Ledger, has_failed: bool = False, only: tuple[str, str] | No
     channels = {(each.backend, each.group_name): each for each in list(ledger.channels.values()) if each.group_name}
     oldest: dict[tuple[str, tuple[int, ...]], Message] = {}
     for backend in {backend for backend, _ in channels}:
-        operations = recorder.operations(backend)
+        operations = ledger.operations(backend)
         unfinished = [each for each in operations if each.is_pending] or (operations[-1:] if has_failed else [])
         for index, operation in enumerate(unfinished):
             channel = channels.get((backend, operation.group_name))

@@ -145,7 +145,7 @@ def _capture_end(invocation: Invocation) -> None:
     for channel, were_seen in now.ledger.moved_on_nccl() if now else ():
         channel.drifted = True
         agreement.unchecked = f"a CUDA graph holds calls of {channel.label}"
-        if channel.parent or not were_seen:
+        if (channel.parent or not were_seen) and not recorder.is_hooked("nccl"):
             recorder.has_captured_entries = True
             hangs.unchecked = "a CUDA graph may have left entries in Flight Recorder that are unsafe to read"
 

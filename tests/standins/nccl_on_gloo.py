@@ -77,6 +77,7 @@ def install():
     core.ProcessGroup.send = staticmethod(partial(backend.move, "send", "->"))
     core.ProcessGroup.recv = staticmethod(partial(backend.move, "recv", "<-"))
     core._dump_nccl_trace_json, torch.version.cuda = backend.dump, None
+    dist.distributed_c10d._FR_SELF_RECORDING_BACKENDS = {"nccl"}  # this is the backend of torch 2.14 and before
     Group._backends_by_device = lambda group: {"cpu": "nccl"}
     pghardening.enable()
     return backend
