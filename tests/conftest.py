@@ -11,6 +11,7 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or the import of Dynamo kee
 sys.path.append(str(Path(__file__).parent / "standins"))
 
 import pytest  # noqa: E402
+import torch  # noqa: E402
 
 import pghardening  # noqa: E402
 
@@ -19,3 +20,7 @@ if find_spec("torch._dynamo"):
 
 pghardening.disable()  # each forked rank enables it for itself
 pytest.register_assert_rewrite("jobs")
+
+
+def pytest_collection_finish(load=torch.storage._load_from_bytes):
+    torch.storage._load_from_bytes = load  # with Megatron-Core 0.21's replacement, torch 2.16 unpickles no tensor

@@ -125,7 +125,7 @@ def test_bad_splits_are_named():
     quiet(body)
 
 
-@pytest.mark.skipif(torch_release() >= (2, 16), reason="upstream refuses it")
+@pytest.mark.skipif(torch_release() >= (2, 14), reason="upstream refuses it")
 def test_one_flat_row_on_one_side_only_warns():
     def body(rank):
         output = torch.zeros(1, 4)

@@ -7,6 +7,7 @@ import json
 import os
 import re
 import sys
+import time
 from contextlib import contextmanager, nullcontext
 from functools import reduce
 from operator import mul
@@ -84,6 +85,7 @@ def _hooked_operations(backend: str, counters: Counters) -> list[Operation]:
     """A hook has numbers of its own, so this works back from the counter of each group that stood still meanwhile."""
     before = {name: counter() for name, counter in counters.items()}
     entries = _dump(backend, True).get("entries", ())
+    time.sleep(0.2)  # an entry is made just before its launch is counted
     counts = {name: count for name, count in before.items() if counters[name]() == count}
     found = []
     for entry in reversed(entries):
