@@ -13,7 +13,8 @@ PATCH = Patch(
     symptom="Splits that don't fit their tensor cut rows in half, abort the process, or fail without a number.",
     cause="Backends check split sizes in part, and on a thread that no longer knows the arguments' names.",
     remedy="Refuses splits with the wrong count or sum, negative ones, rows that don't divide among the ranks, "
-    "and lists or buffers that don't hold one part for each rank.",
+    "and lists or buffers that don't hold one part for each rank. Two cases can work upstream and only warn: a longer "
+    "list in NCCL's `all_gather`, and one flat row on one side of an equal exchange.",
     affected="Every torch release, on Gloo and NCCL.",
     link="https://github.com/pytorch/pytorch/blob/main/torch/csrc/distributed/c10d/Utils.hpp",
 )
