@@ -50,4 +50,5 @@ def share(dedup, rank):
 if __name__ == "__main__":
     for label, dedup, limit in [("ids before dedup", True, 10), ("keys and lengths", False, 3)]:
         stock, checks = on_two_ranks(partial(share, dedup))[0]
-        show(f"{label}, of input_dist's {stock * 1e3:.0f} ms", 100 * checks / stock, limit, unit="%")
+        title = f"{label}: {checks * 1e3:.1f} ms, of input_dist's {stock * 1e3:.0f} ms"
+        show(title, 100 * checks / stock, limit, unit="%")

@@ -9,10 +9,11 @@ from threading import get_ident
 from typing import Any, Callable, Iterator
 
 from .. import callsite, compiler
-from ..guards import Invocation, Step, run
+from ..guards import Invocation, Launch, Step, run
 from ..patch import Guard, Target
 from ..upstream import C10D, c10d
 from . import groups, keys, plans
+from .call import Call
 from .plans import Planner
 from .table import ABORT, BATCH, DESTROY, Spec
 from .threads import Scope, busy, scopes, swap_scope
@@ -32,10 +33,10 @@ def _key_handler(planner: Planner) -> Handler:
     read = keys.quick_reader(planner.spec)
 
     def handle(function: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-        if busy or scopes or coalescing:
+        if busy or coalescing:
             return _tensor_call(planner, function, args, kwargs)
         try:
-            shortcut = known[read(*args, **kwargs)].shortcut
+            shortcut = _in_scope(known, read(*args, **kwargs)) if scopes else known[read(*args, **kwargs)].shortcut
         except Exception as error:  # a new call, or an odd one
             if callsite.is_from_a_signal_handler(error):
                 raise
@@ -45,6 +46,16 @@ def _key_handler(planner: Planner) -> Handler:
         return shortcut(function, args, kwargs)
 
     return handle
+
+
+def _in_scope(known: dict[Any, Call], key: Any) -> Launch | None:
+    """The shortcut of a repeat inside an object call, unless the scope has further guards for it."""
+    around = scopes[get_ident()]
+    name, stage = around.outer
+    shortcut = known[key, around.outer].shortcut if around.call and not around.size_steps else None
+    if shortcut:
+        around.outer = name, stage + 1
+    return shortcut
 
 
 def _operand_handler(planner: Planner) -> Handler:

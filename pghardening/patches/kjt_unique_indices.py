@@ -38,30 +38,31 @@ def check_ids(invocation: Invocation) -> Iterator[None]:
     if not all(map(recsys.is_real_batch, batches)):
         return
     buffers = [f"_hash_size_cumsum_tensor_{index}" for index in range(len(batches))]
-    ids = [_ids_by_feature(batch) for batch in batches]
     measured = [getattr(collection, name) for name in buffers]
-    measured += [_extremes(each) for split in ids for each in split]
+    measured += [each for batch in batches for each in _extremes(batch)]
     # One transfer for all of it: on CUDA, each is a host sync.
     numbers = iter(torch.cat([each.to(batches[0].device(), torch.int64) for each in measured]).tolist())
-    starts = [[next(numbers) for _ in range(len(split) + 1)] for split in ids]
+    starts = [[next(numbers) for _ in range(len(batch.keys()) + 1)] for batch in batches]
 
     spread: dict[str, Any] = {}
     for index, sharding in enumerate(collection._sharding_type_to_sharding.values()):
         tables = [table for table in sharding.embedding_tables() for _ in table.feature_names]
-        repaired = list(ids[index])
+        batch = batches[index]
+        repaired: list[Any] = []
         for feature, (table, rows) in enumerate(zip(tables, _rows(starts[index]))):
             lowest, highest = next(numbers), next(numbers)
             # A virtual table takes any id, and its size is only a hint.
             if (lowest < 0 or highest >= rows) and not getattr(table, "use_virtual_table", False):
-                floor = _PRUNED if _can_prune(repaired[feature]) else 0
+                floor = _PRUNED if _can_prune(batch.values()) else 0
                 if lowest <= floor < 0:
                     spread[buffers[index]] = _spread(starts[index], getattr(collection, buffers[index]))
                 if lowest < floor or highest >= rows:
-                    _report(batches[index].keys()[feature], table, highest if highest >= rows else lowest, rows)
+                    _report(batch.keys()[feature], table, highest if highest >= rows else lowest, rows)
+                    repaired = repaired or _by_feature(batch, batch.values())
                     bad = (repaired[feature] < floor) | (repaired[feature] >= rows)
                     repaired[feature] = repaired[feature].masked_fill(bad, 0)
-        if any(new is not old for new, old in zip(repaired, ids[index])):
-            batches[index] = copy.copy(batches[index])
+        if repaired:
+            batches[index] = copy.copy(batch)
             batches[index]._values, batches[index]._jt_dict = torch.cat(repaired), None
     invocation["input_feature_splits"] = batches
 
@@ -71,21 +72,20 @@ def check_ids(invocation: Invocation) -> Iterator[None]:
     collection._buffers.update(usual)
 
 
-def _ids_by_feature(batch: Any) -> list[Any]:
+def _by_feature(batch: Any, ids: Any) -> list[Any]:
     edges = [0, *accumulate(batch.length_per_key())]
-    return [batch.values()[start:end] for start, end in zip(edges, edges[1:])]
+    return [ids[start:end] for start, end in zip(edges, edges[1:])]
 
 
-def _extremes(ids: Any) -> Any:
-    """The lowest id, or 0 if none is negative, and the highest."""
-    if not ids.numel():
-        return ids.new_zeros(2)
+def _extremes(batch: Any) -> list[Any]:
+    """Tensors that hold, for each feature, its lowest id (or 0 if none is negative) and its highest."""
+    ids = batch.values()
     if ids.device.type == "cpu" and ids.dtype == torch.int64:
-        # Read as unsigned, a negative id is huge. One pass in NumPy takes two thirds of aminmax's time.
-        highest = int(ids.numpy().view("uint64").max())
-        if highest < 2**63:
-            return ids.new_tensor([0, highest])
-    return torch.stack(torch.aminmax(ids))
+        # Read as unsigned, a negative id is huge. So one pass in NumPy does, with no tensor for each feature.
+        highest = [int(each.max(initial=0)) for each in _by_feature(batch, ids.numpy().view("uint64"))]
+        if max(highest, default=0) < 2**63:
+            return [ids.new_tensor([number for each in highest for number in (0, each)])]
+    return [torch.stack(torch.aminmax(each)) if each.numel() else ids.new_zeros(2) for each in _by_feature(batch, ids)]
 
 
 def _rows(starts: list[int]) -> list[int]:

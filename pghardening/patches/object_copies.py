@@ -25,7 +25,7 @@ PATCH = Patch(
 )
 PATCH.probe(objects.probe)
 
-_LARGE = 1 << 16
+_TINY, _LARGE = 1 << 9, 1 << 16
 
 
 @lru_cache(maxsize=8)
@@ -105,7 +105,10 @@ class _Reader(io.RawIOBase):
 
 
 def _to_object(tensor: Any, tensor_size: Any, *args: Any, **kwargs: Any) -> Any:
-    size, tensor = int(tensor_size), tensor.cpu()
+    size = int(tensor_size)
+    if 0 < size < _TINY and tensor.numel() < _TINY:  # the fewest steps
+        return c10d._unpickler(io.BytesIO(bytes(tensor.tolist()[:size]))).load()
+    tensor = tensor.cpu()
     if 0 < size < _LARGE and size <= tensor.numel() and tensor.is_contiguous():  # a copy is quicker than NumPy
         return c10d._unpickler(io.BytesIO(ctypes.string_at(tensor.data_ptr(), size))).load()
     PATCH.fired += 1

@@ -6,9 +6,9 @@ from typing import Any, Iterator
 
 from .. import text
 from ..calls import objects, threads
-from ..calls.call import Call, tensors_in
+from ..calls.call import Call
 from ..calls.table import PICKLE
-from ..guards import Invocation
+from ..guards import Invocation, Step
 from ..machine import total_memory
 from ..patch import Guard, Patch
 from ..upstream import c10d, dist, torch
@@ -26,13 +26,17 @@ PATCH = Patch(
 )
 PATCH.probe(objects.probe)
 
-_FILLER = 0x80
-_UNWRITTEN = int.from_bytes(bytes([_FILLER] * 8), "little", signed=True)
+_UNWRITTEN = int.from_bytes(b"\x80" * 8, "little", signed=True)
 
 
 @PATCH.check
 def check(call: Call) -> Guard | None:
-    return partial(_check_lists, call) if call.spec.carries_objects else None
+    if not call.spec.carries_objects:
+        return None
+    if objects.only_sends(call):
+        return partial(_allow_empty, call)
+    is_list = call.spec.writes == "object_list" and call.kind != "all_gather_object"
+    return partial(_check_lists, call, (PATCH, partial(_check_sizes, call, is_list)))
 
 
 @PATCH.guard(PICKLE)
@@ -47,17 +51,22 @@ def _outside_the_call() -> Iterator[None]:
     threads.swap_scope(scope)
 
 
-def _check_lists(call: Call, invocation: Invocation) -> None:
-    if call.kind == "all_gather_object" or (call.kind == "gather_object" and call.is_root):
-        _check_length(call, call.spec.writes, invocation, IndexError)
-    elif call.kind == "scatter_object_list" and call.is_root:
-        _check_length(call, call.spec.reads, invocation, ValueError)
-    elif objects.only_sends(call) and isinstance(invocation["object_list"], list) and not invocation["object_list"]:
+def _allow_empty(call: Call, invocation: Invocation) -> None:
+    given = invocation["object_list"]
+    if isinstance(given, list) and not given:
         PATCH.fired += 1
         invocation.function = partial(_send_nothing, call, invocation["device"], invocation["use_batch"])
+
+
+def _check_lists(call: Call, check_sizes: Step, invocation: Invocation) -> None:
+    kind = call.kind
+    if kind == "all_gather_object" or (kind == "gather_object" and call.is_root):
+        _check_length(call, call.spec.writes, invocation, IndexError)
+    elif kind == "scatter_object_list" and call.is_root:
+        _check_length(call, call.spec.reads, invocation, ValueError)
     # In a batch the sizes arrive later: Gloo returns a handle that bears no second wait, and NCCL only queues.
-    if not objects.only_sends(call) and not invocation["use_batch"]:
-        threads.current_scope().size_steps.append((PATCH, partial(_check_sizes, call)))
+    if kind != "recv_object_list" or not invocation["use_batch"]:
+        threads.current_scope().size_steps.append(check_sizes)
 
 
 def _check_length(call: Call, name: str, invocation: Invocation, like: type[Exception]) -> None:
@@ -92,20 +101,22 @@ def _most_bytes() -> int:
 
 def _mark_unwritten(sizes: Any) -> None:
     if getattr(sizes, "is_cpu", False) and sizes.dtype is torch.int64 and sizes.is_contiguous():
-        ctypes.memset(sizes.data_ptr(), _FILLER, 8 * sizes.numel())  # fill_ would add 2% to a small call
+        count = sizes.numel()  # fill_, or a foreign call such as memset, would add 2% to a small call
+        (ctypes.c_int64 * count).from_address(sizes.data_ptr())[:] = [_UNWRITTEN] * count
     else:
         sizes.fill_(_UNWRITTEN)
 
 
-def _check_sizes(call: Call, invocation: Invocation) -> Iterator[None]:
-    received = tensors_in(invocation[next(iter(invocation.places))])
-    is_list = call.spec.writes == "object_list" and call.kind != "all_gather_object"
+def _check_sizes(call: Call, is_list: bool, invocation: Invocation) -> Iterator[None]:
+    received = invocation.args[0] if invocation.args else invocation[next(iter(invocation.places))]
     if is_list:  # so that slots which the sender doesn't fill can be told
-        _mark_unwritten(received[0])
+        _mark_unwritten(received)
     yield
     if invocation.error:
         return
-    sizes = (torch.cat(received) if len(received) > 1 else received[0]).tolist()
+    sizes = (torch.cat(received) if isinstance(received, list) else received).tolist()
+    if not sizes or (min(sizes) >= 2 and max(sizes) <= _most_bytes()):
+        return
     senders = objects.senders(call, len(sizes), invocation.result)
     if is_list and _UNWRITTEN in sizes:
         sent, slots = text.count(sizes.index(_UNWRITTEN), "object"), text.count(len(sizes), "slot")
@@ -113,7 +124,7 @@ def _check_sizes(call: Call, invocation: Invocation) -> Iterator[None]:
             f"{call.where}: rank {senders[0]} sends {sent}, rank {call.group.rank} has {slots}",
             "give every rank a list of the same length.",
         )
-    elif sizes and not 2 <= min(sizes) <= max(sizes) <= _most_bytes():
+    else:
         sender, size = next(each for each in zip(senders, sizes) if not 2 <= each[1] <= _most_bytes())
         PATCH.refuse(
             f"{call.where}: rank {sender} seems to send an object of {size} bytes, a size that can't be real. "
