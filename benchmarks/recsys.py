@@ -15,14 +15,14 @@ from pghardening.patches import kjt_keys, kjt_lengths, kjt_unique_indices
 FEATURES, BATCH, IDS, ROWS = 26, 4096, 20, 10_000
 
 
-def share(dedup, rank):
+def share(dedup, is_stock_deduped, rank):
     """The checks are timed by themselves, in turn with stock: end to end, they are lost in input_dist's noise.
 
-    input_dist runs without dedup, whose CPU model is slow and would flatter the check.
+    Dedup here is a CPU model, which is slow and flatters the check, so input_dist is also timed without it.
     """
     switch("on")
     tables = {f"table{number}": [f"feature{number}"] for number in range(FEATURES)}
-    plain, module = sharded(tables, rows=ROWS).module, sharded(tables, rows=ROWS, dedup=dedup).module
+    plain, module = (sharded(tables, rows=ROWS, dedup=each).module for each in (is_stock_deduped, dedup))
     keys, values = [name for (name,) in tables.values()], torch.randint(ROWS, (FEATURES * BATCH * IDS,))
     lengths = torch.full((FEATURES * BATCH,), IDS, dtype=torch.int32)
     batch = partial(torchrec.KeyedJaggedTensor, keys=keys, values=values, lengths=lengths)
@@ -48,7 +48,11 @@ def share(dedup, rank):
 
 
 if __name__ == "__main__":
-    for label, dedup, limit in [("ids before dedup", True, 10), ("keys and lengths", False, 3)]:
-        stock, checks = on_two_ranks(partial(share, dedup))[0]
+    for label, dedup, is_stock_deduped, limit in [
+        ("ids, with dedup", True, True, 10),
+        ("ids, without dedup", True, False, 10),
+        ("keys and lengths", False, False, 3),
+    ]:
+        stock, checks = on_two_ranks(partial(share, dedup, is_stock_deduped))[0]
         title = f"{label}: {checks * 1e3:.1f} ms, of input_dist's {stock * 1e3:.0f} ms"
         show(title, 100 * checks / stock, limit, unit="%")
