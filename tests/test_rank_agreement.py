@@ -1,5 +1,7 @@
+import gc
 import random
 import time
+import weakref
 
 import pytest
 import torch
@@ -313,3 +315,18 @@ def test_calls_from_different_lines_point_to_the_branch():
         dist.all_reduce(ones(5))
 
     refused(body, "sizes differ", "Fix: make every rank.*if rank ==.*same shape")
+
+
+@since(2, 13)
+def test_a_destroyed_group_that_carried_messages_is_freed_at_once():
+    def body(rank):
+        gc.disable()
+        group = dist.new_group()
+        (dist.recv if rank else dist.send)(ones(1), 1 - rank, group)
+        dist.barrier()
+        reference = weakref.ref(group)
+        dist.destroy_process_group(group)
+        del group
+        return reference() is None
+
+    assert quiet(body) == quiet(body, mode="off") == [True, True]

@@ -11,8 +11,8 @@ from threading import get_ident
 from time import monotonic
 from typing import Any
 
-from ..calls import groups
 from ..calls.call import Call, Splits
+from ..calls.groups import KNOWN_BACKENDS, Group, registry
 from ..calls.threads import busy
 from ..errors import HardeningError
 from ..guards import Launch
@@ -31,7 +31,7 @@ _LATE = re.compile(
 
 def for_call(now: Session, call: Call) -> Launch | None:
     signature, group = facts.signature(call), call.group
-    if call.backend not in groups.KNOWN_BACKENDS or "multigpu" in call.kind:
+    if call.backend not in KNOWN_BACKENDS or "multigpu" in call.kind:
         return _unnumbered(now, None, Channel("", group.label, group.members), signature)
     channel = now.ledger.collectives(group, call.backend)
     if call.kind == "monitored_barrier":  # it is made of sends and receives, more on rank 0 than on others
@@ -46,7 +46,7 @@ def for_call(now: Session, call: Call) -> Launch | None:
     stream = now.ledger.stream(group, call.backend, *ends, tag)
     otherwise = _unnumbered(now, channel, Channel("", group.label, ends), signature)
     inbound = (channel.name, tag) if call.kind == "recv" else None
-    return _message(now, group.handle, stream, inbound, signature, otherwise) if stream else otherwise
+    return _message(now, group, stream, inbound, signature, otherwise) if stream else otherwise
 
 
 def numbered(now: Session, channel: Channel, signature: Signature) -> Launch:
@@ -108,14 +108,14 @@ def _account_for_failure(channel: Channel, draft: Draft, error: BaseException) -
         (channel.parent or channel).has_rejections |= not isinstance(error, HardeningError)
 
 
-def _message(now: Session, group: Any, stream: Channel, inbound: Any, signature: Signature, other: Launch) -> Launch:
-    on_stream, coalescing = numbered(now, stream, signature), groups.registry("pg_coalesce_state")
+def _message(now: Session, group: Group, stream: Channel, inbound: Any, signature: Signature, other: Launch) -> Launch:
+    on_stream, coalescing = numbered(now, stream, signature), registry("pg_coalesce_state")
     collectives, counts_parts = stream.parent or stream, recorder.is_hooked(stream.backend)
 
     def launch(function: Any, args: Any, kwargs: Any, splits: None = None) -> Any:
         if inbound in now.ledger.any_source:
             return other(function, args, kwargs)
-        batch = coalescing.get(group)
+        batch = coalescing.get(group.handle)  # a handle kept here would hold a destroyed group open
         if batch is not None:
             stream.batched.append((stream.count, stream.batched[-1][1] + 1))
         return on_stream(start, (batch, function, args, kwargs), {})
