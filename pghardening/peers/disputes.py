@@ -111,8 +111,9 @@ class Disputes:
         """Gloo's counter would show them, but NCCL's leaves messages out."""
         if not channel.parent or channel.backend != "nccl" or channel.drifted:
             return False
-        recorded = max((each.transfer for each in self._launched(channel.parent)), default=0)
-        return recorded > channel.parent.transfers or plans.may_have_missed_a_message()
+        if plans.may_have_missed_a_message():
+            return True
+        return max((each.transfer for each in self._launched(channel.parent)), default=0) > channel.parent.transfers
 
     def _anchor(self, channel: Channel, record: Message) -> Any:
         """Equal on two ranks only if their records are of one and the same call."""
@@ -144,7 +145,7 @@ class Disputes:
         self._recent.append(verdict)
         if not channel or self.patch.mode == "off":
             return
-        if verdict["is_error"] and self.patch.mode != "warn":
+        if self._raises(verdict):
             entry = channel.entry_at(verdict["position"])
             has_launched = not entry.is_held if entry else channel.position() > verdict["position"]
             # If a peer was stopped in time it may yet retry, and our launched call succeed.
@@ -157,6 +158,9 @@ class Disputes:
             if verdict["leader"] == self.post.rank:  # one warning a job
                 self.verdicts.append(verdict)
 
+    def _raises(self, verdict: Message) -> bool:
+        return bool(verdict["is_error"]) and self.patch.mode != "warn"
+
     @staticmethod
     def _is_about(verdict: Message, channel: Channel, position: int) -> bool:
         return bool(verdict["channel"] == channel.name and verdict["position"] == position)
@@ -165,7 +169,7 @@ class Disputes:
         return any(self._is_about(verdict, entry.channel, entry.position) for verdict in list(self.verdicts))
 
     def will_refuse(self, entry: Entry) -> bool:
-        errors = [verdict for verdict in list(self.verdicts) if verdict["is_error"] and self.patch.mode != "warn"]
+        errors = filter(self._raises, list(self.verdicts))
         return any(self._is_about(verdict, entry.channel, entry.position) for verdict in errors)
 
     def settle(self, entry: Entry | None = None) -> None:
@@ -177,7 +181,7 @@ class Disputes:
             self.verdicts.remove(verdict)
             if entry and self._is_about(verdict, entry.channel, entry.position) and entry.attempt > verdict["attempt"]:
                 continue
-            if verdict["is_error"] and self.patch.mode != "warn":
+            if self._raises(verdict):
                 self.post.linger()
                 self.patch.refuse(verdict["problem"], verdict["fix"])
             self.patch.warn(verdict["problem"], verdict["fix"], once=verdict["doubt"])
