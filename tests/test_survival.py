@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from jobs import free_port, has, job, python, quiet, record, refused, seconds, s
 
 import pghardening
 from pghardening.peers import session
+from pghardening.peers.board import put
 
 
 def train(steps=12, group=None):
@@ -124,23 +126,78 @@ def test_a_store_that_is(fate, server):
     assert quiet(body, init=False) == [({2}, True)] * 2
 
 
+def leaves_a_file():
+    """A write that crosses the file's removal brings it back for a moment, so look once both have finished."""
+    pghardening.disable()
+    dist.barrier()
+    return Path("store").exists()
+
+
 def test_a_file_store_that_is_removed():
     def body(rank):
         dist.barrier()
         if rank == 0:
             os.remove("store")
         dist.barrier()
-        return train(), Path("store").exists()
+        return train(), leaves_a_file()
 
     assert quiet(body) == [({2}, False)] * 2
+
+
+def before_the_next_write(act):
+    board = session.current.post.board
+    store = board._store
+
+    def write(*arguments):
+        board._store = store
+        act()
+        store.set(*arguments)
+
+    board._store = SimpleNamespace(set=write)
+    return board
+
+
+@pytest.mark.parametrize("length", [1, 100_000], ids=["short", "longer than the old file"])
+def test_a_file_store_that_is_removed_just_before_a_write(length):
+    def body(rank):
+        dist.barrier()
+        if rank == 0:
+            with pytest.raises(session.StoreDown):
+                before_the_next_write(lambda: os.remove("store")).request(put("key", "x" * length))
+        dist.barrier()
+        return train(), leaves_a_file()
+
+    assert quiet(body) == [({2}, False)] * 2
+
+
+def test_another_jobs_file_in_the_same_place_is_kept_and_then_left_alone():
+    def body(rank):
+        theirs = []
+
+        def start_another_job():
+            os.remove("store")
+            theirs.append(dist.FileStore("store", 1))
+            theirs[0].set("theirs", "kept")
+
+        dist.barrier()
+        if rank == 0:
+            with pytest.raises(session.StoreDown):
+                before_the_next_write(start_another_job).request(put("key", "x"))
+            size = os.path.getsize("store")
+            with pytest.raises(session.StoreDown, match="replaced"):
+                session.current.post.board.request(put("key", "x"), retry=True)
+            assert (os.path.getsize("store"), theirs[0].get("theirs")) == (size, b"kept")
+            os.remove("store")
+        dist.barrier()
+        return train()
+
+    assert quiet(body, env={"RANK_AGREEMENT": "off"}) == [{2}] * 2
 
 
 @pytest.mark.parametrize("tcp", [False, True])
 @pytest.mark.parametrize("garbage", ["\x00junk", "[1]", '{"job": 1}', "99999999"])
 def test_garbage_under_our_keys(garbage, tcp):
     def body(rank):
-        from pghardening.peers.board import put
-
         now = session.current
         names = [
             f"{kind}/{name}/{position}"

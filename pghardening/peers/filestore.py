@@ -17,6 +17,11 @@ from typing import Any, Sequence
 from .board import Board, Operation, read
 
 
+class _Replaced(OSError):
+    def __str__(self) -> str:
+        return "its file has been replaced"
+
+
 class FileBoard(Board):
     def __init__(self, prefix: str, store: Any, path: str) -> None:
         super().__init__(prefix)
@@ -36,15 +41,29 @@ class FileBoard(Board):
         self._ticket, self._answers = os.urandom(8).hex(), None
         entries = [(name, self.prefix + key, *rest) for name, key, rest in operations]
         self._store.set(f"{self.prefix}log", f"{self.prefix}{json.dumps([self._ticket, *entries])}\n")
-        self._catch_up()
+        with suppress(_Replaced):
+            self._catch_up()
         if self._answers is None:
-            raise RuntimeError("its file has been replaced")
+            self._remove_if_ours()
+            raise _Replaced
         return self._answers
+
+    def _remove_if_ours(self) -> None:
+        """Undoes a `set` that made the file anew. torch would read that from its old position, and spin at its end."""
+        with open(self._path, "rb") as file:
+            content = file.read()
+        # torch writes a key and then a value, each after 4 bytes of length.
+        entry = rb"(?s).{4}[^\0]*" + re.escape(self.prefix.encode()) + rb"log.{4}" + self._line.pattern
+        if content and not re.sub(entry, b"", content):
+            os.remove(self._path)
 
     def _catch_up(self) -> None:
         """Takes no file lock: waiting for the interpreter with one held could block the job's own use of the store."""
         with self._replaying, open(self._path, "rb") as file:  # opened anew, as NFS needs
-            if file.seek(0, os.SEEK_END) == self._size:
+            size = file.seek(0, os.SEEK_END)
+            if size < self._size:
+                raise _Replaced
+            if size == self._size:
                 return
             file.seek(self._offset)
             tail = file.read()
