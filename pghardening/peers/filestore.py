@@ -53,8 +53,8 @@ class FileBoard(Board):
         with open(self._path, "rb") as file:
             content = file.read()
         # torch writes a key and then a value, each after 4 bytes of length.
-        entry = rb"(?s).{4}[^\0]*" + re.escape(self.prefix.encode()) + rb"log.{4}" + self._line.pattern
-        if content and not re.sub(entry, b"", content):
+        entry = rb".{4}[^\0]*" + re.escape(self.prefix.encode()) + rb"log.{4}" + self._line.pattern
+        if re.fullmatch(b"(?:%b)+" % entry, content, re.DOTALL):
             os.remove(self._path)
 
     def _catch_up(self) -> None:
