@@ -64,6 +64,15 @@ def test_too_many_slots_for_an_unpatched_sender(name):
 
 
 @pytest.mark.parametrize("name", LIST_CALLS)
+def test_an_unpatched_sender_whose_list_shrinks_on_a_repeat(name):
+    def body(rank):
+        for length in [3] * 20 + [2 + rank]:
+            move_list(name, rank, [None] * length)
+
+    refused(body, name, "sends 2 objects, rank 1 has 3", bare=(0,))
+
+
+@pytest.mark.parametrize("name", LIST_CALLS)
 @pytest.mark.parametrize("bare", [(), (1,)])
 def test_an_empty_list_is_a_no_op(name, bare):
     assert quiet(lambda rank: move_list(name, rank, []) + move_list(name, rank, [rank]), bare=bare) == [
@@ -155,6 +164,15 @@ def test_received_objects_are_as_with_stock(name, bare):
             )
 
     assert quiet(body, bare=bare) == quiet(body, mode="off")
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_payloads_on_both_sides_of_the_size_that_is_copied(name):
+    def body(rank):
+        payloads = [bytes(range(256)) * 255 + b"x" * extra for extra in range(220, 260)] + [b"", None]
+        return [carry(name, rank, payload) == payload for payload in payloads]
+
+    assert all(quiet(body)[1])
 
 
 def test_the_bytes_on_the_wire_are_upstreams():

@@ -49,13 +49,19 @@ def _key_handler(planner: Planner) -> Handler:
 
 
 def _in_scope(known: dict[Any, Call], key: Any) -> Launch | None:
-    """The shortcut of a repeat inside an object call, unless the scope has further guards for it."""
+    """The shortcut of a repeat inside an object call, with the guards that the scope has for it."""
     around = scopes[get_ident()]
     name, stage = around.outer
-    shortcut = known[key, around.outer].shortcut if around.call and not around.size_steps else None
-    if shortcut:
-        around.outer = name, stage + 1
-    return shortcut
+    call = known[key, around.outer]
+    shortcut = call.shortcut
+    if not (around.call and shortcut):
+        return None
+    around.outer, steps, around.size_steps = (name, stage + 1), around.size_steps, []
+    return partial(_guarded, steps, call.spec.parameters, shortcut) if steps else shortcut
+
+
+def _guarded(steps: list[Step], places: dict[str, int], launch: Launch, function: Any, args: Any, kwargs: Any) -> Any:
+    return run(steps, Invocation(function, places, args, kwargs), launch)
 
 
 def _operand_handler(planner: Planner) -> Handler:

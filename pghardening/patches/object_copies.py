@@ -1,8 +1,8 @@
 from __future__ import annotations
 
-import ctypes
 import io
 import pickle
+import sys
 import tracemalloc
 from functools import lru_cache
 from typing import Any, Callable
@@ -25,7 +25,7 @@ PATCH = Patch(
 )
 PATCH.probe(objects.probe)
 
-_TINY, _LARGE = 1 << 9, 1 << 16
+_LARGE = 1 << 16
 
 
 @lru_cache(maxsize=8)
@@ -84,8 +84,8 @@ def _to_tensor(obj: Any, device: Any = "cpu", *args: Any, **kwargs: Any) -> tupl
     while file.pieces:
         piece = file.pieces.pop()
         end -= len(piece)
-        ctypes.memmove(data.data_ptr() + end, piece, len(piece))
-    ctypes.c_int64.from_address(sizes.data_ptr()).value = size
+        objects.memory_at(data.data_ptr() + end).raw = piece
+    objects.memory_at(sizes.data_ptr()).raw = size.to_bytes(8, sys.byteorder)
     return (data, sizes) if device == "cpu" else (data.to(device), sizes.to(device))
 
 
@@ -106,11 +106,10 @@ class _Reader(io.RawIOBase):
 
 def _to_object(tensor: Any, tensor_size: Any, *args: Any, **kwargs: Any) -> Any:
     size = int(tensor_size)
-    if 0 < size < _TINY and tensor.numel() < _TINY:  # the fewest steps
-        return c10d._unpickler(io.BytesIO(bytes(tensor.tolist()[:size]))).load()
-    tensor = tensor.cpu()
+    if not getattr(tensor, "is_cpu", False):  # old releases lack the attribute
+        tensor = tensor.cpu()
     if 0 < size < _LARGE and size <= tensor.numel() and tensor.is_contiguous():  # a copy is quicker than NumPy
-        return c10d._unpickler(io.BytesIO(ctypes.string_at(tensor.data_ptr(), size))).load()
+        return c10d._unpickler(io.BytesIO(objects.memory_at(tensor.data_ptr())[:size])).load()
     PATCH.fired += 1
     return c10d._unpickler(io.BufferedReader(_Reader(tensor.numpy().data[:size]))).load()
 

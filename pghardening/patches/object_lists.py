@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import ctypes
 from functools import lru_cache, partial
 from typing import Any, Iterator
 
@@ -26,7 +25,8 @@ PATCH = Patch(
 )
 PATCH.probe(objects.probe)
 
-_UNWRITTEN = int.from_bytes(b"\x80" * 8, "little", signed=True)
+_MARK = b"\x80" * 8
+_UNWRITTEN = int.from_bytes(_MARK, "little", signed=True)
 
 
 @PATCH.check
@@ -101,8 +101,7 @@ def _most_bytes() -> int:
 
 def _mark_unwritten(sizes: Any) -> None:
     if getattr(sizes, "is_cpu", False) and sizes.dtype is torch.int64 and sizes.is_contiguous():
-        count = sizes.numel()  # fill_, or a foreign call such as memset, would add 2% to a small call
-        (ctypes.c_int64 * count).from_address(sizes.data_ptr())[:] = [_UNWRITTEN] * count
+        objects.memory_at(sizes.data_ptr()).raw = _MARK * sizes.numel()
     else:
         sizes.fill_(_UNWRITTEN)
 
