@@ -1,5 +1,7 @@
 import gc
+import itertools
 import random
+import threading
 import time
 import weakref
 
@@ -8,7 +10,7 @@ import torch
 import torch.distributed as dist
 from jobs import error_of, has, job, pair, quiet, record, refused, said, seconds, since, values
 
-from pghardening.peers import budget, ledger, session
+from pghardening.peers import budget, ledger, recorder, session
 
 ones, zeros = torch.ones, torch.zeros
 
@@ -140,6 +142,62 @@ def test_a_call_on_one_rank_meets_ddps_gradients(late):
             loss.backward()
 
     refused(body, r"float32\[20\] \(from DDP", r"test_rank_agreement\.py", everywhere=True)
+
+
+def meet_a_launch_from_cpp(launch):
+    """Rank 0's call would abort Gloo if it met the larger one that `launch` makes on the group object of rank 1."""
+
+    def body(rank):
+        dist.group.WORLD.allreduce([ones(1)]).wait()
+        if rank == 0:
+            return dist.all_reduce(ones(1))
+        return launch(lambda: dist.group.WORLD.allreduce([ones(70)])).wait()
+
+    refused(body, r"float32\[70\] \(from DDP", tcp=True)
+
+
+@since(2, 13)
+def test_a_peer_launches_from_cpp_while_its_thread_looks():
+    def launch(all_reduce):
+        disputes, has_looked, has_launched = session.current.agreement.disputes, threading.Event(), threading.Event()
+        record_at = disputes.record_at
+
+        def look_then_pause(*place):
+            found = record_at(*place)
+            has_looked.set()
+            has_launched.wait(5)
+            return found
+
+        disputes.record_at = look_then_pause
+        assert has_looked.wait(5)
+        work = all_reduce()
+        has_launched.set()
+        return work
+
+    meet_a_launch_from_cpp(launch)
+
+
+@since(2, 13)
+def test_a_peers_launch_is_counted_before_it_is_recorded():
+    def launch(all_reduce):
+        operations, looks = recorder.operations, itertools.count()
+        if not recorder.is_hooked("gloo"):  # a hook records first
+            recorder.operations = lambda *args: operations(*args)[: -1 if next(looks) == 0 else None]
+        return all_reduce()
+
+    meet_a_launch_from_cpp(launch)
+
+
+@since(2, 13)
+def test_a_peer_goes_on_launching_from_cpp():
+    def launch(all_reduce):
+        works = []
+        for _ in range(8):  # as DDP's buckets fill
+            works.append(all_reduce())
+            time.sleep(0.05)
+        return works[0]
+
+    meet_a_launch_from_cpp(launch)
 
 
 def test_groups_with_different_members():

@@ -179,9 +179,12 @@ class Agreement:
         if len(channel.requested) < _MOST_REQUESTED:
             channel.requested.setdefault(position, False)
         waited = time.monotonic() - question["received"]
+        reached = channel.position()
         record = self.disputes.record_at(channel, position)
         if not record:
-            return None if channel.position() <= position and waited < question["arrival"] else {"waited": waited}
+            # C++ launches while we look, and then the look may have missed it.
+            may_yet_show = reached <= position or reached != channel.position()
+            return None if may_yet_show and waited < question["arrival"] else {"waited": waited}
         _, conflict = self._exchange(channel, record, self.post.encode(record))
         if conflict and not question["arrival"]:  # the asker may have gone on by now
             self.suspects.append((channel, position))

@@ -14,6 +14,7 @@ from .ledger import Channel, Entry, Ledger
 from .post import Message, Post
 
 _SETTLING_SECONDS = 0.3
+_RECORDING_SECONDS = 0.1
 _AFTERMATH_SECONDS = 60
 
 
@@ -88,10 +89,17 @@ class Disputes:
         history = channel.entries()
         is_forgotten = len(history) == channel.history.maxlen and position < history[0].position
         if is_past and not is_forgotten and channel.counter and channel.backend == "gloo":
-            for operation in self._launched(channel):
-                if operation.launch == position + channel.messages + 1:
-                    return facts.recorded(operation, self.post.rank, position)
+            operation = self._recorded(channel, position + channel.messages + 1)
+            return facts.recorded(operation, self.post.rank, position) if operation else None
         return None
+
+    def _recorded(self, channel: Channel, launch: int) -> recorder.Operation | None:
+        """Gloo counts a launch a moment before it records it. It never records a message, so the wait is short."""
+        deadline, operations = time.monotonic() + _RECORDING_SECONDS, self._launched(channel)
+        while operations and operations[-1].launch < launch and time.monotonic() < deadline:
+            time.sleep(0.002)
+            operations = self._launched(channel)
+        return next((each for each in operations if each.launch == launch), None)
 
     def _launched(self, channel: Channel) -> list[recorder.Operation]:
         return [each for each in self.ledger.operations(channel.backend) if each.group_name == channel.group_name]
