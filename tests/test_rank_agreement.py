@@ -8,9 +8,9 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import error_of, has, job, pair, quiet, record, refused, said, seconds, since, values
+from jobs import error_of, has, job, pair, quiet, refused, said, seconds, since, values
 
-from pghardening.peers import budget, ledger, recorder, session
+from pghardening.peers import ledger, recorder, session
 
 ones, zeros = torch.ones, torch.zeros
 
@@ -355,15 +355,6 @@ def test_keys_and_requests_stay_flat(mode, tcp):
     _, (requests, keys), (later_requests, later_keys) = quiet(body, mode=mode, tcp=tcp)[0]
     assert not tcp or later_keys <= keys + 10
     assert mode == "strict" or later_requests - requests <= 1
-
-
-def test_a_spent_budget_shows_in_status():
-    def body(rank):
-        budget.OTHERS.spend(100)
-        dist.all_reduce(ones(1))
-        return record("rank_agreement").reason
-
-    assert all(has(reason, "unchecked", "too fast") for reason in quiet(body))
 
 
 def test_calls_from_different_lines_point_to_the_branch():

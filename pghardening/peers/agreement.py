@@ -35,7 +35,6 @@ class Agreement:
         self.is_strict = patch.mode == "strict"
         self._slots: deque[str | None] = deque()  # the keys that our recent checks made, to delete in turn
         self._unanswered: deque[tuple[Message, set[int]]] = deque(maxlen=4)  # async calls did not wait for these
-        self.has_skipped = False
         post.handlers["check"] = self._on_check
 
     def before(self, entry: Entry, is_new: bool, streak: int | None) -> None:
@@ -47,16 +46,16 @@ class Agreement:
         is_due = is_disputed is not None or self.is_strict
         is_volatile = (streak or 0) > _VOLATILE or channel is self.ledger.creations
         if (is_new or is_volatile or is_due) and not channel.drifted:
-            funds = budget.SPLITS if entry.signature.context == facts.EXCHANGE else budget.OTHERS
+            funds = budget.of(entry.signature.context == facts.EXCHANGE)
             if is_due or time.monotonic() >= funds.resumes_at:
-                # A peer whose call is not new won't look at the store unless its watcher is told to.
-                may_be_alone = (streak is not None or entry.unseen) and (self.has_skipped or not is_volatile)
+                # A peer whose call is not new, or whose budget is spent too, won't look at the store unless told to.
+                may_be_alone = funds.has_skipped or ((streak is not None or entry.unseen) and not is_volatile)
                 try:
                     self._check(entry, funds, bool(is_new and may_be_alone), bool(is_disputed))
                 except StoreDown as reason:
                     self.patch.unchecked = str(reason)
             else:
-                self._note_skipped()
+                self._note_skipped(funds)
         if self.disputes.verdicts:
             self.disputes.settle(entry)
 
@@ -64,11 +63,11 @@ class Agreement:
         """Splits that can't be compared need not make a call look new."""
         if self.is_strict or time.monotonic() >= budget.SPLITS.resumes_at:
             return hash((token, splits))
-        self._note_skipped()
+        self._note_skipped(budget.SPLITS)
         return token
 
-    def _note_skipped(self) -> None:
-        self.has_skipped = True
+    def _note_skipped(self, funds: budget.Budget) -> None:
+        funds.has_skipped = True
         self.patch.unchecked = "calls changed too fast for all to be compared; `strict` compares every one"
 
     def _check(self, entry: Entry, funds: budget.Budget, must_ask: bool, is_disputed: bool) -> None:
@@ -82,7 +81,7 @@ class Agreement:
         started, waited = time.monotonic(), 0.0
         entry.site = callsite.user_line()
         record = facts.summary(entry, self.post.rank)
-        self.has_skipped = False
+        funds.has_skipped = False
         peers = self._peers(entry) if must_ask else []
         try:
             first, conflict = self._exchange(channel, record, self._encode(entry, is_asking=bool(peers)))
@@ -90,11 +89,12 @@ class Agreement:
                 self.disputes.resolve(channel, entry.position)
             elif first["rank"] == self.post.rank and peers:
                 waited = self._ask(entry, peers)
+                channel.asking_seconds = _lost_since(started, waited)
             elif first.get("asking") and first["rank"] != self.post.rank and not entry.attempt:
                 waited = self._await_clearance(entry)
         finally:
             if not self.is_strict:
-                funds.spend(time.monotonic() - started - max(0, waited - _POLLING_SECONDS))
+                funds.spend(_lost_since(started, waited))
 
     def _peers(self, entry: Entry) -> list[int]:
         others = [rank for rank in entry.channel.members if rank != self.post.rank]
@@ -147,7 +147,10 @@ class Agreement:
         )
         asked = [rank for rank in present if rank not in self.post.silent]
         question = {"kind": "check", "channel": channel.name, "position": entry.position, "arrival": arrival}
-        replies = self.post.ask(asked, question, _ASYNC_SECONDS if is_async else self.post.patience + arrival)
+        # What this question costs is not known yet, so peers pay for the one before.
+        bill = {"cost": channel.asking_seconds, "all_to_all": entry.signature.context == facts.EXCHANGE}
+        seconds = _ASYNC_SECONDS if is_async else self.post.patience + arrival
+        replies = self.post.ask(asked, question if self.is_strict else {**question, **bill}, seconds)
         if len(replies) < len(asked) and is_async:
             self._unanswered.append((question, set(asked) - set(replies)))
         elif len(replies) < len(asked):
@@ -174,6 +177,8 @@ class Agreement:
     def _on_check(self, question: Message) -> Message | None:
         """On the watcher: compares our call at that position now, or has it compared when we get there."""
         channel, position = self.ledger.channels.get(question["channel"]), question["position"]
+        if "cost" in question:  # paid once, though the question may come round again
+            budget.of(question["all_to_all"]).share(question.pop("cost"))
         if not channel or channel.drifted:
             return {}
         if len(channel.requested) < _MOST_REQUESTED:
@@ -210,6 +215,11 @@ class Agreement:
                 self.disputes.resolve(*self.suspects[0])
             finally:
                 self.suspects.popleft()
+
+
+def _lost_since(started: float, waited: float) -> float:
+    """The time of a check, less what its call would have waited for peers anyway."""
+    return time.monotonic() - started - max(0, waited - _POLLING_SECONDS)
 
 
 def _slot(channel: Channel, position: int) -> str:

@@ -57,7 +57,7 @@ def numbered(now: Session, channel: Channel, signature: Signature) -> Launch:
         thread = get_ident()
         token, count = signature.token, channel.count
         try:
-            if splits and (not agreement.has_skipped or monotonic() >= SPLITS.resumes_at):
+            if splits and (not SPLITS.has_skipped or monotonic() >= SPLITS.resumes_at):
                 token = agreement.token_with(token, splits)
             counter = channel.counter
             launches = counter() if counter else count

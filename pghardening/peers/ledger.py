@@ -24,6 +24,7 @@ _FIELDS = 6
 _HISTORY = 64
 _MOST_STREAMS = 1024
 _MOST_TRANSITIONS = 8192
+_SECONDS_TO_ASK_A_RANK = 0.001  # a guess, until it has been measured
 
 
 class Signature:
@@ -101,6 +102,7 @@ class Channel:
         self.batched = deque([(-1, 0)], maxlen=_HISTORY + 1)
         self._failed_at, self._failures = -1, 0
         self.requested: dict[int, bool] = {}  # positions that a peer has asked about; True if disputed
+        self.asking_seconds = _SECONDS_TO_ASK_A_RANK * len(members)  # what our last question to all of them took
         self.drifted = False
         self.has_rejections = False  # whether upstream has refused a call, which a recording hook leaves pending
         self.note = ""  # the last call that did nothing
