@@ -4,11 +4,13 @@ import itertools
 import statistics
 import sys
 import time
+from collections import deque
 from functools import partial
+from threading import get_ident
 
 import torch
 import torch.distributed as dist
-from harness import PEER_PATCHES, SECONDS, against_stock, on_two_ranks, show, switch
+from harness import PEER_PATCHES, SECONDS, against_stock, on_ranks, show, switch
 
 
 def all_reduce(elements, rank, group=None):
@@ -16,7 +18,7 @@ def all_reduce(elements, rank, group=None):
     return (lambda: dist.all_reduce(tensor, group=group)) if group else lambda: dist.all_reduce(tensor)
 
 
-def changing_splits(width, rank, group=None):
+def changing_splits(width, rank, group=None, exchange=None):
     """Each rank sends each 1 to 73 rows of `width` floats."""
     source, target, numbers = torch.zeros(256, width), torch.zeros(256, width), itertools.count()
 
@@ -24,9 +26,31 @@ def changing_splits(width, rank, group=None):
         number = next(numbers)
         sizes = [[1 + number % 61, 1 + number % 67], [1 + number % 71, 1 + number % 73]]
         sent, expected = sizes[rank], [sizes[0][rank], sizes[1][rank]]
-        dist.all_to_all_single(target[: sum(expected)], source[: sum(sent)], expected, sent, group=group)
+        call = exchange or dist.all_to_all_single
+        call(target[: sum(expected)], source[: sum(sent)], expected, sent, group=group)
 
     return step
+
+
+def bare_checks(width, rank):
+    """The least that a Python wrapper does to check and record this one call: no wrapt, look-up or store."""
+    stock, row, row_bytes, history, busy = dist.all_to_all_single, (width,), 4 * width, deque(maxlen=64), {}
+    counter = dist.group.WORLD._get_backend(torch.device("cpu"))._get_sequence_number_for_group
+
+    def exchange(target, source, expected, sent, group):
+        rows, room, sizes = source.shape, target.shape, sent + expected
+        assert type(source) is type(target) is torch.Tensor and source.dtype is target.dtype is torch.float32
+        assert source.is_cpu and target.is_cpu and source.is_contiguous() and target.is_contiguous()
+        assert rows[1:] == row == room[1:] and len(sent) == 2 == len(expected) and min(sizes) >= 0
+        assert sum(sent) == rows[0] and sum(expected) == room[0] and sent[rank] == expected[rank]
+        assert not -room[0] * row_bytes < target.data_ptr() - source.data_ptr() < rows[0] * row_bytes
+        thread = get_ident()
+        busy[thread] = entry = counter(), sizes
+        history.append(entry)
+        stock(target, source, expected, sent, group=group)
+        del busy[thread]
+
+    return exchange
 
 
 def after_an_async_call(rank, group=None):
@@ -55,6 +79,8 @@ def compare(make_step, mode, without, calls, with_detail, rank):
         group = dist.new_group()
         dist.set_debug_level(dist.DebugLevel.OFF)
         others["DETAIL"] = make_step(rank, group)
+    if getattr(make_step, "func", None) is changing_splits:
+        others["bare checks"] = make_step(rank, exchange=bare_checks(*make_step.args, rank))
     switch(mode, without=without)
     return against_stock(make_step(rank), SECONDS, calls, others)
 
@@ -107,15 +133,15 @@ def main(words):
     ]:
         if all(word in title for word in words):
             with_detail = mode == "on" and not without and make_step is not ddp_step  # which DETAIL crashes
-            seconds, ratios = on_two_ranks(partial(compare, make_step, mode, without, calls, with_detail))[0]
+            seconds, ratios = on_ranks(partial(compare, make_step, mode, without, calls, with_detail))[0]
             print(f"{title}: stock takes {seconds * 1e6:.0f} us")
             for name, ratio in ratios.items():
                 show(name, ratio, limit if name == "pghardening" else None)
     if all(word in "added time" for word in words):
         print("Added time of the one-rank checks")
-        for name, added in on_two_ranks(added_time)[0].items():
+        for name, added in on_ranks(added_time)[0].items():
             show(name, added, 5, unit="us")
-        for count, cost in on_two_ranks(long_lists)[0].items():
+        for count, cost in on_ranks(long_lists)[0].items():
             show(f"a whole all_gather into {count} columns, for each", cost, unit="us")
 
 

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from harness import SECONDS, against_stock, on_two_ranks, show, switch
+from harness import SECONDS, against_stock, on_ranks, show, switch
 
 
 def launch_time(mode, rank):
@@ -20,7 +20,7 @@ def launch_time(mode, rank):
 
 if __name__ == "__main__":
     for mode in ("on", "strict"):
-        seconds, ratios = on_two_ranks(partial(launch_time, mode), backend="cpu:gloo,cuda:nccl")[0]
+        seconds, ratios = on_ranks(partial(launch_time, mode), backend="cpu:gloo,cuda:nccl")[0]
         print(f"Launching a 4-byte all_reduce, {mode}: stock takes {seconds * 1e6:.0f} us")
         for name, ratio in ratios.items():
             show(name, ratio)

@@ -30,8 +30,8 @@ def switch(mode, only=None, without=()):
     pghardening.enable()
 
 
-def on_two_ranks(body, seconds=900, backend="gloo"):
-    """Returns what `body(rank)` returns on each of two ranks, which meet at a TCPStore hosted by rank 0."""
+def on_ranks(body, world=2, seconds=900, backend="gloo"):
+    """Returns what `body(rank)` returns on each rank. They meet at a TCPStore hosted by rank 0."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -39,14 +39,14 @@ def on_two_ranks(body, seconds=900, backend="gloo"):
     def rank_main(rank, folder):
         torch.set_num_threads(1)
         switch("off")
-        dist.init_process_group(backend, f"tcp://127.0.0.1:{port}", timedelta(seconds=300), 2, rank)
+        dist.init_process_group(backend, f"tcp://127.0.0.1:{port}", timedelta(seconds=300), world, rank)
         result = body(rank)
         failed = [record for record in pghardening.status() if record.state == "failed"]
         assert not failed, failed
         dist.barrier()
         return result
 
-    outcomes = run_ranks(rank_main, 2, seconds)
+    outcomes = run_ranks(rank_main, world, seconds)
     if any(outcome.ending != "returned" for outcome in outcomes):
         raise SystemExit(outcomes)
     return [outcome.value for outcome in outcomes]
@@ -67,7 +67,8 @@ def against_stock(step, seconds, calls, others=None, together=True, before_block
     Returns stock's seconds a step, and each variant's ratio to it: the median over the rounds.
     """
     variants = {"stock": (False, step, calls), "stock again": (False, step, calls), "pghardening": (True, step, calls)}
-    variants.update({name: (False, other, -(-calls // 10)) for name, other in (others or {}).items()})  # slow ones
+    for name, other in (others or {}).items():
+        variants[name] = False, other, -(-calls // 10) if name == "DETAIL" else calls  # which is slow
     times, order = {name: [] for name in variants}, random.Random(0)
     deadline, is_over = time.monotonic() + seconds, torch.zeros(1)
     while not is_over:

@@ -8,7 +8,7 @@ from statistics import median
 
 import torch
 import torch.distributed as dist
-from harness import SECONDS, against_stock, flip, on_two_ranks, show, switch
+from harness import SECONDS, against_stock, flip, on_ranks, show, switch
 
 MB = 1_000_000
 
@@ -60,7 +60,7 @@ def small(call, rank):
 def main(words):
     for call in ("broadcast_object_list", "all_gather_object"):
         if all(word in f"small {call}" for word in words):
-            seconds, ratios = on_two_ranks(partial(small, call))[0]
+            seconds, ratios = on_ranks(partial(small, call))[0]
             print(f"{call} of a small dict: stock takes {seconds * 1e6:.0f} us")
             for name, ratio in ratios.items():
                 show(name, ratio, 1.15 if name == "pghardening" else None)
@@ -72,7 +72,7 @@ def main(words):
         ("broadcast_object_list", "bytes", 2000 * MB, 1),
     ]:
         if all(word in f"large {call} {kind} {size // MB}" for word in words):
-            results = on_two_ranks(partial(large, call, kind, size, rounds))
+            results = on_ranks(partial(large, call, kind, size, rounds))
             seconds = {name: sample[0] for name, sample in results[0].items()}
             print(f"{call}, {size // MB} MB, {kind}: stock takes {seconds['stock']:.2f} s")
             for name in list(seconds)[1:]:

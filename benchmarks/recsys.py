@@ -6,7 +6,7 @@ from statistics import median
 
 import torch
 import torchrec
-from harness import flip, on_two_ranks, show, switch
+from harness import flip, on_ranks, show, switch
 
 from pghardening.cli.toy_recsys import sharded
 from pghardening.guards import Invocation
@@ -53,6 +53,6 @@ if __name__ == "__main__":
         ("ids, without dedup", True, False, 10),
         ("keys and lengths", False, False, 3),
     ]:
-        stock, checks = on_two_ranks(partial(share, dedup, is_stock_deduped))[0]
+        stock, checks = on_ranks(partial(share, dedup, is_stock_deduped))[0]
         title = f"{label}: {checks * 1e3:.1f} ms, of input_dist's {stock * 1e3:.0f} ms"
         show(title, 100 * checks / stock, limit, unit="%")

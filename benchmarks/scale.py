@@ -16,7 +16,7 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from harness import on_two_ranks, show, switch
+from harness import on_ranks, show, switch
 
 from pghardening import HardeningError
 from pghardening.cli.ranks import run_ranks
@@ -145,7 +145,7 @@ def a_million_calls(rank):
 
 
 def main():
-    blocks, keys, requests, seconds = on_two_ranks(a_million_calls)[0]
+    blocks, keys, requests, seconds = on_ranks(a_million_calls)[0]
     print("A million calls")
     show("more memory blocks", blocks, unit="")
     show("more store keys", keys, unit="")
