@@ -78,9 +78,9 @@ def compare(make_step, mode, without, calls, with_detail, rank):
         dist.set_debug_level(dist.DebugLevel.DETAIL)
         group = dist.new_group()
         dist.set_debug_level(dist.DebugLevel.OFF)
-        others["DETAIL"] = make_step(rank, group)
+        others["DETAIL"] = make_step(rank, group), -(-calls // 10)  # it is slow
     if getattr(make_step, "func", None) is changing_splits:
-        others["bare checks"] = make_step(rank, exchange=bare_checks(*make_step.args, rank))
+        others["bare checks"] = make_step(rank, exchange=bare_checks(*make_step.args, rank)), calls
     switch(mode, without=without)
     return against_stock(make_step(rank), SECONDS, calls, others)
 

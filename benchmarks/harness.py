@@ -64,11 +64,11 @@ def flip(on):
 def against_stock(step, seconds, calls, others=None, together=True, before_block=None):
     """Alternates blocks of `calls` steps, in shuffled order, between stock, stock again, pghardening and `others`.
 
+    Each of `others` is a step and the length of its blocks.
     Returns stock's seconds a step, and each variant's ratio to it: the median over the rounds.
     """
     variants = {"stock": (False, step, calls), "stock again": (False, step, calls), "pghardening": (True, step, calls)}
-    for name, other in (others or {}).items():
-        variants[name] = False, other, -(-calls // 10) if name == "DETAIL" else calls  # which is slow
+    variants.update({name: (False, other, count) for name, (other, count) in (others or {}).items()})
     times, order = {name: [] for name in variants}, random.Random(0)
     deadline, is_over = time.monotonic() + seconds, torch.zeros(1)
     while not is_over:
