@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 
 import pghardening
-from pghardening import settings
-from pghardening.cli.ranks import run_ranks
+from pghardening.core import settings
 from pghardening.peers import budget
+from pghardening.testbed.ranks import run_ranks
 
 SECONDS = float(os.environ.get("BENCHMARK_SECONDS", 60))  # for each comparison
 PEER_PATCHES = ("rank_agreement", "hang_report")
@@ -54,7 +54,7 @@ def on_ranks(body, world=2, seconds=900, backend="gloo"):
 
 def flip(on):
     """Swaps every wrapper with its original in microseconds, so that variants can alternate faster than noise."""
-    for site in getattr(sys.modules.get("pghardening.installer"), "_sites", ()):
+    for site in getattr(sys.modules.get("pghardening.core.installer"), "_sites", ()):
         function = site.wrapper if on else site.original
         setattr(site.owner, site.name, function)
         if site.owner is dist.distributed_c10d and site.name in vars(dist):

@@ -8,9 +8,9 @@ import torch
 import torchrec
 from harness import flip, on_ranks, show, switch
 
-from pghardening.cli.toy_recsys import sharded
-from pghardening.guards import Invocation
-from pghardening.patches import kjt_keys, kjt_lengths, kjt_unique_indices
+from pghardening.core.guards import Invocation
+from pghardening.patches.torchrec import kjt_keys, kjt_lengths, kjt_unique_indices
+from pghardening.testbed.toy_recsys import sharded
 
 FEATURES, BATCH, IDS, ROWS = 26, 4096, 20, 10_000
 

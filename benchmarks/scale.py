@@ -19,8 +19,8 @@ import torch.distributed as dist
 from harness import on_ranks, show, switch
 
 from pghardening import HardeningError
-from pghardening.cli.ranks import run_ranks
-from pghardening.patches import hang_report, rank_agreement
+from pghardening.core.upstream import torch_release
+from pghardening.patches.ranks import hang_report, rank_agreement
 from pghardening.peers import budget, launches, session
 from pghardening.peers.agreement import Agreement
 from pghardening.peers.board import StoreDown
@@ -28,7 +28,7 @@ from pghardening.peers.hangs import Hangs
 from pghardening.peers.ledger import Channel, Ledger, Signature
 from pghardening.peers.post import Post
 from pghardening.peers.wire import WireBoard
-from pghardening.upstream import torch_release
+from pghardening.testbed.ranks import run_ranks
 
 PER_HOST = 16
 

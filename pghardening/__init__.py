@@ -7,12 +7,12 @@ import os
 import sys
 import warnings
 
-from . import settings
-from .errors import HardeningError, HardeningWarning
+from .core import settings
+from .core.errors import HardeningError, HardeningWarning
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .patch import Status
+    from .core.patch import Status
 
 __all__ = ["HardeningError", "HardeningWarning", "disable", "enable", "status"]
 __version__ = "0.1.0"
@@ -24,6 +24,7 @@ class _Tripwire:
     def __init__(self) -> None:
         self.settings: settings.Settings | None = None
         self.tripped = False
+        self.fault = ""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         if name in settings.LIBRARIES:
@@ -34,15 +35,14 @@ class _Tripwire:
             return
         self.tripped = True
         try:
-            from . import installer
+            from .core import installer
 
             installer.install(self.settings)
-        except Exception as error:
-            from .patch import load_patches
+        except Exception as error:  # it would fail the user's import, and so could any more code of ours
+            import logging
 
-            for patch in load_patches().values():
-                patch.mode = self.settings.modes[patch.name]
-                patch.fault(error, log=patch.name == min(self.settings.modes))
+            self.fault = f"internal fault, {type(error).__name__}: {error}"
+            logging.getLogger(__name__).warning("pghardening: the job goes on unguarded after an %s", self.fault)
 
 
 _tripwire = _Tripwire()
@@ -67,17 +67,20 @@ def enable() -> None:
 
 def disable() -> None:
     """Puts back what was there, and leaves other libraries' wrappers alone. Safe to repeat."""
-    installer = sys.modules.get(f"{__name__}.installer")
+    installer = sys.modules.get(f"{__name__}.core.installer")
     if installer:
         installer.uninstall()
-    _tripwire.settings, _tripwire.tripped = None, False
+    _tripwire.settings, _tripwire.tripped, _tripwire.fault = None, False, ""
 
 
 def status() -> list[Status]:
     """One record a patch: name, mode, state, reason, and how often it fired."""
-    from .patch import load_patches
+    from .core.patch import Status, load_patches
 
     modes = _tripwire.settings.modes if _tripwire.settings else {}
+    if _tripwire.fault:
+        failed = {"state": "failed", "reason": _tripwire.fault, "fired": 0}
+        return [Status(name=name, mode=mode, **failed) for name, mode in modes.items()]
     return [patch.status(modes.get(name, "off")) for name, patch in load_patches().items()]
 
 

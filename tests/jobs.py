@@ -16,8 +16,8 @@ import torch
 import torch.distributed as dist
 
 import pghardening
-from pghardening.cli.ranks import run_ranks
-from pghardening.upstream import torch_release
+from pghardening.core.upstream import torch_release
+from pghardening.testbed.ranks import run_ranks
 
 STANDINS = Path(__file__).parent / "standins"
 

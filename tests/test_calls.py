@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 from jobs import error_of, has, job, pair, quiet, record, said, seconds, since, values
 
-from pghardening.patches import p2p_handles
+from pghardening.core.upstream import torch_release
+from pghardening.patches.collectives import p2p_handles
 from pghardening.peers import session
-from pghardening.upstream import torch_release
 
 
 def test_strided_parameters_and_inference_tensors():

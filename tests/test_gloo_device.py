@@ -10,7 +10,7 @@ from jobs import error_of, has, job, quiet, said, since, values
 from pghardening.calls import groups
 from pghardening.calls.call import Call
 from pghardening.calls.table import SPECS
-from pghardening.patches import gloo_device
+from pghardening.patches.collectives import gloo_device
 
 TENSOR_CALLS = [
     spec for spec in SPECS if hasattr(dist, spec.name) and (spec.reads or spec.writes) and not spec.carries_objects

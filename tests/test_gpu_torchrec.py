@@ -11,7 +11,7 @@ pytestmark = [needs_gpu, needs("torchrec")]
 
 
 def toy():
-    from pghardening.cli import toy_recsys  # only in a rank, which must be the first to touch CUDA
+    from pghardening.testbed import toy_recsys  # only in a rank, which must be the first to touch CUDA
 
     return toy_recsys
 

@@ -16,7 +16,7 @@ from jobs import alone, job, python, quiet, record, values
 import pghardening
 from pghardening.calls.table import SPECS
 from pghardening.cli import libraries, verify
-from pghardening.patch import load_patches
+from pghardening.core.patch import load_patches
 
 AFFECTED = {"NCCLX_AFFECTED": "1"}
 

@@ -10,8 +10,8 @@ from jobs import has, job, quiet, record, refused, said, since, values
 
 import pghardening
 from pghardening.calls.groups import Group
+from pghardening.core.upstream import torch_release
 from pghardening.peers import recorder, session, tracking
-from pghardening.upstream import torch_release
 
 pytestmark = since(2, 11)
 

@@ -8,7 +8,7 @@ import pytest
 from jobs import alone, has, said
 
 import pghardening
-from pghardening.patches import ncclx_colltrace
+from pghardening.patches.torchcomms import ncclx_colltrace
 
 
 def new_comm(variables=None, user="", system="", mode="on", affected="1", backend="ncclx", then=None):

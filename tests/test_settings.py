@@ -2,9 +2,10 @@ import pickle
 
 import pytest
 
-from pghardening import HardeningError, text
-from pghardening.errors import error_like
-from pghardening.settings import Settings
+from pghardening import HardeningError
+from pghardening.core import text
+from pghardening.core.errors import error_like
+from pghardening.core.settings import Settings
 
 
 @pytest.mark.parametrize(

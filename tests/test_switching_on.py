@@ -29,12 +29,12 @@ if __name__ == "__main__":
 
 def test_import_loads_next_to_nothing():
     code = "import sys; before = set(sys.modules); import pghardening; print(*set(sys.modules) - before)"
-    ours = {"pghardening", "pghardening.settings", "pghardening.errors"}
+    ours = {"pghardening", "pghardening.core", "pghardening.core.settings", "pghardening.core.errors"}
     assert ours <= set(python("-c", code).stdout.split()) <= {*ours, "__future__", "warnings"}
 
 
 def test_the_kill_switch_loads_no_patch():
-    code = "import sys, pghardening, torch; print('pghardening.installer' in sys.modules)"
+    code = "import sys, pghardening, torch; print('pghardening.core.installer' in sys.modules)"
     assert python("-c", code, env={"PGHARDENING": "off"}).stdout == "False\n"
 
 
@@ -88,12 +88,12 @@ def test_bad_commands_say_what_is_missing(arguments, code, words):
 
 def test_verify_names_a_missing_library():
     ran = python("-m", "pghardening", "verify", "ncclx_colltrace", env={"PYTHONPATH": ""})
-    assert (ran.returncode, "torchcomms is not installed" in ran.stdout) == (0, True)
+    assert (ran.returncode, "torchcomms is not installed" in ran.stdout) == (1, True)
 
 
 def test_verify_fails_when_a_patch_does_not_hold():
     code = (
-        "import sys; from pghardening import cli; from pghardening.patches.strided_views import PATCH;"
+        "import sys; from pghardening import cli; from pghardening.patches.collectives.strided_views import PATCH;"
         "PATCH.check_call = lambda call: None; sys.exit(cli.main(['verify', 'strided_views']))"
     )
     ran = python("-c", code)

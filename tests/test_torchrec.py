@@ -7,13 +7,13 @@ import pytest
 import torch
 from jobs import error_of, has, job, quiet, refused, said, values
 
-from pghardening.patches import kjt_unique_indices
+from pghardening.patches.torchrec import kjt_unique_indices
 
 torchrec = pytest.importorskip("torchrec")
 
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode  # noqa: E402
 
-from pghardening.cli.toy_recsys import batch, look_up, sharded  # noqa: E402
+from pghardening.testbed.toy_recsys import batch, look_up, sharded  # noqa: E402
 
 ROWS = {"user": [101], "item": [202], "tag": [303]}
 SHARED = {"users": ["user", "friend"], "goods": ["item"]}
@@ -190,7 +190,7 @@ def test_unusual_but_correct_batches_pass():
 
 
 def test_fx_proxies_are_not_touched():
-    from pghardening import recsys
+    from pghardening.patches.torchrec import _recsys as recsys
 
     graph = torch.fx.Graph()
     assert not recsys.is_real_batch(torch.fx.Proxy(graph.placeholder("features")))

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from jobs import needs_gpu, quiet
 
-from pghardening.upstream import torch_release
+from pghardening.core.upstream import torch_release
 
 WORLD = 3
 CALLS = ["all_reduce", "reduce", "broadcast", "all_gather", "gather", "scatter", "all_to_all_single", "send"]

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import pghardening
-from pghardening.cli.ranks import join, run_ranks
+from pghardening.testbed.ranks import join, run_ranks
 
 _models = []  # stock torch 2.0 can deadlock when it frees a DDP model with the last reference to its group
 

@@ -1,7 +1,7 @@
 """Prints docs/patches.md, from the patches' declarations."""
 
 from pghardening.cli.explain import facts
-from pghardening.patch import load_patches
+from pghardening.core.patch import load_patches
 
 print("# The patches\n\n<!-- Made by tools/patches_page.py. -->\n")
 print("`pghardening explain NAME` prints an entry, and `pghardening verify NAME` meets the bug on your own libraries.")

@@ -5,10 +5,10 @@ from __future__ import annotations
 from operator import index
 from typing import Any, Callable, NamedTuple, Sequence, Tuple
 
-from .. import callsite
-from ..guards import Launch, Step
-from ..patch import Patch
-from ..upstream import torch
+from ..core import callsite
+from ..core.guards import Launch, Step
+from ..core.patch import Patch
+from ..core.upstream import torch
 from .groups import Group
 from .table import Spec
 from .views import View, packed_strides

@@ -8,10 +8,10 @@ from functools import partial
 from threading import get_ident
 from typing import Any, Callable, Iterator
 
-from .. import callsite, compiler
-from ..guards import Invocation, Launch, Step, run
-from ..patch import Guard, Target
-from ..upstream import C10D, c10d
+from ..core import callsite, compiler
+from ..core.guards import Invocation, Launch, Step, run
+from ..core.patch import Guard, Target
+from ..core.upstream import C10D, c10d
 from . import groups, keys, plans
 from .call import Call
 from .plans import Planner

@@ -7,8 +7,8 @@ from functools import cached_property
 from operator import attrgetter
 from typing import Any
 
-from .. import text
-from ..upstream import C10D, c10d
+from ..core import text
+from ..core.upstream import C10D, c10d
 
 # A rule applies only where we know that it holds, so groups on other backends are left alone.
 KNOWN_BACKENDS = ("gloo", "nccl")

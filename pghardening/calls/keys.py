@@ -10,7 +10,7 @@ import sys
 from operator import index
 from typing import Any, Callable, Hashable, Tuple
 
-from ..upstream import C10D, torch
+from ..core.upstream import C10D, torch
 from . import groups
 from .table import Spec
 

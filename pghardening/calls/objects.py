@@ -7,7 +7,7 @@ import sys
 from importlib.util import find_spec
 from typing import Any, Callable
 
-from ..patch import NotNeeded, Unsupported
+from ..core.patch import NotNeeded, Unsupported
 from .call import Call
 
 # The bytes from an address on, with no bound: the caller keeps inside its tensor. A torch operator or memmove would

@@ -5,9 +5,9 @@ from __future__ import annotations
 from threading import RLock
 from typing import Any, Callable, Sequence
 
-from .. import callsite
-from ..patch import Inspection, Patch
-from ..upstream import torch
+from ..core import callsite
+from ..core.patch import Inspection, Patch
+from ..core.upstream import torch
 from . import groups, keys
 from .call import Call, Outer
 from .table import Spec

@@ -7,8 +7,8 @@ from contextlib import nullcontext, suppress
 from itertools import chain
 from typing import Any, Callable, Iterator
 
-from ..guards import Invocation
-from ..upstream import torch
+from ..core.guards import Invocation
+from ..core.upstream import torch
 from .call import Call
 
 

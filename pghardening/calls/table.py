@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ..patch import Target
-from ..upstream import C10D
+from ..core.patch import Target
+from ..core.upstream import C10D
 
 
 class Spec:

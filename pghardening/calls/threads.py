@@ -5,8 +5,8 @@ from __future__ import annotations
 from threading import get_ident
 from typing import Any
 
-from ..guards import Step
-from ..patch import Patch
+from ..core.guards import Step
+from ..core.patch import Patch
 from .call import Call
 
 # Threads inside a tensor call, each with that call's draft for the ledger, if it has one. What upstream calls from

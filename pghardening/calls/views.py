@@ -7,7 +7,7 @@ from itertools import accumulate
 from operator import mul
 from typing import Any, NamedTuple, Sequence
 
-from ..upstream import torch
+from ..core.upstream import torch
 
 _LISTABLE_ELEMENTS = 1 << 16
 

@@ -7,7 +7,8 @@ import os
 import sys
 from typing import Sequence
 
-from .. import __version__, settings
+from .. import __version__
+from ..core import settings
 from . import explain, run, status, verify
 
 

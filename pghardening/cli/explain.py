@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import textwrap
 
-from ..patch import Patch, load_patches
-from ..settings import toggle
+from ..core.patch import Patch, load_patches
+from ..core.settings import toggle
 
 
 def facts(patch: Patch) -> dict[str, str]:

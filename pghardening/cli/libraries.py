@@ -8,9 +8,9 @@ from contextlib import redirect_stdout
 from importlib import import_module, metadata
 from importlib.util import find_spec
 
-from .. import text
-from ..patch import Patch
-from ..settings import LIBRARIES
+from ..core import text
+from ..core.patch import Patch
+from ..core.settings import LIBRARIES
 
 
 def versions() -> dict[str, str | None]:

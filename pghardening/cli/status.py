@@ -6,8 +6,9 @@ import json
 import os
 import sys
 
-from .. import settings, status
-from ..patch import load_patches
+from .. import status
+from ..core import settings
+from ..core.patch import load_patches
 from . import libraries
 
 

@@ -9,11 +9,12 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .. import disable, enable, settings, status
-from ..patch import Patch, Unsupported, load_patches
-from ..upstream import dist, torch
+from .. import disable, enable, status
+from ..core import settings
+from ..core.patch import Patch, Unsupported, load_patches
+from ..core.upstream import dist, torch
+from ..testbed.ranks import Outcome, join, run_ranks
 from . import libraries
-from .ranks import Outcome, join, run_ranks
 
 _COLUMN = 54
 
@@ -38,7 +39,7 @@ def _switch_on(name: str | None) -> None:
 def _rank(patch: Patch, is_patched: bool, rank: int, folder: Path) -> Any:
     _switch_on(patch.name if is_patched else None)
     torch.set_num_threads(1)
-    join(rank, 2, folder, 60)
+    join(rank, patch.world, folder, 60)
     dist.barrier()
     assert patch.reproduce
     result = patch.reproduce(rank)
@@ -50,7 +51,7 @@ def _rank(patch: Patch, is_patched: bool, rank: int, folder: Path) -> Any:
 
 def _attempt(patch: Patch, is_patched: bool) -> Outcome:
     """The most telling of the ranks' outcomes."""
-    outcomes = run_ranks(partial(_rank, patch, is_patched), world=2, seconds=patch.seconds)
+    outcomes = run_ranks(partial(_rank, patch, is_patched), world=patch.world, seconds=patch.seconds)
     order = ("died", "wrong", "refused", "raised", "hung", "returned")
     return min(outcomes, key=lambda each: (order.index(each.ending), "by peer" in str(each.value)))
 
@@ -102,4 +103,4 @@ def show(names: list[str]) -> int:
                 print(f"  {left:<{_COLUMN}} | {right}".rstrip())
         words.append(verdict.word)
     print("\n" + ", ".join(f"{word}: {words.count(word)}" for word in dict.fromkeys(words)))
-    return int("FAILS" in words)
+    return int("FAILS" in words or (bool(names) and "can't run" in words))

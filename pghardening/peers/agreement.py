@@ -7,10 +7,10 @@ from collections import deque
 from contextlib import suppress
 from typing import Sequence
 
-from .. import callsite
 from ..calls.call import Splits
 from ..calls.threads import busy
-from ..patch import Patch
+from ..core import callsite
+from ..core.patch import Patch
 from . import budget, facts
 from .board import Operation, StoreDown, delete, put, read, swap
 from .disputes import Disputes

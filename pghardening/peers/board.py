@@ -6,7 +6,7 @@ import threading
 from abc import ABC, abstractmethod
 from typing import Any, Sequence, Tuple, Union
 
-from .. import callsite
+from ..core import callsite
 
 Operation = Tuple[str, str, Tuple[Union[str, int], ...]]  # its name, its key without the prefix, and its arguments
 _ABSENT = "-"

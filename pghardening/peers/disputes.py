@@ -7,8 +7,8 @@ from collections import deque
 from typing import Any, Sequence
 
 from ..calls import plans
-from ..errors import message
-from ..patch import Patch, logger
+from ..core.errors import message
+from ..core.patch import Patch, logger
 from . import facts, recorder, rules
 from .ledger import Channel, Entry, Ledger
 from .post import Message, Post

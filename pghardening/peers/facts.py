@@ -7,10 +7,10 @@ import zlib
 from functools import partial
 from typing import Any, Sequence
 
-from .. import callsite, text
 from ..calls.call import Call, Splits
 from ..calls.views import View
-from ..upstream import torch
+from ..core import callsite, text
+from ..core.upstream import torch
 from .ledger import Entry, Signature
 from .post import Message
 

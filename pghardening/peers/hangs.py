@@ -5,8 +5,8 @@ from __future__ import annotations
 import time
 from typing import Any, Callable, Iterable, Sequence, Tuple
 
-from ..errors import message
-from ..patch import Patch, logger
+from ..core.errors import message
+from ..core.patch import Patch, logger
 from . import report
 from .board import StoreDown
 from .post import Message, Post

@@ -14,8 +14,8 @@ from typing import Any
 from ..calls.call import Call, Splits
 from ..calls.groups import KNOWN_BACKENDS, Group, registry
 from ..calls.threads import busy
-from ..errors import HardeningError
-from ..guards import Launch
+from ..core.errors import HardeningError
+from ..core.guards import Launch
 from . import facts, recorder, report, snapshot
 from .budget import SPLITS
 from .ledger import Channel, Draft, Entry, Novelty, Signature, entry_of

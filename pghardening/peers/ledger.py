@@ -10,7 +10,7 @@ from ..calls import groups
 from ..calls.call import Splits
 from ..calls.groups import KNOWN_BACKENDS, Group
 from ..calls.threads import busy
-from ..upstream import torch_release
+from ..core.upstream import torch_release
 from . import recorder
 
 # Whether a call is new after the calls before it, and how many new calls in a row came in that context: None for a

@@ -13,7 +13,7 @@ from functools import reduce
 from operator import mul
 from typing import Any, Callable, Iterator, Mapping, NamedTuple
 
-from ..upstream import c10d, torch
+from ..core.upstream import c10d, torch
 
 Counters = Mapping[str, Callable[[], int]]  # the backend's own, by the name of the group
 

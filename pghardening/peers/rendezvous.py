@@ -8,7 +8,7 @@ import zlib
 from typing import Any
 from urllib.parse import urlparse
 
-from ..upstream import c10d, torch, torch_release
+from ..core.upstream import c10d, torch, torch_release
 from .board import Board, StoreDown
 from .filestore import FileBoard
 from .wire import WireBoard

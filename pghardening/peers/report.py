@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Mapping, Sequence
 
-from .. import text
+from ..core import text
 from .post import Message
 
 FIX = (

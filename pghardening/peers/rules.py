@@ -5,7 +5,7 @@ from __future__ import annotations
 from operator import eq
 from typing import Any, NamedTuple, Sequence
 
-from .. import text
+from ..core import text
 from .post import Message
 
 

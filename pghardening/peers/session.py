@@ -12,7 +12,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from ..calls import groups, plans
-from ..patch import Patch, load_patches, logger
+from ..core.patch import Patch, load_patches, logger
 from . import recorder, snapshot
 from .agreement import Agreement
 from .board import Board, StoreDown, read

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 
-from .. import callsite, text
+from ..core import callsite, text
 from . import facts, recorder
 from .ledger import Channel, Entry, Ledger, stream_name, waits
 from .post import Message

@@ -8,13 +8,13 @@ from functools import partial
 from threading import get_ident
 from typing import Any, Iterator
 
-from .. import callsite
 from ..calls import groups, threads
 from ..calls.call import Call
 from ..calls.table import ABORT, DESTROY, INIT, NEW_GROUP, WAIT
-from ..guards import Invocation
-from ..patch import Guard, OnFailure, Patch, Target, Unsupported
-from ..upstream import C10D, c10d, torch_release
+from ..core import callsite
+from ..core.guards import Invocation
+from ..core.patch import Guard, OnFailure, Patch, Target, Unsupported
+from ..core.upstream import C10D, c10d, torch_release
 from . import facts, launches, recorder, session
 from .ledger import entry_of
 from .session import Session

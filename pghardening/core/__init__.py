@@ -1,0 +1,1 @@
+"""Settings, what a patch declares, how it is installed, and how it speaks."""

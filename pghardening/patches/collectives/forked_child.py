@@ -1,0 +1,48 @@
+from __future__ import annotations
+
+import multiprocessing
+from typing import Any
+
+from ...calls import groups
+from ...calls.call import Call
+from ...core.patch import Harm, Patch
+from ...core.upstream import dist, torch
+
+PATCH = Patch(
+    __name__,
+    harm=Harm.HANG,
+    symptom="A collective in a forked child, such as a DataLoader worker, hangs for ever.",
+    cause="The child has the group's sockets, but not the threads that serve them.",
+    remedy="Refuses calls on a group that was made before the fork. A group that the child makes itself works.",
+    affected="Every torch release, on Gloo and NCCL.",
+    link="https://docs.pytorch.org/docs/stable/notes/multiprocessing.html",
+    order=-3,
+)
+
+
+@PATCH.check
+def check(call: Call) -> None:
+    # A meta tensor reaches no backend, so it does no harm.
+    if call.group.handle in groups.inherited and (call.backend in groups.KNOWN_BACKENDS or not call.views):
+        PATCH.refuse(
+            f"{call.where} runs in a forked child process, which lacks the threads of {call.group.label}",
+            "make the call in the rank's main process, not in a DataLoader worker or another child.",
+        )
+
+
+def _in_child(pipe: Any) -> None:
+    try:
+        dist.all_reduce(torch.ones(1))
+    except RuntimeError as error:
+        pipe.send(error)
+
+
+@PATCH.reproduction
+def reproduce(rank: int) -> None:
+    context = multiprocessing.get_context("fork")
+    reader, writer = context.Pipe(duplex=False)
+    child = context.Process(target=_in_child, args=(writer,))
+    child.start()
+    answered = reader.poll(3)
+    child.kill()
+    raise reader.recv() if answered else TimeoutError("the child hangs")

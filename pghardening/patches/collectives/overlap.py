@@ -1,0 +1,117 @@
+from __future__ import annotations
+
+from operator import sub
+from typing import Any
+
+from ...calls.call import Call, Splits, tensors_in
+from ...calls.groups import KNOWN_BACKENDS
+from ...calls.views import overlap, repeats_memory
+from ...core.patch import Harm, Inspection, Patch
+from ...core.upstream import dist, torch
+
+PATCH = Patch(
+    __name__,
+    harm=Harm.WRONG,
+    symptom="`all_gather([t] * world, x)` leaves one rank's data in every slot. An expanded output, or an "
+    "in-place `all_to_all_single`, gives wrong numbers or a segfault.",
+    cause="Backends assume that each element of the output has its own memory, which nothing is still to be read from.",
+    remedy="Refuses outputs that share memory. Chunks of one buffer, an input that is its own output slot, and "
+    "repeated inputs pass.",
+    affected="Every torch release, on Gloo and NCCL.",
+    link="https://github.com/pytorch/pytorch/blob/main/torch/csrc/distributed/c10d/ProcessGroupGloo.cpp",
+    order=-1,
+)
+
+
+@PATCH.check
+def check(call: Call) -> Inspection | None:
+    outputs = call.output.views
+    if call.outer and "object" in call.name:  # upstream has made these tensors
+        return None
+    if call.backend not in KNOWN_BACKENDS or not outputs or any(view.strides is None for view in call.views):
+        return None
+    for index, view in enumerate(outputs):
+        if not view.is_dense and repeats_memory(view.shape, view.strides or ()):
+            PATCH.refuse(
+                f"{call.where}: elements of the output `{call.output.label(index)}` share memory, as after expand(): "
+                f"it is {view} with strides {view.strides}",
+                "pass a tensor with memory of its own, from .clone() or .repeat().",
+            )
+    if call.kind == "all_to_all_single":
+        # A view that is not dense reaches the backend as a copy, if at all.
+        in_place_fails = len(call.views) == 2 and call.views[0].is_dense and outputs[0].is_dense
+        return _exchange_inspection(call) if in_place_fails else None
+    # A tensor that is listed twice for an in-place reduction gets the same sum twice.
+    if len(outputs) > 1 and call.input.name != call.output.name:
+        return _list_inspection(call)
+    return None
+
+
+def _list_inspection(call: Call) -> Inspection:
+    with_inputs = call.kind == "all_to_all" and call.backend == "nccl"  # Gloo copies these inputs first
+    is_flat = not with_inputs and not call.output.name.endswith("_lists")
+    longest, address = max(view.span for view in call.views), torch.Tensor.data_ptr
+
+    def look(inputs: Any, outputs: Any, splits: None) -> None:
+        starts = list(map(address, outputs if is_flat else tensors_in([outputs, inputs if with_inputs else None])))
+        ordered = sorted(starts)
+        if min(map(sub, ordered[1:], ordered)) < longest:
+            _check_neighbours(call, starts)
+
+    return Inspection(look)
+
+
+def _check_neighbours(call: Call, starts: list[int]) -> None:
+    """`starts` holds the address of each output, and then of each input if those count."""
+    outputs, views = len(call.output.views), (call.output.views + call.input.views)[: len(starts)]
+    # In order of address, each tensor need only be compared with the one before that reaches furthest.
+    furthest: dict[bool, int] = {}  # among the outputs, and among the inputs
+    previous = None
+    for index in sorted((each for each in range(len(views)) if views[each].numel), key=starts.__getitem__):
+        is_output = index < outputs
+        for other in (*furthest.values(), previous):
+            if other is None or (other >= outputs and not is_output):
+                continue
+            own_slot = {index, other} == {call.group.index, outputs + call.group.index}
+            if not own_slot and overlap(views[other], views[index], starts[index] - starts[other]):
+                names = [
+                    call.output.label(each) if each < outputs else call.input.label(each - outputs)
+                    for each in sorted((other, index))
+                ]
+                return PATCH.refuse(
+                    f"{call.where}: `{names[0]}` and `{names[1]}` overlap in memory, so one would overwrite the other",
+                    "give each output its own tensor, as in [torch.empty_like(t) for _ in range(world)].",
+                )
+        rival = furthest.get(is_output)
+        if rival is None or starts[index] + views[index].span > starts[rival] + views[rival].span:
+            furthest[is_output] = index
+        previous = index
+    return None
+
+
+def _exchange_inspection(call: Call) -> Inspection:
+    source_row, target_row = (view.shape[1:].numel() * view.itemsize for view in call.views)
+
+    def look(source: Any, target: Any, splits: Splits) -> None:
+        distance = target.data_ptr() - source.data_ptr()
+        if -splits[2] * target_row < distance < splits[0] * source_row and source.numel() and target.numel():
+            _check_exchange(call, distance, splits)
+
+    return Inspection(look)
+
+
+def _check_exchange(call: Call, distance: int, splits: Splits) -> None:
+    sent, expected = call.shares(splits)
+    stays_here = sent == expected and sum(sent) == sum(sent[call.group.index :][:1])
+    if distance or not stays_here:
+        PATCH.refuse(
+            f"{call.where}: `output` and `input` overlap in memory, so rows would be overwritten before they are sent",
+            "receive into another tensor, such as torch.empty_like(input).",
+        )
+
+
+@PATCH.reproduction
+def reproduce(rank: int) -> None:
+    outputs = [torch.zeros(1)] * 2
+    dist.all_gather(outputs, torch.tensor([rank + 1.0]))
+    raise AssertionError(f"gathering 1 and 2 gave {[each.item() for each in outputs]}")

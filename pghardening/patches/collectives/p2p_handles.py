@@ -1,0 +1,114 @@
+from __future__ import annotations
+
+import threading
+import time
+from functools import partial
+from typing import Any, Iterator
+from weakref import WeakSet
+
+from ...calls.call import Call
+from ...calls.table import DESTROY, WAIT
+from ...core.guards import Invocation
+from ...core.patch import Guard, Harm, Patch, Unsupported
+from ...core.upstream import dist, torch, torch_release
+
+PATCH = Patch(
+    __name__,
+    harm=Harm.HANG,
+    symptom="On Gloo, the peer hangs if the handle of an `isend` or `irecv` is dropped, and a second `wait()` "
+    "on a handle hangs.",
+    cause="The handle owns the transfer's buffer, and each `wait()` waits for one more completion.",
+    remedy="Keeps handles alive until they are waited for, and returns from a second `wait()` at once. Gloo can't "
+    "tell whether an unawaited transfer is done, so only the newest 4,096 handles or 256 MiB are kept.",
+    affected="Every torch release, on Gloo. The patch needs torch 1.8 or later.",
+    link="https://github.com/pytorch/pytorch/blob/main/torch/csrc/distributed/c10d/ProcessGroupGloo.cpp",
+    order=4,
+    seconds=5,
+)
+
+MOST_HANDLES, MOST_BYTES = 4096, 256 << 20
+
+
+class _Unawaited:
+    """Handles in order of age, each with its size in bytes and its group."""
+
+    def __init__(self) -> None:
+        self._handles: dict[Any, tuple[int, Any]] = {}
+        self._bytes = 0
+        self._lock = threading.RLock()
+
+    def keep(self, handle: Any, size: int, group: Any) -> None:
+        with self._lock:
+            while self._handles and (len(self._handles) >= MOST_HANDLES or self._bytes + size > MOST_BYTES):
+                self.release(next(iter(self._handles)))
+            self._handles[handle] = size, group
+            self._bytes += size
+
+    def release(self, handle: Any) -> None:
+        with self._lock:
+            self._bytes -= self._handles.pop(handle, (0, None))[0]
+
+    def release_group(self, group: Any = None) -> None:
+        with self._lock:
+            for handle, (_, owner) in list(self._handles.items()):
+                if group is None or owner is group:
+                    self.release(handle)
+
+
+_unawaited = _Unawaited()
+_open: WeakSet[Any] = WeakSet()
+_finished: WeakSet[Any] = WeakSet()
+PATCH.tear_down = _unawaited.release_group
+
+
+@PATCH.probe
+def probe(module: Any) -> None:
+    if torch_release() < (1, 8):
+        raise Unsupported("needs torch 1.8 or later")
+
+
+@PATCH.check
+def check(call: Call) -> Guard | None:
+    return (
+        partial(_keep, call, call.views[0].span)
+        if call.spec.always_async and call.backend == "gloo" and call.views
+        else None
+    )
+
+
+def _keep(call: Call, size: int, invocation: Invocation) -> Iterator[None]:
+    yield
+    if invocation.result is not None:
+        _open.add(invocation.result)
+        _unawaited.keep(invocation.result, size, call.group.handle)
+
+
+@PATCH.guard(WAIT)
+def wait(invocation: Invocation) -> Iterator[None]:
+    handle = invocation["self"]
+    if handle in _finished:
+        PATCH.fired += 1
+        invocation.function = lambda *args, **kwargs: True
+    elif handle in _open:
+        yield
+        _unawaited.release(handle)
+        if invocation.result:
+            _finished.add(handle)
+
+
+@PATCH.guard(DESTROY)
+def destroy(invocation: Invocation) -> None:
+    group = invocation["group"]
+    _unawaited.release_group(None if group is dist.group.WORLD else group)
+
+
+@PATCH.reproduction
+def reproduce(rank: int) -> None:
+    received = torch.zeros(1)
+    if rank == 0:
+        dist.isend(torch.ones(1), 1)
+    else:
+        time.sleep(0.3)
+        dist.recv(received, 0)
+        assert received.item() == 1, f"received {received.item()}"
+    dist.barrier()

@@ -1,0 +1,1 @@
+"""Collectives that carry Python objects."""

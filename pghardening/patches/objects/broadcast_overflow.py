@@ -1,0 +1,81 @@
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any, Iterator
+
+from ...calls import threads
+from ...calls.call import Call
+from ...core.guards import Invocation
+from ...core.machine import available_memory
+from ...core.patch import Guard, Harm, NotNeeded, Patch, Unsupported
+from ...core.upstream import dist, torch, torch_release
+
+PATCH = Patch(
+    __name__,
+    harm=Harm.HANG,
+    symptom='`broadcast_object_list` of 2 GiB or more fails with "Trying to create tensor with negative '
+    'dimension", or aborts.',
+    cause="Receivers cast the sum of the objects' sizes to int32.",
+    remedy="Makes that cast keep its 64 bits. Only receivers need the patch.",
+    affected="torch 1.9.0 to 1.10.2.",
+    link="https://github.com/pytorch/pytorch/pull/70336",
+    seconds=180,
+)
+
+
+@PATCH.probe
+def probe(module: Any) -> None:
+    if torch_release() not in ((1, 9), (1, 10)):
+        raise NotNeeded(f"torch {torch.__version__} does not cast the size to int32")
+
+
+class _Total(int):
+    """What `torch.sum(sizes).int().item()` meets in place of a tensor."""
+
+    def int(self) -> _Total:
+        return self
+
+    def item(self) -> Any:
+        return self.real
+
+
+@lru_cache(maxsize=None)
+def _wide_sizes() -> type:
+    class WideSizes(torch.Tensor):  # type: ignore[misc]
+        """The sizes, until the next thing that upstream does with them: their sum."""
+
+        @classmethod
+        def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            args[0].__class__ = torch.Tensor
+            result = function(*args, **(kwargs or {}))
+            return _Total(result) if function is torch.sum else result
+
+    return WideSizes
+
+
+@PATCH.check
+def check(call: Call) -> Guard | None:
+    return _watch_sizes if call.kind == "broadcast_object_list" and not call.is_root else None
+
+
+def _watch_sizes(invocation: Invocation) -> None:
+    # First in the list, so last to see the sizes.
+    threads.current_scope().size_steps.insert(0, (PATCH, _widen))
+
+
+def _widen(invocation: Invocation) -> Iterator[None]:
+    sizes = invocation["tensor"]
+    yield
+    if invocation.error is None and sum(sizes.tolist()) >= 2**31:
+        PATCH.fired += 1
+        sizes.__class__ = _wide_sizes()
+
+
+@PATCH.reproduction
+def reproduce(rank: int) -> str:
+    if available_memory() < 14e9:
+        raise Unsupported("needs 14 GB of free memory")
+    objects = [None if rank else b"x" * (2**31 + 5)]
+    dist.broadcast_object_list(objects, 0)
+    assert objects[0] and objects[0].count(b"x") == 2**31 + 5, "the payload changed"
+    return "2 GiB arrived"

@@ -1,0 +1,127 @@
+from __future__ import annotations
+
+import io
+import pickle
+import sys
+import tracemalloc
+from functools import lru_cache
+from typing import Any, Callable
+
+from ...calls import objects
+from ...calls.table import PICKLE, UNPICKLE
+from ...core.guards import Invocation
+from ...core.patch import Harm, Patch
+from ...core.upstream import C10D, c10d, dist, torch
+
+PATCH = Patch(
+    __name__,
+    harm=Harm.WASTE,
+    symptom="A large object takes several times as long to move as its bytes, and 3 to 4 times its size in memory.",
+    cause="The helpers between objects and tensors copy the whole payload once more than they need to, on each side.",
+    remedy="Pickles into the tensor and unpickles out of it, with c10d's own pickler and the same bytes on the wire. "
+    "Calls with `weights_only=True` keep upstream's path.",
+    affected="Every torch release with object calls.",
+    link="https://github.com/pytorch/pytorch/blob/main/torch/distributed/distributed_c10d.py",
+    order=1,
+)
+PATCH.probe(objects.probe)
+
+_LARGE = 1 << 16
+
+
+@lru_cache(maxsize=8)
+def _is_upstreams_own(function: Any, parameters: int) -> bool:
+    """False under another library's wrapper, and for a release whose helper takes an argument that we don't know."""
+    if getattr(function, "__globals__", {}).get("__name__") != C10D or hasattr(function, "__wrapped__"):
+        return False
+    return bool(function.__code__.co_argcount + function.__code__.co_kwonlyargcount <= parameters)
+
+
+@lru_cache(maxsize=None)
+def _special_modes() -> list[Callable[[], Any]]:
+    """Tests for what upstream's helpers do besides copying: hashes in NCCL's debug log, and fake tensors."""
+    tests = [torch._C._len_torch_dispatch_stack] if hasattr(torch._C, "_len_torch_dispatch_stack") else []
+    if hasattr(c10d, "get_debug_level") and c10d.is_nccl_available():
+        tests.append(lambda: c10d.get_debug_level() == c10d.DebugLevel.DETAIL)
+    return tests
+
+
+def _is_plain(invocation: Invocation) -> bool:
+    for is_special in _special_modes():
+        if is_special():
+            return False
+    return _is_upstreams_own(invocation.function, len(invocation.places)) and not invocation["weights_only"]
+
+
+@PATCH.guard(PICKLE)
+def pickle_in_place(invocation: Invocation) -> None:
+    if c10d._pickler is pickle.Pickler and _is_plain(invocation):
+        invocation.function = _to_tensor
+
+
+@PATCH.guard(UNPICKLE)
+def unpickle_in_place(invocation: Invocation) -> None:
+    unpickler = c10d._unpickler
+    if isinstance(unpickler, type) and issubclass(unpickler, pickle.Unpickler) and _is_plain(invocation):
+        invocation.function = _to_object
+
+
+class _Pieces:
+    """A file that keeps what is written to it. The pickler hands over large bytes objects uncopied."""
+
+    def __init__(self) -> None:
+        self.pieces: list[bytes] = []
+
+    def write(self, piece: Any) -> None:
+        self.pieces.append(bytes(piece))
+
+
+def _to_tensor(obj: Any, device: Any = "cpu", *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    file = _Pieces()
+    pickle.Pickler(file).dump(obj)
+    size = end = sum(map(len, file.pieces))
+    data, sizes = torch.ByteTensor(size), torch.LongTensor(1)  # on the CPU, whatever the default device is
+    # Not through NumPy or frombuffer: upstream resizes this tensor, which they would forbid.
+    while file.pieces:
+        piece = file.pieces.pop()
+        end -= len(piece)
+        objects.memory_at(data.data_ptr() + end).raw = piece
+    objects.memory_at(sizes.data_ptr()).raw = size.to_bytes(8, sys.byteorder)
+    return (data, sizes) if device == "cpu" else (data.to(device), sizes.to(device))
+
+
+class _Reader(io.RawIOBase):
+    """A file over memory. BytesIO would copy it."""
+
+    def __init__(self, memory: memoryview) -> None:
+        self._rest = memory
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count = min(len(buffer), len(self._rest))
+        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
+        return count
+
+
+def _to_object(tensor: Any, tensor_size: Any, *args: Any, **kwargs: Any) -> Any:
+    size = int(tensor_size)
+    if not getattr(tensor, "is_cpu", False):  # old releases lack the attribute
+        tensor = tensor.cpu()
+    if 0 < size < _LARGE and size <= tensor.numel() and tensor.is_contiguous():  # a copy is quicker than NumPy
+        return c10d._unpickler(io.BytesIO(objects.memory_at(tensor.data_ptr())[:size])).load()
+    PATCH.fired += 1
+    return c10d._unpickler(io.BufferedReader(_Reader(tensor.numpy().data[:size]))).load()
+
+
+@PATCH.reproduction
+def reproduce(rank: int) -> str:
+    objects.require_numpy()
+    size = 20_000_000
+    payload = [None if rank else b"x" * size]
+    tracemalloc.start()
+    dist.broadcast_object_list(payload, 0)
+    extra = round(tracemalloc.get_traced_memory()[1] / size) - rank
+    assert not extra, f"rank {rank} made {extra} needless copy of the payload"
+    return "no needless copy"

@@ -1,0 +1,33 @@
+from __future__ import annotations
+
+import time
+from datetime import timedelta
+
+from ...core.patch import Harm, Patch
+from ...core.upstream import dist, torch
+from ...peers import tracking
+
+PATCH = Patch(
+    __name__,
+    harm=Harm.HANG,
+    symptom='A job hangs, and at last says "Timed out waiting for recv operation" on the ranks that did nothing wrong.',
+    cause="A rank that waits knows nothing about the ranks that it waits for.",
+    remedy="After `PGHARDENING_STALL_SECONDS` (60), logs one report for the job: who waits in which call, who is "
+    "absent, and their stacks. A timeout or a lost connection carries the same report. It never ends a job.",
+    affected="Every torch release, on Gloo and NCCL. The patch needs torch 1.10 or later.",
+    link="https://docs.pytorch.org/tutorials/unstable/flight_recorder_tutorial.html",
+    order=9,
+)
+tracking.declare(PATCH)
+
+
+def load_the_data() -> None:
+    time.sleep(3)
+
+
+@PATCH.reproduction
+def reproduce(rank: int) -> None:
+    group = dist.new_group(timeout=timedelta(seconds=1))
+    if rank == 1:
+        return load_the_data()
+    dist.all_reduce(torch.ones(1), group=group)

@@ -1,0 +1,24 @@
+from __future__ import annotations
+
+from ...core.patch import Harm, Patch
+from ...core.upstream import dist, torch
+from ...peers import tracking
+
+PATCH = Patch(
+    __name__,
+    harm=Harm.WRONG,
+    symptom="Ranks that disagree on a call end in SIGABRT, a hang, or silently wrong numbers.",
+    cause="Backends pair calls by their order alone, and assume that the arguments match.",
+    remedy="Compares the operation, size, dtype, device, memory order, reduce op, root and splits of a call, each "
+    "send with its recv, and the calls of `new_group`, through the job's store and before the launch. It compares "
+    "calls that are new after the one before; `strict` compares all.",
+    affected="Every torch release, on Gloo and NCCL. The patch needs torch 1.10 or later.",
+    link="https://docs.pytorch.org/docs/stable/distributed.html#torch-distributed-debug",
+    order=9,  # last: it must see only calls that the others let through
+)
+tracking.declare(PATCH)
+
+
+@PATCH.reproduction
+def reproduce(rank: int) -> None:
+    dist.all_reduce(torch.ones(4 + 4 * rank))

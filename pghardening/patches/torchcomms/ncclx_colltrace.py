@@ -1,0 +1,91 @@
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any, NamedTuple
+
+from ...core.guards import Invocation
+from ...core.patch import Harm, NotNeeded, Patch, Target, Unsupported
+from ...core.settings import NCCLX_AFFECTED
+
+PATCH = Patch(
+    __name__,
+    harm=Harm.HANG,
+    symptom="SIGSEGV at the first collective of an NCCLX communicator.",
+    cause="With ctran off, the old colltrace path follows a null pointer. The crashing settings are the defaults.",
+    remedy=f"Acts only with `{NCCLX_AFFECTED}=1`. Before the first communicator it sets `NCCL_COLLTRACE=algostat` "
+    "and warns where that is enough; otherwise, and in `strict`, it raises. It is tested with a stand-in for "
+    "torchcomms, and has not met the real crash.",
+    affected="No public build. Private builds of torchcomms that have both the old colltrace path (removed on "
+    "2026-05-04) and a nullable ctran pointer (added on 2026-05-07).",
+    link="https://github.com/meta-pytorch/torchcomms/pull/2265",
+    proviso=f"no public build has this bug, so the patch acts only with {NCCLX_AFFECTED}=1",
+)
+
+SYSTEM_CONF = "/etc/nccl.conf"
+_CTRAN, _TRACE, _NEW_TRACE = "NCCL_CTRAN_ENABLE", "NCCL_COLLTRACE", "NCCL_COLLTRACE_USE_NEW_COLLTRACE"
+_DEFAULTS = {_CTRAN: "false", _TRACE: "", _NEW_TRACE: "true"}
+
+_loaded_before_us = False
+_started_safely = False  # NCCLX reads its settings once, so later changes don't matter
+
+
+class Setting(NamedTuple):
+    value: str
+    source: str
+
+    @property
+    def is_true(self) -> bool:
+        return self.value.lower() not in ("n", "no", "f", "false", "0")
+
+
+@PATCH.probe
+def probe(module: Any) -> None:
+    global _loaded_before_us
+    if not PATCH.settings.ncclx_affected:
+        raise NotNeeded(PATCH.proviso)
+    _loaded_before_us = "torchcomms._comms_ncclx" in sys.modules
+
+
+def read_settings() -> dict[str, Setting]:
+    found = {name: Setting(os.environ[name], "the environment") for name in _DEFAULTS if name in os.environ}
+    for path in (os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf"), SYSTEM_CONF):
+        try:
+            with open(path, encoding="utf-8", errors="replace") as file:
+                lines = file.readlines()
+        except OSError:  # NCCLX skips it too
+            continue
+        for number, line in enumerate(lines, 1):
+            name, equals, value = line.partition("#")[0].strip().partition("=")
+            if equals:
+                found.setdefault(name, Setting(value, f"{path}:{number}"))
+    return {name: found.get(name, Setting(default, "the default")) for name, default in _DEFAULTS.items()}
+
+
+@PATCH.guard(Target("torchcomms._comms", "new_comm", "backend"))
+def preflight(invocation: Invocation) -> None:
+    global _started_safely
+    if str(invocation["backend"]).lower() != "ncclx" or _started_safely:
+        return
+    settings = read_settings()
+    has_new_trace = settings[_NEW_TRACE].is_true
+    if settings[_CTRAN].is_true or (has_new_trace and any(settings[_TRACE].value.split(","))):
+        _started_safely = True
+        return
+    problem = (
+        "this NCCLX build would crash at its first collective, with ctran off and the old colltrace path:"
+        + "".join(f"\n  {name}={setting.value!r} from {setting.source}" for name, setting in settings.items())
+    )
+    fix = f"before the job starts, set {_TRACE}=algostat and {_NEW_TRACE}=1, or set {_CTRAN}=1."
+    if _loaded_before_us:
+        PATCH.refuse(f"{problem}\n  NCCLX was loaded before pghardening, and may have read them already.", fix)
+    elif not has_new_trace or PATCH.mode == "strict":
+        PATCH.refuse(problem, fix)
+    else:
+        os.environ[_TRACE], _started_safely = "algostat", True
+        PATCH.warn(f"{problem}\n  It now runs with {_TRACE}=algostat, which only keeps counters.", fix)
+
+
+@PATCH.reproduction
+def reproduce(rank: int) -> None:
+    raise Unsupported("the crash needs a GPU and a private build of NCCLX")

@@ -1,0 +1,37 @@
+"""What the TorchRec patches share."""
+
+from __future__ import annotations
+
+import re
+import sys
+from importlib import metadata
+from typing import Any
+
+from ...core.patch import Target
+from ...core.upstream import dist, torch
+
+SEQUENCES = "torchrec.distributed.embedding"
+BAGS = "torchrec.distributed.embeddingbag"
+INPUT_DISTS = (
+    Target(SEQUENCES, "ShardedEmbeddingCollection.input_dist", "self ctx features"),
+    Target(BAGS, "ShardedEmbeddingBagCollection.input_dist", "self ctx features"),
+)
+
+DO_NOT_SKIP = "Don't catch this and skip the batch on one rank: its next batch would meet its peers' previous one."
+
+
+def release() -> tuple[int, ...]:
+    """A build without package metadata is taken for a recent one."""
+    version = next((each.version for each in metadata.distributions(name="torchrec")), "999")
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def rank() -> int:
+    return int(dist.get_rank()) if dist.is_initialized() else 0
+
+
+def is_real_batch(batch: Any) -> bool:
+    """False for fx proxies, TensorDicts, and batches of fake or meta tensors."""
+    if not issubclass(type(batch), sys.modules["torchrec.sparse.jagged_tensor"].KeyedJaggedTensor):
+        return False
+    return type(batch.values()) is torch.Tensor and not batch.values().is_meta

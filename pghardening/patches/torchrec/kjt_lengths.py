@@ -1,0 +1,71 @@
+from __future__ import annotations
+
+from typing import Any
+
+from ...core.guards import Invocation
+from ...core.patch import Harm, Patch
+from ...core.upstream import torch
+from . import _recsys as recsys
+
+PATCH = Patch(
+    __name__,
+    harm=Harm.WRONG,
+    symptom="A malformed KeyedJaggedTensor segfaults, or corrupts another rank's embeddings.",
+    cause="Native code trusts that the lengths add up to the values, and that there is a weight for each value.",
+    remedy="Refuses lengths that are negative or don't add up, and weights of the wrong length. On CUDA, "
+    "one negative length among a key's others is found only in `strict`, which adds a host sync.",
+    affected="Sharded embedding and embedding-bag collections in every TorchRec release.",
+    link="https://github.com/meta-pytorch/torchrec/blob/main/torchrec/sparse/jagged_tensor.py",
+    order=-1,  # kjt_keys may hand the batch to native code
+)
+
+
+@PATCH.guard(*recsys.INPUT_DISTS)
+def check_lengths(invocation: Invocation) -> None:
+    batch = invocation["features"]
+    problem = recsys.is_real_batch(batch) and batch.keys() and _problem(batch)
+    if problem:
+        PATCH.refuse(
+            f"in the batch on rank {recsys.rank()}, {problem}",
+            f"correct the code that builds the KeyedJaggedTensor. {recsys.DO_NOT_SKIP}",
+            like=ValueError,
+        )
+
+
+def _problem(batch: Any) -> str:
+    keys, values, weights = batch.keys(), len(batch.values()), batch.weights_or_none()
+    if weights is not None and len(weights) != values:
+        return f"there are {len(weights)} weights for {values} values"
+    if batch.lengths_or_none() is None and batch.offsets_or_none() is None:
+        return ""
+    lengths = batch.lengths()
+    strides = batch.stride_per_key() if hasattr(batch, "stride_per_key") else [batch.stride()] * len(keys)
+    if lengths.numel() != sum(strides):
+        return f"there are {lengths.numel()} lengths, but {len(keys)} keys of this batch size need {sum(strides)}"
+
+    # Upstream brings these sums to the host as well, and the batch keeps them.
+    sums = batch.length_per_key()
+    totals = {sum(sums)}
+    negative = next(((key, total) for key, total in zip(keys, sums) if total < 0), None)
+    if lengths.numel() and (lengths.device.type == "cpu" or PATCH.mode == "strict"):
+        lowest, total = torch.stack([lengths.min().long(), lengths.sum()]).tolist()
+        totals.add(total)  # the caller may have passed in sums of its own
+        if lowest < 0:
+            parts = zip(keys, lengths.flatten().split(strides))
+            negative = next((key, lowest) for key, part in parts if lowest in part)
+    if negative:
+        return f"the lengths of key {negative[0]!r} hold a negative number, {negative[1]}"
+    wrong = totals - {values}
+    return f"the lengths add up to {wrong.pop()}, but there are {values} values" if wrong else ""
+
+
+@PATCH.reproduction
+def reproduce(rank: int) -> None:
+    from ...testbed import toy_recsys
+
+    model = toy_recsys.sharded()
+    toy_recsys.look_up(model, toy_recsys.batch(user=[1], item=[2], tag=[3]))
+    batch = toy_recsys.batch(user=[1], item=[2], tag=[3])
+    batch.lengths()[0] += rank == 0
+    rows = toy_recsys.look_up(model, batch)
+    raise AssertionError(f"4 lengths' worth of rows from 3 values: {rows}")

@@ -1,0 +1,129 @@
+from __future__ import annotations
+
+import copy
+import os
+from itertools import accumulate
+from typing import Any, Iterator
+
+from ...core.guards import Invocation
+from ...core.patch import Harm, Patch, Target, Unsupported
+from ...core.upstream import torch
+from . import _recsys as recsys
+
+PATCH = Patch(
+    __name__,
+    harm=Harm.WRONG,
+    symptom="With index dedup on, an id outside its table fails with \"Split sizes doesn't match total dim 0 "
+    "size\", or gives valid ids another table's rows.",
+    cause="`jagged_unique_indices` keys each id as its table's start plus the id, unchecked, so a bad id "
+    "collides with an id of another table.",
+    remedy="Checks ids before dedup, under the table's `bounds_check_mode`: a bad id uses row 0 of its own "
+    "table with a warning, or silently for IGNORE and NONE. FATAL and the mode `strict` raise.",
+    affected="TorchRec 0.5 to 1.9. The patch needs 0.8 or later.",
+    link="https://github.com/meta-pytorch/torchrec/pull/2728",
+)
+
+_PRUNED = -1
+_MODES = ("FATAL", "WARNING", "IGNORE", "NONE", "IGNORE", "WARNING", "FATAL")  # FBGEMM's, then its V2 ones
+
+
+@PATCH.probe
+def probe(module: Any) -> None:
+    if recsys.release() < (0, 8):
+        raise Unsupported("before TorchRec 0.8, dedup is inline in input_dist, where no wrapper can precede it")
+
+
+@PATCH.guard(Target(recsys.SEQUENCES, "ShardedEmbeddingCollection._dedup_indices", "self ctx input_feature_splits"))
+def check_ids(invocation: Invocation) -> Iterator[None]:
+    collection, batches = invocation["self"], list(invocation["input_feature_splits"])
+    if not all(map(recsys.is_real_batch, batches)):
+        return
+    buffers = [f"_hash_size_cumsum_tensor_{index}" for index in range(len(batches))]
+    measured = [getattr(collection, name) for name in buffers]
+    measured += [each for batch in batches for each in _extremes(batch)]
+    # One transfer for all of it: on CUDA, each is a host sync.
+    numbers = iter(torch.cat([each.to(batches[0].device(), torch.int64) for each in measured]).tolist())
+    starts = [[next(numbers) for _ in range(len(batch.keys()) + 1)] for batch in batches]
+
+    spread: dict[str, Any] = {}
+    for index, sharding in enumerate(collection._sharding_type_to_sharding.values()):
+        tables = [table for table in sharding.embedding_tables() for _ in table.feature_names]
+        batch = batches[index]
+        repaired: list[Any] = []
+        for feature, (table, rows) in enumerate(zip(tables, _rows(starts[index]))):
+            lowest, highest = next(numbers), next(numbers)
+            # A virtual table takes any id, and its size is only a hint.
+            if (lowest < 0 or highest >= rows) and not getattr(table, "use_virtual_table", False):
+                floor = _PRUNED if _can_prune(batch.values()) else 0
+                if lowest <= floor < 0:
+                    spread[buffers[index]] = _spread(starts[index], getattr(collection, buffers[index]))
+                if lowest < floor or highest >= rows:
+                    _report(batch.keys()[feature], table, highest if highest >= rows else lowest, rows)
+                    repaired = repaired or _by_feature(batch, batch.values())
+                    bad = (repaired[feature] < floor) | (repaired[feature] >= rows)
+                    repaired[feature] = repaired[feature].masked_fill(bad, 0)
+        if repaired:
+            batches[index] = copy.copy(batch)
+            batches[index]._values, batches[index]._jt_dict = torch.cat(repaired), None
+    invocation["input_feature_splits"] = batches
+
+    usual = {name: collection._buffers[name] for name in spread}
+    collection._buffers.update(spread)
+    yield
+    collection._buffers.update(usual)
+
+
+def _by_feature(batch: Any, ids: Any) -> list[Any]:
+    edges = [0, *accumulate(batch.length_per_key())]
+    return [ids[start:end] for start, end in zip(edges, edges[1:])]
+
+
+def _extremes(batch: Any) -> list[Any]:
+    """Tensors that hold, for each feature, its lowest id (or 0 if none is negative) and its highest."""
+    ids = batch.values()
+    if ids.device.type == "cpu" and ids.dtype == torch.int64:
+        # Read as unsigned, a negative id is huge. So one pass in NumPy does, with no tensor for each feature.
+        highest = [int(each.max(initial=0)) for each in _by_feature(batch, ids.numpy().view("uint64"))]
+        if max(highest, default=0) < 2**63:
+            return [ids.new_tensor([number for each in highest for number in (0, each)])]
+    return [torch.stack(torch.aminmax(each)) if each.numel() else ids.new_zeros(2) for each in _by_feature(batch, ids)]
+
+
+def _rows(starts: list[int]) -> list[int]:
+    """The features of one table share a start, so its size is the gap to the next larger one."""
+    distinct = sorted(set(starts))
+    gaps = {start: end - start for start, end in zip(distinct, distinct[1:])}
+    return [gaps.get(start, 0) for start in starts[:-1]]
+
+
+def _can_prune(ids: Any) -> bool:
+    """FBGEMM's CUDA kernels skip the id -1. Its CPU kernels fail on it."""
+    return bool(ids.is_cuda)
+
+
+def _spread(starts: list[int], like: Any) -> Any:
+    """Starts with a free key before each table, so that a pruned id collides with nothing."""
+    shifts = {start: count for count, start in enumerate(sorted(set(starts)), 1)}
+    return like.new_tensor([start + shifts[start] for start in starts])
+
+
+def _report(feature: str, table: Any, bad_id: int, rows: int) -> None:
+    configured = (table.fused_params or {}).get("bounds_check_mode", 1)
+    mode = _MODES[int(os.environ.get("FBGEMM_TBE_BOUNDS_CHECK_MODE", getattr(configured, "value", configured)))]
+    problem = f"rank {recsys.rank()}: feature {feature!r} has the id {bad_id}, but table {table.name!r} has {rows} rows"
+    fix = "hash or clamp the ids into the table, or enlarge it."
+    if mode == "FATAL" or PATCH.mode == "strict":
+        PATCH.refuse(problem, f"{fix} {recsys.DO_NOT_SKIP}")
+    elif mode == "WARNING":
+        PATCH.warn(f"{problem}. Such ids use its first row; this is said once a feature", fix, (table.name, feature))
+    else:
+        PATCH.fired += 1
+
+
+@PATCH.reproduction
+def reproduce(rank: int) -> None:
+    from ...testbed import toy_recsys
+
+    model = toy_recsys.sharded(toy_recsys.ONE_A_RANK, dedup=True)
+    rows = toy_recsys.look_up(model, toy_recsys.batch(user=[15], item=[2]))
+    assert rows == {"user": [100], "item": [202]}, f"looked up the rows {rows}"

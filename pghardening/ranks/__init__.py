@@ -1,0 +1,1 @@
+"""Comparing ranks through the job's store."""

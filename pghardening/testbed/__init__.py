@@ -1,0 +1,1 @@
+"""Real ranks and toy models, for `verify`, the tests and the benchmarks."""
