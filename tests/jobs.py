@@ -3,9 +3,9 @@
 import logging
 import os
 import re
-import socket
 import subprocess
 import sys
+import time
 import warnings
 from datetime import timedelta
 from importlib.util import find_spec
@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 import pghardening
 from pghardening.core.upstream import torch_release
-from pghardening.testbed.ranks import run_ranks
+from pghardening.testbed.ranks import free_port, run_ranks
 
 STANDINS = Path(__file__).parent / "standins"
 
@@ -51,10 +51,20 @@ def host_syncs(act):
     return sum("called a synchronizing" in str(each.message) for each in caught)
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+def until(condition, limit=20):
+    deadline = time.monotonic() + limit
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+
+
+def signal(name):
+    """Ranks share their working folder, so a file there tells of a moment without a collective."""
+    Path(name).touch()
+
+
+def after(name):
+    until(Path(name).exists)
 
 
 def seconds(count):
@@ -79,13 +89,14 @@ def job(
     mode="on",
     env=None,
     bare=(),
-    tcp=False,
+    tcp=True,
     timeout=20,
     deadline=60,
     grace=6,
     init=True,
     faulty=False,
     gpu=None,
+    unawaited=(),
 ):
     """Runs `body(rank)`, on Gloo unless `gpu` names a backend for ranks that each take a GPU.
 
@@ -111,7 +122,7 @@ def job(
             dist.destroy_process_group()
         return result
 
-    outcomes = run_ranks(rank_main, world, deadline, grace)
+    outcomes = run_ranks(rank_main, world, deadline, grace, unawaited)
     assert faulty or not any("internal fault" in outcome.log for outcome in outcomes), outcomes
     return outcomes
 
@@ -144,12 +155,12 @@ def has(text, *facts):
     return all(re.search(fact, str(text)) for fact in facts)
 
 
-def refused(body, *facts, everywhere=False, **options):
-    """No rank dies, and one (or each) raises a HardeningError with all the facts."""
-    outcomes = job(body, **{"grace": 6 if everywhere else 1.5, **options})
+def refused(body, *facts, everywhere=False, absent=(), **options):
+    """One rank (or each) raises a HardeningError with all the facts. None dies, and only the `absent` ones go on."""
+    outcomes = job(body, **{"grace": 10, **options}, unawaited=absent)
     matches = [outcome.ending == "refused" and has(outcome.value, *facts) for outcome in outcomes]
     assert (all if everywhere else any)(matches), outcomes
-    assert not any(outcome.ending == "died" for outcome in outcomes), outcomes
+    assert all(rank in absent or each.ending not in ("died", "hung") for rank, each in enumerate(outcomes)), outcomes
     return outcomes
 
 

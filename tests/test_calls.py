@@ -14,7 +14,7 @@ from jobs import error_of, has, job, pair, quiet, record, said, seconds, since, 
 
 from pghardening.core.upstream import torch_release
 from pghardening.patches.collectives import p2p_handles
-from pghardening.peers import session
+from pghardening.ranks import session
 
 
 def test_strided_parameters_and_inference_tensors():
@@ -106,6 +106,18 @@ def test_legal_sharing_passes():
         return flat.tolist(), received.item(), halves.tolist()
 
     assert quiet(body) == [([0, 0, 1, 1], 1, [0, 1, 0, 0]), ([0, 0, 1, 1], 1, [0, 1, 1, 1])]
+
+
+def test_spare_slots_may_share_a_scratch_tensor():
+    def body(rank):
+        wanted, scratch, mine = torch.zeros(2), torch.zeros(2), torch.full((2,), rank + 1.0)
+        dist.all_gather([wanted, scratch, scratch], scratch if rank else mine)
+        assert has(error_of(dist.all_gather, [scratch] * 3, mine), "overlap")
+        flat = torch.zeros(3)
+        assert has(error_of(dist.all_gather, [flat[:2], flat[1:], flat[1:]], mine), "overlap")
+        return wanted.tolist()
+
+    assert quiet(body, world=3) == [[1, 1]] * 3
 
 
 def test_bad_splits_are_named():
@@ -345,8 +357,7 @@ def test_splits_are_read_at_the_call_and_not_later():
         counts = torch.tensor([2, 2])
         dist.all_to_all_single(torch.zeros(4), torch.zeros(4), list(counts), list(counts), async_op=True).wait()
         counts.fill_(7)
-        (entry,) = [each for channel in session.current.ledger.channels.values() for each in channel.entries()]
-        return entry.facts()["sent"]
+        return session.current.node.last.signature.facts["sent"]
 
     assert quiet(body) == [[2, 2]] * 2
 

@@ -3,9 +3,9 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import error_of, has, job, quiet, refused, said, seconds, since, values
+from jobs import error_of, has, job, quiet, refused, said, seconds, since, until, values
 
-from pghardening.peers import ledger, report, session
+from pghardening.ranks import session
 
 ALONE = {"RANK_AGREEMENT": "off"}
 
@@ -29,7 +29,9 @@ def test_a_stall_is_logged_once_and_so_is_its_end(tcp):
     outcomes = job(body, world=4, env={"STALL_SECONDS": "1.5"}, tcp=tcp)
     assert values(outcomes)
     stall, end = said(outcomes)
-    assert has(stall, "ranks 0, 1 wait for ranks 2, 3 in all_reduce #1", "ranks 2, 3 are absent", "in load_the_data")
+    assert has(
+        stall, "ranks 0, 1 wait for ranks 2, 3 in all_reduce #1", r"ranks 2, 3 \(.+\) are absent", "in load_the_data"
+    )
     assert has(end, "all_reduce #1 .* completed")
 
 
@@ -57,7 +59,9 @@ def test_a_timeout_carries_the_report(name):
         group = hasty_group()
         load_the_data() if rank else WAITS[name](group)
 
-    refused(body, "rank 0 waits for rank 1", "rank 1 is absent", "load_the_data", "Timed out", grace=0, env=ALONE)
+    refused(
+        body, "rank 0 waits for rank 1", r"rank 1 \(.+\) is absent", "load_the_data", "Timed out", absent=[1], env=ALONE
+    )
 
 
 def test_a_deadlock_shows_who_waits_for_whom():
@@ -65,20 +69,41 @@ def test_a_deadlock_shows_who_waits_for_whom():
         dist.recv(torch.ones(1), (rank + 1) % 3, hasty_group())
 
     facts = (f"rank {rank} waits for rank {(rank + 1) % 3} in recv" for rank in range(3))
-    refused(body, *facts, "deadlock", world=3, everywhere=True, tcp=True)
+    refused(body, *facts, "deadlock", world=3, everywhere=True)
 
 
-def test_the_stores_host_stays_until_a_slow_rank_has_the_report():
+def test_ranks_that_are_busy_elsewhere_are_in_no_circle():
+    def evaluate(group):
+        while True:
+            dist.all_reduce(torch.ones(1 << 20), group=group)
+
     def body(rank):
-        group, post = hasty_group(), session.current.post
-        collect, inquire = post._collect, post.inquire
-        if rank == 2:
-            post._collect = lambda rang: time.sleep(0.4) or collect(rang)
-        if rank != 1:  # so that rank 1 leads
-            post.inquire = lambda *arguments: time.sleep(0.2) or inquire(*arguments)
-        dist.recv(torch.ones(1), (rank + 1) % 3, group)
+        pair, group = dist.new_group([1, 2]), hasty_group()
+        evaluate(pair) if rank else dist.barrier(group)
 
-    refused(body, "deadlock", world=3, everywhere=True, tcp=True)
+    outcomes = refused(body, r"ranks? 1.* busy with other calls", "in evaluate", world=3, absent=[1, 2])
+    assert "deadlock" not in outcomes[0].value
+
+
+@since(2, 13)
+@pytest.mark.parametrize("made_by", ["mesh", "split"])
+def test_a_stall_in_a_group_that_new_group_did_not_return(made_by):
+    def body(rank):
+        from torch.distributed.device_mesh import init_device_mesh
+
+        if made_by == "mesh":
+            group = init_device_mesh("cpu", (1, 3)).get_group(1)
+        else:
+            dist.group.WORLD.bound_device_id = torch.device("cpu", 0)
+            group = dist.split_group(split_ranks=[[0, 1, 2]])
+        load_the_data(2.5 * (rank == 2))
+        torch.distributed._functional_collectives.all_reduce(torch.ones(1), "sum", group).sum()
+
+    outcomes = job(body, world=3, env={"STALL_SECONDS": "1"})
+    if "accelerator" in str(outcomes[0].value):
+        pytest.skip("this release splits no group without an accelerator")
+    assert values(outcomes)
+    assert has(said(outcomes)[0], "ranks 0, 1 wait for rank 2 in all_reduce #1 of group")
 
 
 def test_a_rank_that_has_finished_is_not_called_dead():
@@ -89,7 +114,7 @@ def test_a_rank_that_has_finished_is_not_called_dead():
             load_the_data()
         dist.barrier(group)
 
-    refused(body, "rank 1 has called destroy_process_group", grace=0, tcp=True)
+    refused(body, r"rank 1 \(.+\) has called destroy_process_group", absent=[1])
 
 
 @since(2, 13)
@@ -104,18 +129,17 @@ def test_uneven_batches_under_ddp():
     outcomes = refused(
         body,
         "rank 0 waits for rank 1 in all_reduce",
-        "from DDP",
+        "in backward",
         "load_the_data",
         env={"STALL_SECONDS": "0.7"},
-        grace=0,
+        absent=[1],
     )
-    assert has(said(outcomes)[0], "has waited", "from DDP", "load_the_data")
+    assert has(said(outcomes)[0], "has waited", "in backward", "load_the_data")
 
 
 def test_an_idle_group_does_not_turn_another_groups_short_wait_into_a_stall():
     def body(rank):
         idle = dist.new_group()
-        # These finish out of order, after which the group's counters look as if one were pending.
         for work in [dist.all_reduce(torch.ones(size), group=idle, async_op=True) for size in (10**7, 1)]:
             work.wait()
         for _ in range(15):
@@ -127,25 +151,19 @@ def test_an_idle_group_does_not_turn_another_groups_short_wait_into_a_stall():
 
 @since(2, 13)
 def test_a_pending_operation_is_reported_though_no_thread_waits():
-    """As on NCCL, where calls return at once. Gloo's recorder stands in for NCCL's."""
-
     def body(rank):
         load_the_data(3 * rank)
         work = dist.all_reduce(torch.ones(7), async_op=True)
         load_the_data(3 - 3 * rank)
         work.wait()
-        assert not ledger.waits()
-        return [each.name for each in session.current.ledger.operations("gloo")]
 
     outcomes = job(body, env={"STALL_SECONDS": "1"})
-    assert values(outcomes) == [["all_reduce"]] * 2
+    assert values(outcomes) == [None] * 2
     assert has(said(outcomes)[0], r"rank 0 waits for rank 1 in all_reduce #1 .*float32\[7\]")
 
 
 @since(2, 13)
-def test_what_the_recorder_leaves_open_is_no_stall():
-    """In torch 2.16 it lists a rejected call as pending for ever, and a message until it is waited for."""
-
+def test_a_rejected_call_and_an_open_receive_are_no_stall():
     def body(rank):
         other, received = dist.new_group(), torch.zeros(1)
         with pytest.raises(RuntimeError, match="invalid tensor size"):
@@ -160,43 +178,6 @@ def test_what_the_recorder_leaves_open_is_no_stall():
 
 
 @since(2, 13)
-def test_recorded_operations_have_the_positions_of_their_calls():
-    def body(rank):
-        one = torch.ones(1)
-        dist.broadcast(one, 0)
-        dist.reduce_scatter(one, [torch.ones(1), torch.ones(1)])
-        (dist.recv if rank else dist.send)(one, 1 - rank)
-        dist.barrier()
-        return {each.name: each.launch for each in session.current.ledger.operations("gloo")}
-
-    for launches in quiet(body):
-        assert (launches["broadcast"], launches["barrier"]) == (1, 5)
-
-
-def test_a_report_on_ten_thousand_ranks_fits_a_screen():
-    world = 10_000
-
-    def snapshot(rank):
-        wait = {
-            "channel": f"c{rank % 50}",
-            "position": 1,
-            "label": "of a group",
-            "call": "barrier",
-            "text": "",
-        }
-        wait.update(site=f"train.py:{rank}", note="", members=[[0, world, 1]])
-        stack = [f"train.py:{rank} in step"] * 6
-        return {"waits": [wait] if rank % 3 else [], "positions": {}, "stack": stack, "notes": []}
-
-    lines = report.lay_out(
-        {rank: snapshot(rank) for rank in range(5, world)}, {rank: {} for rank in range(world)}, world
-    )
-    assert len(lines) <= 32
-    assert max(map(len, lines)) < 220
-    assert lines[-1] == "  ranks 0-4 did not answer: dead or frozen"
-
-
-@since(2, 13)
 @pytest.mark.parametrize("moment", ["construction", "forward"])
 def test_a_timeout_elsewhere_in_ddp_is_explained(moment):
     def body(rank):
@@ -207,7 +188,7 @@ def test_a_timeout_elsewhere_in_ddp_is_explained(moment):
             model(torch.ones(2, 2)).sum().backward()
         load_the_data()
 
-    refused(body, "timed out on rank 0", "rank 0 waits for rank 1", "load_the_data", grace=0)
+    refused(body, "timed out on rank 0", "rank 0 waits for rank 1", "load_the_data", absent=[1])
 
 
 def test_a_rank_that_catches_a_mismatch_and_lives_on():
@@ -216,7 +197,7 @@ def test_a_rank_that_catches_a_mismatch_and_lives_on():
         for _ in range(3):
             dist.all_reduce(torch.ones(1), group=group)
         if rank == 0:
-            time.sleep(0.3)  # so that its peer has launched
+            until(lambda: session.current.node.position_of(session.current.node.last.channel, 1) == 4)
             error_of(dist.all_reduce, torch.ones(2), group=group)
             load_the_data()
         try:
@@ -224,6 +205,6 @@ def test_a_rank_that_catches_a_mismatch_and_lives_on():
         finally:
             time.sleep(0.5)
 
-    outcomes = refused(body, "their sizes differ", env={"STALL_SECONDS": "1.5"}, grace=0)
-    assert has(outcomes[1].log, "rank 0 is absent", "it was stopped, because ranks disagree"), outcomes
+    outcomes = refused(body, "their sizes differ", env={"STALL_SECONDS": "1.5"}, absent=[0])
+    assert has(outcomes[1].log, r"rank 0 \(.+\) is absent", "it was stopped, because ranks disagree"), outcomes
     assert "completed" not in outcomes[1].log

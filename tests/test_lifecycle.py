@@ -14,7 +14,7 @@ import wrapt
 from jobs import alone, job, python, quiet, record, values
 
 import pghardening
-from pghardening.calls.table import SPECS
+from pghardening.calls import dispatch
 from pghardening.cli import libraries, verify
 from pghardening.core.patch import load_patches
 
@@ -34,8 +34,8 @@ def patch(request):
 
 def attribute_of(patch):
     """The owner and name of one function that the patch can't do without."""
-    required = [target for target, _ in patch.guards if not target.optional and target.parameters]
-    target = SPECS[1].target if patch.check_call else required[0]
+    targets = [target for target, _ in patch.guards if target.module in sys.modules and target.parameters]
+    target = min(targets, key=lambda each: each.optional)
     *path, name = target.path.split(".")
     return functools.reduce(getattr, path, importlib.import_module(target.module)), name
 
@@ -195,7 +195,7 @@ def test_a_fault_of_ours_is_logged_once_and_upstream_runs_once(moment):
         raise KeyError("ours")
 
     def body(rank):
-        load_patches()["overlap"].check_call = lambda call: {}["ours"] if moment == "check" else guard
+        dispatch.checkers[load_patches()["overlap"]] = lambda call: {}["ours"] if moment == "check" else guard
         tensor = torch.ones(1)
         dist.all_reduce(tensor)
         dist.all_reduce(tensor)

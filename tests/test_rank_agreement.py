@@ -1,16 +1,14 @@
 import gc
-import itertools
 import random
-import threading
 import time
 import weakref
 
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import error_of, has, job, pair, quiet, refused, said, seconds, since, values
+from jobs import after, error_of, has, job, pair, quiet, refused, said, seconds, signal, since, until, values
 
-from pghardening.peers import ledger, recorder, session
+from pghardening.ranks import routes, session
 
 ones, zeros = torch.ones, torch.zeros
 
@@ -49,8 +47,7 @@ MISMATCHES = {
 }
 
 
-@pytest.mark.parametrize("tcp", [False, True])
-@pytest.mark.parametrize("name", MISMATCHES)
+@pytest.mark.parametrize(("name", "tcp"), [*((name, True) for name in MISMATCHES), ("size", False), ("recv", False)])
 def test_every_rank_shows_the_cause(name, tcp):
     body, *facts = MISMATCHES[name]
     refused(body, "rank_agreement", r"test_rank_agreement\.py:\d+", *facts, everywhere=True, tcp=tcp)
@@ -62,25 +59,12 @@ def test_after_a_thousand_good_steps(odd, late):
     def body(rank):
         for _ in range(1000):
             dist.all_reduce(ones(32))
-        time.sleep(0.7 * (rank == late))
+        if rank == late:
+            until(lambda: session.current.node.must_ask_until) if rank not in odd else after("launched")
+        signal("launched")
         dist.all_reduce(ones(17 if rank in odd else 32))
 
     refused(body, "all_reduce #1001", r"\[32\]", r"\[17\]", world=3, everywhere=True, tcp=True)
-
-
-def test_a_rank_that_agrees_with_the_first_waits_for_the_verdict():
-    def body(rank):
-        for _ in range(5):
-            dist.all_reduce(ones(32))
-        post = session.current.post
-        if rank == 0:  # so that rank 2 arrives while rank 1 is asking
-            post.handlers["check"] = lambda mail, answer=post.handlers["check"]: time.sleep(0.5) or answer(mail)
-        elif rank == 2:
-            post.listeners["dispute"] = lambda mail, take=post.listeners["dispute"]: time.sleep(2.6) or take(mail)
-        time.sleep([0, 0.3, 0.5][rank])
-        dist.all_reduce(ones(17 if rank else 32))
-
-    refused(body, "all_reduce #6", world=3, everywhere=True, tcp=True)
 
 
 def test_splits_between_two_ranks_that_agree_with_the_first():
@@ -105,99 +89,49 @@ def test_a_subgroup_names_global_ranks_and_outsiders_learn_the_cause():
     refused(body, r"group 1 \(ranks 1, 2\)", r"rank 2 +float32\[2\]", world=3, everywhere=True)
 
 
-@since(2, 2)
-def test_an_async_mismatch_is_raised_by_destroy_at_the_latest():
+def test_a_swap_of_known_calls():
     def body(rank):
-        dist.all_reduce(ones(1))
-        dist.all_reduce(ones(1))
-        if rank == 0:  # its watcher hears of rank 1's call only after both have launched
-            post = session.current.post
-            handler = post.handlers["check"]
-            post.handlers["check"] = lambda question: time.sleep(0.5) or handler(question)
-        time.sleep(0.1)
-        dist.all_reduce(ones(1), [dist.ReduceOp.SUM, dist.ReduceOp.MAX][rank], async_op=True).wait()
-        dist.destroy_process_group()
-
-    refused(body, "SUM", "MAX", grace=6)
-
-
-def test_strict_catches_a_swap_of_known_calls():
-    def body(rank):
-        for size in [1, 2, 1, 3] * 3 + [1, 2 + rank]:
+        for size in [1, 2, 1, 3] * 30 + [1, 2 + rank]:
             dist.all_reduce(ones(size))
 
-    refused(body, "#14", mode="strict", everywhere=True)
+    refused(body, "#122", everywhere=True)
 
 
-@since(2, 13)
+@pytest.mark.parametrize("mode", ["on", "strict"])
+def test_a_peer_that_is_far_ahead(mode):
+    def body(rank):
+        after("ahead") if rank else None
+        works = [dist.all_reduce(ones(2 + (rank and call == 20)), async_op=True) for call in range(1500)]
+        signal("ahead")
+        works[-1].wait()
+
+    assert refused(body, "all_reduce #21", mode=mode)[1].ending == "refused"
+
+
+@since(2, 4)
 @pytest.mark.parametrize("late", [0, 1])
 def test_a_call_on_one_rank_meets_ddps_gradients(late):
     def body(rank):
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
-        for step in range(5):
+        for step in range(9):
             loss = model(ones(1, 4)).sum()
-            time.sleep(0.3 * (step == 4 and rank == late))
-            if step == 4 and rank == 0:
+            time.sleep(0.3 * (step == 8 and rank == late))
+            if step == 8 and rank == 0:
                 dist.all_reduce(loss.detach())
             loss.backward()
 
-    refused(body, r"float32\[20\] \(from DDP", r"test_rank_agreement\.py", everywhere=True)
+    refused(body, r"float32\[20\].* test_rank_agreement\.py:\d+ in backward", everywhere=True)
 
 
-def meet_a_launch_from_cpp(launch):
-    """Rank 0's call would abort Gloo if it met the larger one that `launch` makes on the group object of rank 1."""
-
+@since(2, 13)
+def test_the_groups_of_a_mesh_are_compared():
     def body(rank):
-        dist.group.WORLD.allreduce([ones(1)]).wait()
-        if rank == 0:
-            return dist.all_reduce(ones(1))
-        return launch(lambda: dist.group.WORLD.allreduce([ones(70)])).wait()
+        from torch.distributed.device_mesh import init_device_mesh
 
-    refused(body, r"float32\[70\] \(from DDP", tcp=True)
+        group = init_device_mesh("cpu", (2, 2)).get_group(0)
+        dist.all_reduce(ones(1 + (rank == 3)), group=group)
 
-
-@since(2, 13)
-def test_a_peer_launches_from_cpp_while_its_thread_looks():
-    def launch(all_reduce):
-        disputes, has_looked, has_launched = session.current.agreement.disputes, threading.Event(), threading.Event()
-        record_at = disputes.record_at
-
-        def look_then_pause(*place):
-            found = record_at(*place)
-            has_looked.set()
-            has_launched.wait(5)
-            return found
-
-        disputes.record_at = look_then_pause
-        assert has_looked.wait(5)
-        work = all_reduce()
-        has_launched.set()
-        return work
-
-    meet_a_launch_from_cpp(launch)
-
-
-@since(2, 13)
-def test_a_peers_launch_is_counted_before_it_is_recorded():
-    def launch(all_reduce):
-        operations, looks = recorder.operations, itertools.count()
-        if not recorder.is_hooked("gloo"):  # a hook records first
-            recorder.operations = lambda *args: operations(*args)[: -1 if next(looks) == 0 else None]
-        return all_reduce()
-
-    meet_a_launch_from_cpp(launch)
-
-
-@since(2, 13)
-def test_a_peer_goes_on_launching_from_cpp():
-    def launch(all_reduce):
-        works = []
-        for _ in range(8):  # as DDP's buckets fill
-            works.append(all_reduce())
-            time.sleep(0.05)
-        return works[0]
-
-    meet_a_launch_from_cpp(launch)
+    refused(body, r"\(ranks 1, 3\)", world=4)
 
 
 def test_groups_with_different_members():
@@ -238,11 +172,13 @@ def test_ranks_that_all_catch_the_error_go_on():
     def body(rank):
         for _ in range(3):
             dist.all_reduce(ones(1))
-        time.sleep(0.5 * (rank == 0))
-        if rank == 0:  # rank 1 has launched, and waits
+        if rank == 0:
+            after("launched")
             error_of(dist.all_reduce, ones(2))
         total = ones(1)
-        dist.all_reduce(total)
+        work = dist.all_reduce(total, async_op=True)
+        signal("launched")
+        work.wait()
         return total.item()
 
     assert quiet(body) == [2, 2]
@@ -281,6 +217,14 @@ def direct_collectives(rank):
         dist.group.WORLD.allreduce([ones(size)]).wait() if rank == size % 3 else dist.all_reduce(ones(size))
 
 
+def launches_on_the_backend_itself(rank):
+    """They pass by the dispatcher."""
+    backend = dist.group.WORLD
+    backend = backend._get_backend(torch.device("cpu")) if hasattr(backend, "_get_backend") else backend
+    for size in range(1, 8):
+        backend.allreduce([ones(size)]).wait() if rank == 0 and size % 2 else dist.all_reduce(ones(size))
+
+
 def any_source_and_monitored_barrier(rank):
     for size in range(1, 5):
         for _ in range(1 if rank else 2):
@@ -303,7 +247,7 @@ def groups_of_one(rank):
 
 
 def a_new_tag_for_each_message(rank):
-    ledger._MOST_STREAMS = 40 + rank
+    routes._MOST_GLOO_STREAMS = 40 + rank
     for tag in range(60 * (rank < 2)):
         (dist.recv if rank else dist.send)(ones(1 + tag % 3), 1 - rank, tag=tag)
 
@@ -316,6 +260,7 @@ def a_new_tag_for_each_message(rank):
         channels_last_with_few_rows,
         direct_messages,
         direct_collectives,
+        launches_on_the_backend_itself,
         any_source_and_monitored_barrier,
         fallback_after_upstreams_error,
         groups_of_one,
@@ -328,33 +273,41 @@ def test_correct_programs(body, mode):
 
 def test_an_async_call_does_not_wait_for_its_peer():
     def body(rank):
-        signal = dist.new_group(timeout=seconds(10))
+        side = dist.new_group(timeout=seconds(10))
         dist.all_reduce(ones(1))
         if rank:
-            dist.barrier(signal)
+            dist.barrier(side)
         work = dist.all_reduce(ones(3), async_op=True)
         if not rank:
-            dist.barrier(signal)
+            dist.barrier(side)
         return work.wait()
 
     assert quiet(body) == [True, True]
 
 
-@pytest.mark.parametrize("mode", ["on", "strict"])
-@pytest.mark.parametrize("tcp", [False, True])
-def test_keys_and_requests_stay_flat(mode, tcp):
+def test_a_steady_loop_asks_nothing_of_the_store():
     def body(rank):
-        board, store, counts = session.current.post.board, dist.distributed_c10d._get_default_store(), []
-        for _ in range(3):
-            for _ in range(60):
-                dist.all_reduce(ones(1))
-                dist.broadcast(ones(2), 0)
-            counts.append((board.requests, tcp and store.num_keys()))
-        return counts
+        store = session.current.driver.store
+        request, asked = store.request, []
+        for step in range(400):
+            if step == 200:
+                store.request = lambda requests, retry: (
+                    asked.extend([] if retry else requests) or request(requests, retry)
+                )
+            dist.all_reduce(ones(1))
+            dist.broadcast(ones(2), 0)
+        return list(asked)
 
-    _, (requests, keys), (later_requests, later_keys) = quiet(body, mode=mode, tcp=tcp)[0]
-    assert not tcp or later_keys <= keys + 10
-    assert mode == "strict" or later_requests - requests <= 1
+    assert quiet(body) == [[], []]
+
+
+def test_the_gates_keys_are_deleted():
+    def body(rank):
+        for _ in range(600):
+            dist.all_reduce(ones(1))
+        until(lambda: dist.distributed_c10d._get_default_store().num_keys() < 320)
+
+    quiet(body, mode="strict")
 
 
 def test_calls_from_different_lines_point_to_the_branch():

@@ -7,16 +7,16 @@ import socket
 import threading
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import free_port, has, job, python, quiet, record, refused, seconds, since
+from jobs import free_port, has, job, python, quiet, record, refused, seconds, since, until
 
 import pghardening
-from pghardening.peers import session
-from pghardening.peers.board import put
+from pghardening.ranks import session
+from pghardening.ranks.io.rendezvous import open_store
+from pghardening.ranks.protocol.actions import StoreDown, put
 
 
 def train(steps=12, group=None):
@@ -35,9 +35,12 @@ def watchers():
 
 @pytest.mark.parametrize("tcp", [False, True])
 def test_ranks_without_pghardening(tcp):
-    results = quiet(lambda rank: (train(), record("rank_agreement").reason), world=3, bare=(0,), tcp=tcp)
-    assert [totals for totals, _ in results] == [{3}] * 3
-    assert any("without pghardening" in reason for _, reason in results)
+    def body(rank):
+        totals = train()
+        until(lambda: not rank or "without pghardening" in record("rank_agreement").reason)
+        return totals
+
+    assert quiet(body, world=3, bare=(0,), tcp=tcp) == [{3}] * 3
 
 
 def test_ranks_with_other_toggles():
@@ -85,9 +88,9 @@ def test_two_threads_on_one_group():
         time.sleep(0.3)
         totals = train(2)
         first.join()
-        return totals, "several threads" in record("rank_agreement").reason
+        return totals
 
-    assert quiet(body) == [({2}, True), ({2}, False)]
+    assert quiet(body) == [{2}] * 2
 
 
 @pytest.fixture
@@ -127,7 +130,6 @@ def test_a_store_that_is(fate, server):
 
 
 def leaves_a_file():
-    """A write that crosses the file's removal brings it back for a moment, so look once both have finished."""
     pghardening.disable()
     dist.barrier()
     return Path("store").exists()
@@ -141,75 +143,100 @@ def test_a_file_store_that_is_removed():
         dist.barrier()
         return train(), leaves_a_file()
 
-    assert quiet(body) == [({2}, False)] * 2
+    assert quiet(body, tcp=False) == [({2}, False)] * 2
 
 
-def before_the_next_write(act):
-    board = session.current.post.board
-    store = board._store
-
-    def write(*arguments):
-        board._store = store
-        act()
-        store.set(*arguments)
-
-    board._store = SimpleNamespace(set=write)
-    return board
-
-
-@pytest.mark.parametrize("length", [1, 100_000], ids=["short", "longer than the old file"])
-def test_a_file_store_that_is_removed_just_before_a_write(length):
+def test_another_jobs_file_in_the_same_place_is_left_alone():
     def body(rank):
         dist.barrier()
         if rank == 0:
-            with pytest.raises(session.StoreDown):
-                before_the_next_write(lambda: os.remove("store")).request(put("key", "x" * length))
+            Path("theirs").write_bytes(b"")
+            os.replace("theirs", "store")
         dist.barrier()
-        return train(), leaves_a_file()
+        totals, size = train(), os.path.getsize("store")
+        return totals, size, has(record("rank_agreement").reason, "replaced")
 
-    assert quiet(body) == [({2}, False)] * 2
-
-
-def test_another_jobs_file_in_the_same_place_is_kept_and_then_left_alone():
-    def body(rank):
-        theirs = []
-
-        def start_another_job():
-            os.remove("store")
-            theirs.append(dist.FileStore("store", 1))
-            theirs[0].set("theirs", "kept")
-
-        dist.barrier()
-        if rank == 0:
-            with pytest.raises(session.StoreDown):
-                before_the_next_write(start_another_job).request(put("key", "x"))
-            size = os.path.getsize("store")
-            with pytest.raises(session.StoreDown, match="replaced"):
-                session.current.post.board.request(put("key", "x"), retry=True)
-            assert (os.path.getsize("store"), theirs[0].get("theirs")) == (size, b"kept")
-            os.remove("store")
-        dist.barrier()
-        return train()
-
-    assert quiet(body, env={"RANK_AGREEMENT": "off"}) == [{2}] * 2
+    assert quiet(body, tcp=False) == [({2}, 0, True)] * 2
 
 
-@pytest.mark.parametrize("tcp", [False, True])
-@pytest.mark.parametrize("garbage", ["\x00junk", "[1]", '{"job": 1}', "99999999"])
+@pytest.mark.parametrize(("garbage", "tcp"), [("\x00junk", True), ("[1]", True), ('{"run": 1}', True), ("9", False)])
 def test_garbage_under_our_keys(garbage, tcp):
+    """It accuses nobody, and hides nothing."""
+
     def body(rank):
         now = session.current
-        names = [
-            f"{kind}/{name}/{position}"
-            for kind in ("call", "lead")
-            for name in now.ledger.channels
-            for position in range(9)
-        ]
-        names += [f"{kind}/{rank}" for kind in ("card", "inbox")] + [f"mail/{rank}/{place}" for place in range(1, 4)]
-        now.post.board.request(*(put(name, garbage) for name in names))
-        return train()
+        names = [f"{kind}/{name}/{at}" for kind in ("call", "lead") for name in now.node.channels for at in range(40)]
+        names += [f"{kind}/{rank}" for kind in ("state", "inbox", "wake")] + ["failure", "lead/hang"]
+        dist.barrier()
+        now.driver.store.request([put(name, garbage) for name in names])
+        assert train() == {2}
+        dist.all_reduce(torch.ones(70 + rank))
 
-    assert quiet(body, tcp=tcp) == [{2}] * 2
+    outcomes = refused(body, "all_reduce #26", r"\[70\]", r"\[71\]", tcp=tcp)
+    assert not any("pghardening[" in each.log for each in outcomes), outcomes
+
+
+def test_a_slow_store_costs_checks_and_not_requests_of_the_jobs_thread():
+    def body(rank):
+        store, main, waits = session.current.driver.store, threading.current_thread(), []
+        perform = store._perform
+
+        def slowly(requests):
+            waits.extend([1] * (threading.current_thread() is main))
+            time.sleep(0.05)
+            return perform(requests)
+
+        store._perform = slowly
+        totals, reason = train(150), record("rank_agreement").reason
+        store._perform = perform
+        until(lambda: "slow" not in record("rank_agreement").reason)
+        return totals, len(waits) <= 12, "the store is slow" in reason
+
+    assert quiet(body) == [({2}, True, True)] * 2
+
+
+def test_peers_stay_in_sight_after_a_dropped_connection():
+    def body(rank):
+        train(2)
+        store = session.current.driver.store
+        until(lambda: store._waiting)
+        for connection in (store._main, store._waiting):
+            connection.socket.shutdown(socket.SHUT_RDWR)
+        for _ in range(20):
+            dist.all_reduce(torch.ones(1))
+        dist.all_reduce(torch.ones(8 + rank))
+
+    refused(body, r"\[8\]", r"\[9\]", everywhere=True)
+
+
+def test_agents_that_have_restarted_unequally_often(server):
+    def body(rank):
+        os.environ["TORCHELASTIC_RESTART_COUNT"] = str(rank)
+        store = dist.TCPStore("127.0.0.1", server[1], -1 if torch.__version__ < "1.13" else None, False)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=seconds(20))
+        dist.all_reduce(torch.ones(8 + rank))
+
+    refused(body, r"\[8\]", r"\[9\]", init=False)
+
+
+@since(2, 16)
+@pytest.mark.parametrize("way", ["argument", "variable"])
+def test_nothing_is_sent_in_the_clear_to_a_store_with_tls(way):
+    port, key = free_port(), os.urandom(24).hex()
+
+    def body(rank):
+        connections = []
+        socket.create_connection = lambda *arguments: connections.append(arguments)
+        if way == "variable":
+            os.environ["TORCH_TCPSTORE_TLS_PSK"] = key
+            meeting = {"init_method": f"tcp://127.0.0.1:{port}"}
+        else:
+            meeting = {"store": dist.TCPStore("127.0.0.1", port, 2, rank == 0, tls_psk=key)}
+        dist.init_process_group("gloo", rank=rank, world_size=2, **meeting)
+        time.sleep(1)
+        return train(), connections, has(record("rank_agreement").reason, "uses TLS")
+
+    assert quiet(body, init=False) == [({2}, [], True)] * 2
 
 
 @pytest.mark.parametrize("fate", [signal.SIGSTOP, signal.SIGKILL], ids=["stopped", "killed"])
@@ -225,8 +252,8 @@ def test_a_rank_that_is(fate, victim):
         time.sleep(0.4)
         train(5, group)
 
-    outcomes = job(body, world=3, tcp=True, deadline=25, grace=8 if fate == signal.SIGKILL else 3)
-    fact = "rank 2 did not answer: dead or frozen" if victim else "store does not answer.*rank 0.*dead or frozen"
+    outcomes = job(body, world=3, tcp=True, deadline=40, grace=15, unawaited=[victim])
+    fact = r"rank 2 \(.+\) did not answer" if victim else r"(?s)store does not answer.*rank 0 \(.*dead or frozen"
     assert outcomes[1].ending == "refused", outcomes
     assert has(outcomes[1].value, fact), outcomes
 
@@ -317,24 +344,23 @@ def test_a_store_of_another_kind_is_left_alone():
     def body(rank):
         store = dist.HashStore()
         dist.init_process_group("gloo", store=store, rank=0, world_size=1)
-        with pytest.raises(session.StoreDown, match="HashStore"):
-            session.open_board(0, store)
+        with pytest.raises(StoreDown, match="HashStore"):
+            open_store(0, 1, store)
         return watchers()
 
     assert quiet(body, world=1, init=False) == [[]]
 
 
-@pytest.mark.parametrize("tcp", [False, True])
-def test_python_never_allocates_without_the_interpreter_lock(tcp, tmp_path):
+def test_python_never_allocates_without_the_interpreter_lock():
     """Some of torch's store methods do, in old releases. The debug allocator makes that abort every time."""
-    method = f"tcp://127.0.0.1:{free_port()}" if tcp else f"file://{tmp_path}/store"
+    method = f"tcp://127.0.0.1:{free_port()}"
     code = f"""
 import os, sys, torch, torch.distributed as dist, pghardening
 child = os.fork()
 dist.init_process_group("gloo", "{method}", world_size=2, rank=int(not child))
 for size in (1, 1, 2):
     dist.all_reduce(torch.ones(size))
-sys.stdout.write(str(pghardening.peers.session.current.post.board.requests > 3))
+sys.stdout.write(str(sys.modules['pghardening.ranks.session'].current.driver.store.requests > 3))
 dist.destroy_process_group()
 sys.stdout.flush()
 os._exit(bool(child and os.wait()[1]))  # old releases fail this allocator's checks at exit by themselves
@@ -350,13 +376,15 @@ def test_an_error_from_a_signal_handler_reaches_the_job(tcp):
 
     def body(rank):
         signal.signal(signal.SIGUSR1, give_up)
-        board = session.current.post.board
-        perform = board._perform
-        board._perform = lambda operations: signal.raise_signal(signal.SIGUSR1)
+        store, main = session.current.driver.store, threading.current_thread()
+        perform = store._perform
+        store._perform = lambda requests: (
+            signal.raise_signal(signal.SIGUSR1) if threading.current_thread() is main else perform(requests)
+        )
         with pytest.raises(TimeoutError, match="own deadline"):
             dist.all_reduce(torch.ones(1))
-        board._perform = perform
-        return train(2), record("rank_agreement").reason
+        store._perform = perform
+        return train(2), session.current.driver.store.down
 
     assert quiet(body, tcp=tcp) == [({2}, "")] * 2
 

@@ -94,7 +94,8 @@ def test_verify_names_a_missing_library():
 def test_verify_fails_when_a_patch_does_not_hold():
     code = (
         "import sys; from pghardening import cli; from pghardening.patches.collectives.strided_views import PATCH;"
-        "PATCH.check_call = lambda call: None; sys.exit(cli.main(['verify', 'strided_views']))"
+        "from pghardening.calls.dispatch import checkers; checkers[PATCH] = lambda call: None;"
+        "sys.exit(cli.main(['verify', 'strided_views']))"
     )
     ran = python("-c", code)
     assert (ran.returncode, "FAILS" in ran.stdout) == (1, True)

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from operator import index
-from typing import Any, Callable, NamedTuple, Sequence, Tuple
+from typing import Any, NamedTuple, Sequence, Tuple
 
 from ..core import callsite
-from ..core.guards import Launch, Step
-from ..core.patch import Patch
+from ..core.guards import Invocation, Step
 from ..core.upstream import torch
 from .groups import Group
 from .table import Spec
@@ -37,13 +36,24 @@ class Outer(NamedTuple):
 Splits = Tuple[int, Tuple[int, ...], int, Tuple[int, ...]]
 
 
+def read_splits(invocation: Invocation) -> Splits | None:
+    """None for arguments that upstream will reject by itself, and for an iterator, which we must not use up."""
+    try:
+        sizes = [invocation[f"{side}_split_sizes"] for side in ("input", "output")]
+        # index() copies a size out of a tensor, which may change later.
+        sent, expected = (tuple(map(index, each)) if each is not None and len(each) else () for each in sizes)
+        return invocation["input"].shape[0], sent, invocation["output"].shape[0], expected
+    except (TypeError, IndexError):
+        return None
+
+
 def _views(argument: Any, has_splits: bool) -> list[View]:
     views = []
     for tensor in tensors_in(argument):
         shape, strides = tensor.shape, tensor.stride() if tensor.layout is torch.strided else None
         if strides is not None and tensor.is_contiguous():
             # The rows may differ on the next such call. Any number above one has the same layout.
-            shape = torch.Size((2, *shape[1:])) if has_splits else shape
+            shape = torch.Size((2, *shape[1:])) if has_splits and shape else shape
             strides = packed_strides(shape)
         views.append(View(tensor.dtype, shape, strides, tensor.device))
     return views
@@ -64,11 +74,8 @@ class Call:
         self.op = _op_name(arguments.get("op")) if "op" in spec.parameters else ""
         self.tag = arguments.get("tag") or 0
 
-        # What each repeat of this call goes through, in this order.
-        self.inspections: list[tuple[Patch, Callable[..., None]]] = []
-        self.steps: list[Step] = []
-        self.launch: Launch | None = None  # calls upstream; set by the cross-rank patches
-        self.shortcut: Launch | None = None  # all that a repeat needs after its inspections, if it needs no step
+        self.steps: list[Step] = []  # the guards that each repeat of this call goes through
+        self.signatures: dict[Any, Any] = {}  # what peers are told of it, by the label that it is launched under
 
         given = arguments.get(spec.peer), arguments.get(f"group_{spec.peer}")
         peer, group_peer = (each if each is None else index(each) for each in given)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from functools import cached_property
-from operator import attrgetter
 from typing import Any
 
 from ..core import text
@@ -23,15 +22,9 @@ def registry(name: str) -> Any:
     return getattr(module._world, name, {}) if hasattr(module, "_world") else getattr(module, f"_{name}", {})
 
 
-def default_path() -> str:
-    """The quickest way from the c10d module to the default group, which is None before it is made."""
-    if hasattr(getattr(c10d, "_world", None), "_default_pg"):
-        return "_world._default_pg"
-    return "_default_pg" if hasattr(c10d, "_default_pg") else "GroupMember.WORLD"
-
-
 def default() -> Any:
-    return attrgetter(default_path())(c10d)
+    """None before it is made."""
+    return c10d._default_pg if "_default_pg" in vars(sys.modules[C10D]) else c10d.GroupMember.WORLD
 
 
 class Group:
@@ -46,6 +39,8 @@ class Group:
         self.members: list[int] = sorted(indices, key=indices.get) if indices else list(range(self.size))
         self.rank = self.members[self.index]
         self.backends = self._backends_by_device()
+        self.is_known = any(backend in KNOWN_BACKENDS for backend in self.backends.values())
+        self.has_changed = False  # its members, in place
 
     def _backends_by_device(self) -> dict[str, str]:
         config = str(registry("pg_backend_config").get(self.handle) or registry("pg_map")[self.handle][0])
@@ -64,6 +59,11 @@ class Group:
     def label(self) -> str:
         return self.title if self.is_default else f"{self.title} ({text.ranks(self.members)})"
 
+    @cached_property
+    def is_reconfigurable(self) -> bool:
+        options = (getattr(self.backend_object(each), "options", None) for each in set(self.backends.values()))
+        return any(getattr(each, "enable_reconfigure", False) for each in options)
+
     def backend_object(self, backend: str) -> Any:
         if not hasattr(self.handle, "_get_backend"):
             return self.handle
@@ -71,18 +71,23 @@ class Group:
         return self.handle._get_backend(devices[0]) if devices else self.handle
 
 
-def find(handle: Any) -> Group | None:
-    """None for a rank outside the group, and for a group that we don't know."""
-    if handle is None or handle is c10d.GroupMember.WORLD:
-        handle = default()
-    if type(handle).__hash__ is None or handle not in registry("pg_map") or not hasattr(handle, "rank"):
+def look_up(handle: Any) -> Group | None:
+    """None for a rank outside the group, for one that c10d doesn't know, and once its members have changed."""
+    if type(handle).__hash__ is None:
         return None
-    group = _groups.get(handle) or _groups.setdefault(handle, Group(handle))
-    return group if any(backend in KNOWN_BACKENDS for backend in group.backends.values()) else None
+    group = _groups.get(handle)
+    if not group:
+        if handle not in registry("pg_map") or not hasattr(handle, "rank"):
+            return None
+        group = _groups.setdefault(handle, Group(handle))
+    group.has_changed = group.has_changed or handle.size() != group.size or handle.rank() != group.index
+    return None if group.has_changed else group
 
 
-def every() -> list[Group]:
-    return [group for group in map(find, list(registry("pg_map"))) if group]
+def find(handle: Any) -> Group | None:
+    """The same for a `group` argument, if it is on a backend whose rules we know."""
+    group = look_up(default() if handle is None or handle is c10d.GroupMember.WORLD else handle)
+    return group if group and group.is_known else None
 
 
 def forget(everything: bool = False) -> None:

@@ -2,17 +2,11 @@
 
 from __future__ import annotations
 
-import ctypes
-import sys
 from importlib.util import find_spec
-from typing import Any, Callable
+from typing import Any
 
 from ..core.patch import NotNeeded, Unsupported
 from .call import Call
-
-# The bytes from an address on, with no bound: the caller keeps inside its tensor. A torch operator or memmove would
-# hand the GIL to Gloo's threads, which adds about 2% to a small call each time.
-memory_at: Callable[[int], Any] = (ctypes.c_char * sys.maxsize).from_address
 
 
 def probe(module: Any) -> None:

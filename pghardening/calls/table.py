@@ -14,12 +14,14 @@ class Spec:
         self.kind = kind or name  # the same for a call's current and deprecated names
         self.target = Target(C10D, name, parameters, optional=name not in _IN_EVERY_RELEASE)
         self.parameters = self.target.places
-        self.peer = next((each for each in ("src", "dst") if each in self.parameters), "")
+        self.peer = next((each for each in ("src", "dst") if {each, f"group_{each}"} & set(self.parameters)), "")
+        self.is_operator = "keys" in self.parameters
         self.is_p2p = self.kind in ("send", "recv", "send_object_list", "recv_object_list")
         self.carries_objects = "object" in name
         self.has_splits = "input_split_sizes" in self.parameters
-        self.has_parts = self.has_splits or "list" in writes
         self.always_async = name in ("isend", "irecv")
+        self.tensors = [] if self.carries_objects else [each for each in dict.fromkeys((reads, writes)) if each]
+        self.numbers = [each for each in (self.peer, f"group_{self.peer}", "tag") if each in self.parameters]
 
 
 _IN_EVERY_RELEASE = [
@@ -119,12 +121,48 @@ SPECS = [
     ),
 ]
 
+
+def _operator(name: str, parameters: str, kind: str = "") -> Spec:
+    names = parameters.split()
+    reads, writes = ("tensor" if "tensor" in names else side if side in names else "" for side in ("input", "output"))
+    return Spec(name, f"keys {parameters}", reads, writes, kind)
+
+
+# The dispatcher's operators, which every launch goes through, each under the name that users know.
+OPERATORS = {
+    "broadcast_": _operator("broadcast", "tensor group group_src"),
+    "allreduce_": _operator("all_reduce", "tensor group op"),
+    "allreduce_coalesced_": _operator("all_reduce_coalesced", "tensor group op"),
+    "reduce_": _operator("reduce", "tensor group op group_dst"),
+    "allgather_": _operator("all_gather", "output input group"),
+    "_allgather_base_": _operator("all_gather_into_tensor", "output input group", "all_gather_single"),
+    "allgather_into_tensor_coalesced_": _operator("all_gather_into_tensor", "output input group", "all_gather_single"),
+    "allgather_coalesced_": _operator("all_gather_coalesced", "output input group"),
+    "gather_": _operator("gather", "output input group group_dst"),
+    "gather_into_tensor_": _operator("gather_into_tensor", "output input group group_dst", "gather_single"),
+    "scatter_": _operator("scatter", "output input group group_src"),
+    "reduce_scatter_": _operator("reduce_scatter", "output input group op"),
+    "_reduce_scatter_base_": _operator("reduce_scatter_tensor", "output input group op", "reduce_scatter_single"),
+    "reduce_scatter_tensor_coalesced_": _operator(
+        "reduce_scatter_tensor", "output input group op", "reduce_scatter_single"
+    ),
+    "alltoall_": _operator("all_to_all", "output input group"),
+    "alltoall_base_": _operator("all_to_all_single", "output input group output_split_sizes input_split_sizes"),
+    "barrier": _operator("barrier", "input group"),  # the tensor only picks the backend
+    "monitored_barrier_": _operator("monitored_barrier", "input group"),
+    "send": _operator("send", "input group group_dst tag"),
+    "recv_": _operator("recv", "output group group_src tag"),
+    "recv_any_source_": _operator("recv", "output group tag"),
+}
+
 # Functions around the calls, which several patches watch.
 INIT = Target(C10D, "init_process_group", "backend init_method timeout world_size rank store")
 NEW_GROUP = Target(C10D, "new_group", "ranks timeout backend | pg_options use_local_synchronization")
+SPLIT_GROUP = Target(C10D, "split_group", optional=True)
 DESTROY = Target(C10D, "destroy_process_group", "group")
 ABORT = Target(C10D, "_abort_process_group", "group", optional=True)
 BATCH = Target(C10D, "batch_isend_irecv", "p2p_op_list", optional=True)
 WAIT = Target(C10D, "torch._C._distributed_c10d.Work.wait", "self timeout", optional=True)
+BACKWARD = Target("torch.autograd", "backward", "tensors")
 PICKLE = Target(C10D, "_object_to_tensor", "obj | device group weights_only")
 UNPICKLE = Target(C10D, "_tensor_to_object", "tensor tensor_size | group weights_only")

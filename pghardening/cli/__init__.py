@@ -9,11 +9,11 @@ from typing import Sequence
 
 from .. import __version__
 from ..core import settings
-from . import explain, run, status, verify
+from . import explain, inspect, report, run, status, verify
 
 
 def _patch_name(text: str) -> str:
-    name, names = text.strip().lower().replace("-", "_"), settings.patch_names()
+    name, names = text.strip().lower().replace("-", "_").rpartition("/")[2], settings.patch_names()
     if name not in names:
         raise argparse.ArgumentTypeError(f"there is no patch {text!r}. Did you mean {settings.nearest(name, names)}?")
     return name
@@ -35,6 +35,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command = commands.add_parser("verify", help="meet each bug on real ranks, without and with its patch")
     command.add_argument("patches", nargs="*", type=_patch_name, metavar="patch", help="default: all")
     command.set_defaults(act=lambda given: verify.show(given.patches))
+
+    command = commands.add_parser("inspect", help="ask a live job where each of its ranks is")
+    command.add_argument("address", nargs="?", metavar="HOST:PORT", help="its store; default: MASTER_ADDR:MASTER_PORT")
+    command.add_argument("--json", action="store_true", help="print JSON")
+    command.set_defaults(act=lambda given: inspect.show(given.address, given.json))
+
+    command = commands.add_parser("report", help="tell a job's story from its PGHARDENING_REPORT_DIR")
+    command.add_argument("folder", metavar="DIR")
+    command.set_defaults(act=lambda given: report.show(given.folder))
 
     command = commands.add_parser("run", help="run a command with pghardening on", usage="%(prog)s -- COMMAND...")
     command.add_argument("command", nargs=argparse.REMAINDER)

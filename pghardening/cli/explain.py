@@ -10,6 +10,7 @@ from ..core.settings import toggle
 
 def facts(patch: Patch) -> dict[str, str]:
     return {
+        "Harm": f"{patch.harm.value.capitalize()}.",
         "Symptom": patch.symptom,
         "Cause": patch.cause,
         "The patch": patch.remedy,

@@ -25,6 +25,7 @@ def is_installed(patch: Patch) -> bool:
 
 def load(patch: Patch) -> str:
     """Returns why the patch's modules can't be imported, or nothing."""
+    required = {target.module for target, _ in patch.guards if not target.optional}
     for module in patch.modules:
         if not is_installed(patch):
             return f"{LIBRARIES[module.partition('.')[0]]} is not installed"
@@ -34,5 +35,6 @@ def load(patch: Patch) -> str:
                 warnings.simplefilter("ignore")
                 import_module(module)
         except Exception as error:
-            return f"{module} can't be imported: {text.cause(error)}"
+            if module in required:
+                return f"{module} can't be imported: {text.cause(error)}"
     return ""

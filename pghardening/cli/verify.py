@@ -26,18 +26,18 @@ class Verdict(NamedTuple):
     patched: Outcome | None = None
 
 
-def _switch_on(name: str | None) -> None:
-    """That patch alone, whatever the user's settings are."""
+def _switch_on(*names: str) -> None:
+    """Those patches alone, whatever the user's settings are."""
     disable()
     for variable in [each for each in os.environ if each.upper().startswith(settings.MASTER)]:
         if variable != settings.NCCLX_AFFECTED:
             del os.environ[variable]
-    os.environ.update({settings.toggle(each): "off" for each in settings.patch_names() if each != name})
+    os.environ.update({settings.toggle(each): "off" for each in settings.patch_names() if each not in names})
     enable()
 
 
 def _rank(patch: Patch, is_patched: bool, rank: int, folder: Path) -> Any:
-    _switch_on(patch.name if is_patched else None)
+    _switch_on(patch.needs, patch.name if is_patched else "")
     torch.set_num_threads(1)
     join(rank, patch.world, folder, 60)
     dist.barrier()

@@ -9,6 +9,7 @@ from traceback import walk_tb
 from types import FrameType
 from typing import Iterator
 
+from . import text
 from .settings import PACKAGE_FOLDER
 
 _PACKAGE = PACKAGE_FOLDER + os.sep
@@ -32,6 +33,10 @@ def _owner(file: str) -> int:
     return _PLUMBING if file.startswith(_PYTHON) else _USER
 
 
+def is_ours(file: str) -> bool:
+    return _owner(file) == _OURS
+
+
 def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
     while frame:
         yield frame
@@ -46,7 +51,7 @@ def user_frame(frame: FrameType | None = None) -> FrameType:
     while frame:
         owner = _owner(frame.f_code.co_filename)
         # A patch's reproduction stands for the user in `verify`.
-        if owner == _USER or (owner == _OURS and frame.f_code.co_name == "reproduce"):
+        if owner == _USER or (owner == _OURS and frame.f_code.co_name == "reproduce" and "PATCH" in frame.f_globals):
             return frame
         if owner < nearest:
             best, nearest = frame, owner
@@ -55,19 +60,42 @@ def user_frame(frame: FrameType | None = None) -> FrameType:
 
 
 def _place(frame: FrameType) -> str:
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+    return f"{frame.f_code.co_filename.rpartition(os.sep)[2]}:{frame.f_lineno}"
 
 
 def user_line(frame: FrameType | None = None) -> str:
     return _place(user_frame(frame))
 
 
-def stack(frame: FrameType, most: int = 6) -> list[str]:
+def user_place(frame: FrameType) -> str:
+    user = user_frame(frame)
+    return text.printable(f"{_place(user)} in {user.f_code.co_name}")
+
+
+def stack(frame: FrameType) -> list[str]:
+    return _summary([(each, each.f_lineno) for each in _outwards(frame)])
+
+
+def stack_of(error: BaseException) -> list[str]:
+    return _summary(list(walk_tb(error.__traceback__))[::-1])
+
+
+def _summary(frames: list[tuple[FrameType, int]], most: int = 6) -> list[str]:
     """Outermost first: the innermost frames, and as many of the user's as fit. No source, no values."""
-    frames = [each for each in _outwards(frame) if _owner(each.f_code.co_filename) != _OURS]
-    users = [each for each in frames if _owner(each.f_code.co_filename) == _USER]
-    kept = list(dict.fromkeys([*frames[:2], *(users or frames)]))[:most]
-    return [f"{_place(each)} in {each.f_code.co_name}" for each in reversed(frames) if each in kept]
+    owners = [_owner(frame.f_code.co_filename) for frame, _ in frames]
+    others = [depth for depth, owner in enumerate(owners) if owner != _OURS]
+    users = [depth for depth, owner in enumerate(owners) if owner == _USER]
+    kept = sorted(list(dict.fromkeys([*others[:2], *(users or others)]))[:most], reverse=True)
+    places = [(frames[depth][0].f_code, frames[depth][1]) for depth in kept]
+    return [text.printable(f"{os.path.basename(code.co_filename)}:{line} in {code.co_name}") for code, line in places]
+
+
+def uncaught_error() -> BaseException | None:
+    """The one that has ended the main thread. Test runners and shells set `sys.last_value` too."""
+    error: BaseException | None = getattr(sys, "last_value", None)
+    outermost = error.__traceback__.tb_frame if error and error.__traceback__ else None
+    is_main = outermost and not outermost.f_back and outermost.f_globals.get("__name__") in ("__main__", "runpy")
+    return error if is_main and not hasattr(sys, "ps1") else None
 
 
 def is_from_a_signal_handler(error: BaseException) -> bool:

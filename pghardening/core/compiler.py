@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import sys
-from typing import Any, Callable
+from typing import Any, Callable, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def _hook_api() -> Any:
@@ -15,29 +17,15 @@ def frame_hook_setter() -> Callable[[Any], Any]:
     return getattr(_hook_api(), "set_eval_frame", lambda hook: None)
 
 
-def never_compile(function: Callable[..., Any], nor_what_it_calls: bool = False) -> Callable[..., Any]:
-    """Returns the function to use in its place."""
+def never_compile(function: Function) -> Function:
     api = _hook_api()
     if hasattr(api, "set_code_exec_strategy"):
-        below = api._FrameAction.SKIP if nor_what_it_calls else api._FrameAction.DEFAULT
-        api.set_code_exec_strategy(function.__code__, api._FrameExecStrategy(api._FrameAction.SKIP, below))
+        api.set_code_exec_strategy(
+            function.__code__, api._FrameExecStrategy(api._FrameAction.SKIP, api._FrameAction.DEFAULT)
+        )
     elif hasattr(api, "skip_code"):  # before torch 2.7
-        function = _with_hook_off(function) if nor_what_it_calls else function
         api.skip_code(function.__code__)
     return function
-
-
-def _with_hook_off(function: Any) -> Any:
-    set_hook = frame_hook_setter()
-
-    def unhooked(*args: Any) -> Any:
-        hook = set_hook(None)
-        try:
-            return function(*args)
-        finally:
-            set_hook(hook)
-
-    return unhooked
 
 
 # Dynamo takes torch's own test for True while it traces, and then follows only upstream's code.

@@ -13,28 +13,54 @@ class HardeningError(RuntimeError):
     """A call that is certainly wrong. It is also an instance of the error that upstream would raise."""
 
     _like: type[BaseException] = RuntimeError
+    _replaced: tuple[BaseException, str] | None = None  # upstream's error, whose `args` this one has, and our text
+
+    def __str__(self) -> str:
+        return self._replaced[1] if self._replaced else BaseException.__str__(self)
+
+    def __repr__(self) -> str:
+        return f"HardeningError({str(self)!r})"
 
     def __reduce__(self) -> tuple[object, ...]:
-        return error_like, (self._like, str(self))
+        return (error_for, self._replaced) if self._replaced else (error_like, (self._like, str(self)))
 
 
 _subclasses: dict[type[BaseException], type[HardeningError]] = {}
 
 
+def _class_like(kind: type[BaseException]) -> type[HardeningError]:
+    if issubclass(kind, HardeningError):
+        return kind
+    if issubclass(HardeningError, kind):
+        return HardeningError
+    if kind not in _subclasses:
+        body = {"_like": kind, "__init__": BaseException.__init__, "__module__": __name__}  # `kind` may want more
+        _subclasses[kind] = type("HardeningError", (HardeningError, kind), body)
+    return _subclasses[kind]
+
+
 def error_like(kind: type[BaseException], text: str) -> HardeningError:
     """A HardeningError that `except kind` catches too."""
-    if issubclass(kind, HardeningError):
-        kind = kind._like
-    if issubclass(HardeningError, kind):
-        return HardeningError(text)
     try:
-        if kind not in _subclasses:
-            # `kind` may want other arguments, or print them in its own way.
-            body = {"_like": kind, "__init__": BaseException.__init__, "__str__": BaseException.__str__}
-            _subclasses[kind] = type("HardeningError", (HardeningError, kind), {**body, "__module__": __name__})
-        return _subclasses[kind](text)
+        return _class_like(kind)(text)
     except TypeError:  # `kind` is final, or its __new__ wants other arguments
         return HardeningError(text)
+
+
+def error_for(original: BaseException, text: str) -> HardeningError:
+    """One on which a handler finds all that it found on the original. A TypeError if its class allows none."""
+    kind = type(original)
+    error: HardeningError = kind.__new__(_class_like(kind), *original.args)
+    for base in kind.__mro__:
+        for name, field in vars(base).items():
+            # Such as `args`, `errno` and slots, which are not in the instance's dictionary.
+            if name[:2] != "__" and type(field).__name__ in ("member_descriptor", "getset_descriptor"):
+                try:  # noqa: SIM105 (contextlib is slow to import)
+                    field.__set__(error, field.__get__(original))
+                except AttributeError:  # unset, or set already by __new__
+                    pass
+    vars(error).update(vars(original), _replaced=(original, text))
+    return error
 
 
 def message(patch_name: str, problem: str, fix: str) -> str:

@@ -1,29 +1,33 @@
-"""Runs guards around an upstream call, so that their faults stay their own and upstream runs once."""
+"""The one path of a call: runs guards around upstream, so that their faults stay their own and upstream runs once."""
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterator, Sequence, Tuple
+from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence, Tuple
 
-from .patch import Guard, Patch
+from . import callsite, compiler
+from .errors import HardeningError
+from .patch import Guard, Patch, contain
 
-Step = Tuple[Patch, Guard]
-Launch = Callable[..., Any]  # calls a function with args and kwargs; takes `splits` too, if the call has them
+Step = Tuple[Sequence[Patch], Guard]  # a guard, and the patches that share it
+Handler = Callable[[Any, Any, Any, Any], Any]  # wrapt's: the function, its instance, args and kwargs
 _NOWHERE = 1 << 20
 
 
 class Invocation:
     """One call of an upstream function, with its arguments by name.
 
-    Before its `yield` a guard may set arguments or `function`. After it, it may set `result` or `error`.
+    Before its `yield` a guard may set arguments or `function`, and add `steps`. After it, it may set `result` or
+    `error`.
     """
 
-    __slots__ = ("args", "error", "function", "kwargs", "places", "result")
+    __slots__ = ("args", "error", "function", "kwargs", "places", "result", "steps")
 
-    def __init__(self, function: Callable[..., Any], places: dict[str, int], args: Any, kwargs: Any) -> None:
+    def __init__(self, function: Callable[..., Any], places: Mapping[str, int], args: Any, kwargs: Any) -> None:
         self.function = function
         self.places = places  # of upstream's parameters
         self.args = args
         self.kwargs = kwargs
+        self.steps: list[Step] = []
         self.result: Any = None
         self.error: BaseException | None = None
 
@@ -40,36 +44,76 @@ class Invocation:
             self.kwargs = {**self.kwargs, name: value}
 
 
-def run(steps: Sequence[Step], invocation: Invocation, launch: Launch | None = None) -> Any:
-    suspended: list[tuple[Patch, Iterator[None]]] = []
+def merged(declared: Iterable[tuple[Patch, Any]]) -> list[tuple[list[Patch], Any]]:
+    """Each function once, with all the patches that have declared it."""
+    sharers: dict[Any, list[Patch]] = {}
+    for patch, function in declared:
+        sharers.setdefault(function, []).append(patch)
+    return [(patches, function) for function, patches in sharers.items()]
+
+
+def handler(steps: Sequence[Step], places: Mapping[str, int]) -> Handler:
+    set_hook = compiler.frame_hook_setter()
+
+    def handle(function: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        hook = set_hook(None)  # torch.compile sees upstream as the caller had it, and none of our code
+        try:
+            invocation = Invocation(function, places, args, kwargs)
+            invocation.steps += steps
+            _run(invocation, set_hook, hook)
+        finally:
+            if hook is not None:
+                set_hook(hook)
+        if invocation.error is None:
+            return invocation.result
+        try:
+            raise invocation.error
+        finally:
+            invocation.error = None  # its traceback holds this frame, and so the caller's tensors
+
+    return compiler.never_compile(handle)
+
+
+def _run(invocation: Invocation, set_hook: Callable[[Any], Any], hook: Any) -> None:
+    suspended: list[tuple[Sequence[Patch], Iterator[None]]] = []
     try:
-        for patch, guard in steps:
+        for patches, guard in invocation.steps:
             untouched = invocation.function, invocation.args, invocation.kwargs
             try:
                 rest = guard(invocation)
                 if rest is not None and next(rest, True) is None:
-                    suspended.append((patch, rest))
+                    suspended.append((patches, rest))
             except Exception as error:
-                patch.contain(error)
+                contain(patches, error)
                 invocation.function, invocation.args, invocation.kwargs = untouched
-        if launch:
-            invocation.result = launch(invocation.function, invocation.args, invocation.kwargs)
-        else:
+        try:
+            if hook is not None:
+                set_hook(hook)
             invocation.result = invocation.function(*invocation.args, **invocation.kwargs)
+        finally:
+            if hook is not None:
+                set_hook(None)
     except BaseException as error:
-        invocation.error = error
+        invocation.error = _without_our_frames(error)
     while suspended:
-        patch, rest = suspended.pop()
+        patches, rest = suspended.pop()
         try:
             try:
                 next(rest, None)
             except Exception as error:
-                patch.contain(error)
+                contain(patches, error)
         except BaseException as error:
-            invocation.error = error
-    if invocation.error is None:
-        return invocation.result
-    try:
-        raise invocation.error
-    finally:
-        invocation.error = None  # its traceback holds this frame, and so the caller's tensors
+            invocation.error = _without_our_frames(error)
+
+
+def _without_our_frames(error: BaseException) -> BaseException:
+    """They say nothing of the job's mistake. Those of a repair stay, in case the mistake is the repair's."""
+    link, kept = error.__traceback__, []
+    while link:
+        file = link.tb_frame.f_code.co_filename
+        if file != __file__ and not (isinstance(error, HardeningError) and callsite.is_ours(file)):
+            kept.append(link)
+        link = link.tb_next
+    for outer, inner in zip(kept, [*kept[1:], None]):
+        outer.tb_next = inner
+    return BaseException.with_traceback(error, kept[0] if kept else None)

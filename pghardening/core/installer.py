@@ -5,17 +5,14 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from threading import RLock, get_ident
-from typing import Any, Callable, Sequence
+from threading import RLock
+from typing import Any
 
 import wrapt
 
-from ..calls import dispatch, plans
-from ..calls.dispatch import Handler
-from ..calls.table import SPECS, WAIT, Spec
-from ..calls.threads import busy
-from . import aliases, compiler, guards
-from .patch import Guard, NotNeeded, OnFailure, Patch, Target, Unsupported, load_patches, logger
+from . import aliases, compiler, guards, reports
+from .guards import Handler
+from .patch import Guard, NotNeeded, Patch, Target, Unsupported, fault, load_patches, logger
 from .settings import Settings
 from .upstream import C10D
 
@@ -59,7 +56,7 @@ class Site:
         self._live = [True]  # a list, because wrapt tests its truth without calling back into Python
         self.wrapper: Any
         if isinstance(self.original, (staticmethod, classmethod)):
-            self.wrapper = type(self.original)(_method_wrapper(self.original.__func__, handler, self._live))
+            self.wrapper = self.original.__class__(_method_wrapper(self.original.__func__, handler, self._live))
         elif isinstance(owner, type):
             self.wrapper = _method_wrapper(getattr(owner, name), handler, self._live)
         else:
@@ -79,17 +76,16 @@ def _method_wrapper(original: Any, handler: Handler, live: list[bool]) -> Any:
     """A plain function: Dynamo skips wrapt's on methods, and bound ones can't be deep-copied."""
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        # Busy, as in the wait() inside a sync collective, which is guarded as a whole.
-        if compiler.is_tracing() or get_ident() in busy or not live:
+        if compiler.is_tracing() or not live:
             return original(*args, **kwargs)
         return handler(original, None, args, kwargs)
 
-    compiler.never_compile(guarded)
-    return functools.wraps(original)(guarded)
+    return functools.wraps(original)(compiler.never_compile(guarded))
 
 
 def install(settings: Settings) -> None:
     patches = sorted(load_patches().values(), key=lambda patch: patch.order)
+    reports.folder = settings.report_folder
     for patch in patches:
         patch.reset()
         patch.mode, patch.settings = settings.modes[patch.name], settings
@@ -105,12 +101,12 @@ def install(settings: Settings) -> None:
 def uninstall() -> None:
     with _lock:
         for patch in _enabled:
-            patch.tear_down()
+            for tear_down in patch.tear_downs:
+                tear_down()
             patch.mode = "off"
         for site in reversed(_sites):
             site.retire()
         aliases.rebind({id(site.wrapper): site.original for site in _sites})
-        plans.configure([])
         _enabled.clear()
         _sites.clear()
 
@@ -121,8 +117,7 @@ def _patch_module(name: str, module: Any) -> None:
         try:
             _wrap_targets(name, module, [patch for patch in patches if _is_needed(patch, name, module)])
         except Exception as error:  # it would fail the user's import
-            for patch in patches:
-                patch.fault(error, log=patch is patches[0])
+            fault(patches, error)
 
 
 def _is_needed(patch: Patch, name: str, module: Any) -> bool:
@@ -134,47 +129,38 @@ def _is_needed(patch: Patch, name: str, module: Any) -> bool:
     except Unsupported as reason:
         patch.states[name], patch.unsupported = ("failed", str(reason)), True
     except Exception as error:
-        patch.fault(error)
+        fault([patch], error)
     return patch.states.get(name) == ("active", "")
 
 
 def _wrap_targets(name: str, module: Any, patches: list[Patch]) -> None:
-    watchers: dict[Target, list[tuple[Patch, Guard]]] = {}
+    """Patches may spell one function's parameters differently. It still gets one wrapper."""
+    declared: dict[Target, list[tuple[Patch, Guard]]] = {}
     for patch in patches:
         for target, guard in patch.guards:
             if target.module == name:
-                watchers.setdefault(target, []).append((patch, guard))
-    checkers = [patch for patch in patches if patch.check_call and name == C10D]
-    specs: dict[Target, Spec] = {spec.target: spec for spec in SPECS} if checkers else {}
-    if checkers:
-        plans.configure(checkers)
-        for target, guard in dispatch.GUARDS:
-            watchers.setdefault(target, []).append((checkers[0], guard))
-
-    first = len(_sites)
-    for target in [*specs, *watchers]:
+                declared.setdefault(target, []).append((patch, guard))
+    watchers: dict[tuple[Any, str], list[tuple[Patch, Guard]]] = {}
+    places: dict[tuple[Any, str], dict[str, int]] = {}
+    for target, pairs in declared.items():
         try:
-            for owner, attribute in _locate(module, target):
-                handler = dispatch.handler(specs[target]) if target in specs else _handler(watchers[target], target)
-                wrap = functools.partial(_wrap, owner, attribute, handler)
-                if target is WAIT:  # every sync call passes through it, for nothing
-                    plans.on_first_async_call.append(wrap)
-                else:
-                    wrap()
+            for attribute in _locate(module, target):
+                watchers.setdefault(attribute, []).extend(pairs)
+                places.setdefault(attribute, {}).update(target.places)
         except Moved as reason:
-            affected = checkers if target in specs else [patch for patch, _ in watchers[target]]
-            if any(patch.states[name][0] == "active" for patch in affected):
-                names = [patch.name for patch in affected]
-                logger.warning("pghardening[%s]: %s, so it runs unguarded", ", ".join(names), reason)
-            for patch in affected:
+            active = [patch.name for patch, _ in pairs if patch.states[name][0] == "active"]
+            if active:
+                logger.warning("pghardening[%s]: %s, so it runs unguarded", ", ".join(active), reason)
+            for patch, _ in pairs:
                 patch.states[name] = "failed", str(reason)
+    first = len(_sites)
+    for attribute, pairs in watchers.items():
+        steps = guards.merged(sorted(pairs, key=lambda pair: pair[0].order))
+        _sites.append(Site(*attribute, guards.handler(steps, places[attribute])))
     aliases.rebind({id(site.original): site.wrapper for site in _sites[first:] if inspect.ismodule(site.owner)})
     for patch in patches:
-        patch.set_up()
-
-
-def _wrap(owner: Any, name: str, handler: Handler) -> None:
-    _sites.append(Site(owner, name, handler))
+        for set_up in patch.set_ups:
+            set_up()
 
 
 def _locate(module: Any, target: Target) -> list[tuple[Any, str]]:
@@ -211,51 +197,3 @@ def _check_signature(function: Any, target: Target) -> None:
     expected = required + later
     if len(actual) < len(required) or any(ours != theirs for ours, theirs in zip(expected, actual)):
         raise Moved(f"the signature of {target.path} is ({', '.join(actual)}), not ({', '.join(expected)})")
-
-
-def _handler(steps: Sequence[guards.Step], target: Target) -> Handler:
-    explainers = [(patch, guard) for patch, guard in steps if isinstance(guard, OnFailure)]
-    if len(explainers) == len(steps):
-        return _failure_handler(explainers)
-    set_hook, places = compiler.frame_hook_setter(), target.places
-
-    def handle(function: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-        hook = set_hook(None)
-        try:
-            call = functools.partial(_call_with_hook, set_hook, hook) if hook is not None else None
-            return guards.run(steps, guards.Invocation(function, places, args, kwargs), call)
-        finally:
-            if hook is not None:
-                set_hook(hook)
-
-    compiler.never_compile(handle)
-    return handle
-
-
-def _failure_handler(explainers: Sequence[tuple[Patch, OnFailure]]) -> Handler:
-    def explain(error: Exception) -> None:
-        for patch, guard in explainers:
-            try:
-                guard.explain(error)
-            except Exception as raised:
-                patch.contain(raised)
-
-    explain_uncompiled = compiler.never_compile(explain, nor_what_it_calls=True)
-
-    def handle(function: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-        try:
-            return function(*args, **kwargs)
-        except Exception as error:
-            explain_uncompiled(error)
-            raise
-
-    return compiler.never_compile(handle)
-
-
-def _call_with_hook(set_hook: Callable[[Any], Any], hook: Any, function: Any, args: Any, kwargs: Any) -> Any:
-    """Upstream runs with the compiler as the caller had it."""
-    set_hook(hook)
-    try:
-        return function(*args, **kwargs)
-    finally:
-        set_hook(None)

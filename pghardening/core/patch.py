@@ -9,40 +9,19 @@ from enum import Enum
 from functools import lru_cache
 from importlib import import_module
 from importlib.machinery import PathFinder
-from typing import TYPE_CHECKING, Any, Callable, Dict, Hashable, Iterator, NamedTuple, Optional, Union
+from typing import TYPE_CHECKING, Any, Callable, Dict, Hashable, Iterator, Mapping, NamedTuple, Optional, Sequence
 
-from . import callsite, settings, text
-from .errors import HardeningError, HardeningWarning, error_like, message
-from .upstream import C10D
+from . import callsite, reports, settings, text
+from .errors import HardeningError, HardeningWarning, error_for, error_like, message
 
 if TYPE_CHECKING:
-    from ..calls.call import Call
     from .guards import Invocation
 
 logger = logging.getLogger("pghardening")
 
 Guard = Callable[["Invocation"], Optional[Iterator[None]]]
-
-
-class Inspection(NamedTuple):
-    """A guard that only looks, and costs less for it: `look` gets the call's input, output and Splits."""
-
-    look: Callable[[Any, Any, Any], None]
-
-
-class OnFailure:
-    """A guard that only sees upstream's error, and costs next to nothing while there is none."""
-
-    def __init__(self, explain: Callable[[BaseException], None]) -> None:
-        self.explain = explain
-
-    def __call__(self, invocation: Invocation) -> Iterator[None]:
-        yield
-        if invocation.error:
-            self.explain(invocation.error)
-
-
-Check = Callable[["Call"], Union[Guard, Inspection, None]]
+Finding = Mapping[str, Any]
+_PLAIN: Finding = {}
 
 
 class Harm(Enum):
@@ -102,6 +81,7 @@ class Patch:
         proviso: str = "",
         seconds: float = 15,
         world: int = 2,
+        needs: str = "",
     ) -> None:
         self.folder, self.name = module_name.split(".")[-2:]
         self.harm = harm
@@ -116,11 +96,12 @@ class Patch:
         self.proviso = proviso  # what `status` adds while the patch is waiting
         self.seconds = seconds  # after which its reproduction counts as a hang
         self.world = world  # the ranks of its reproduction
+        self.needs = needs  # another patch, through whose message it speaks
         self.guards: list[tuple[Target, Guard]] = []
-        self.check_call: Check | None = None
         self.probe_release: Callable[[Any], None] = lambda module: None
-        self.set_up: Callable[[], None] = lambda: None
-        self.tear_down: Callable[[], None] = lambda: None
+        self.set_ups: list[Callable[[], None]] = []  # after each of its modules is wrapped
+        self.tear_downs: list[Callable[[], None]] = []
+        self.find_unchecked: Callable[[], str] = str  # what it can't see just now, and why
         self.reproduce: Callable[[int], object] | None = None
         self.fired = 0
         self.settings = settings.Settings({})
@@ -129,9 +110,8 @@ class Patch:
 
     def reset(self) -> None:
         self.states: dict[str, tuple[str, str]] = {}  # by upstream module: the state and its reason
-        self.unchecked = ""
         self.unsupported = False
-        self._fault = ""
+        self.fault = ""
         self._has_announced = False
         self._warned: set[Hashable] = set()
 
@@ -146,11 +126,6 @@ class Patch:
 
         return declare
 
-    def check(self, check: Check) -> Check:
-        """Runs once for each distinct call to torch.distributed, and may return what guards its repeats."""
-        self.check_call = check
-        return check
-
     def probe(self, probe: Callable[[Any], None]) -> Callable[[Any], None]:
         """Runs on the target's module before wrapping, and may raise NotNeeded or Unsupported."""
         self.probe_release = probe
@@ -163,27 +138,34 @@ class Patch:
 
     @property
     def modules(self) -> list[str]:
-        watched = [C10D] if self.check_call else []
-        return list(dict.fromkeys([*watched, *(target.module for target, _ in self.guards)]))
+        return list(dict.fromkeys(target.module for target, _ in self.guards))
+
+    def is_active(self, module: str) -> bool:
+        return self.mode != "off" and self.states.get(module, ("",))[0] == "active"
 
     # Speaking
 
-    def refuse(self, problem: str, fix: str, like: type[BaseException] = RuntimeError) -> None:
+    # `finding` holds what a report says beyond the text: its kind, ranks, hosts and suspects.
+
+    def refuse(
+        self, problem: str, fix: str, like: type[BaseException] = RuntimeError, finding: Finding = _PLAIN
+    ) -> None:
         """For what is certainly wrong. `like` is the class of upstream's own error."""
         if self.mode == "warn":
-            return self.warn(problem, fix)
-        self.fired += 1
-        raise error_like(like, message(self.name, problem, fix))
+            return self.warn(problem, fix, finding=finding)
+        raise error_like(like, self._say(problem, fix, "error", finding))
 
-    def replace(self, error: BaseException, problem: str, fix: str) -> None:
+    def replace(self, error: BaseException, problem: str, fix: str, finding: Finding = _PLAIN) -> None:
         """For an error that upstream has raised. It becomes the cause, and its text is kept."""
-        if self.mode == "warn":
-            return self.warn(problem, fix)
-        self.fired += 1
-        said = message(self.name, f"{problem}\n  The original error: {text.cause(error, 1000)}", fix)
-        replacement = error_like(type(error), said)
-        vars(replacement).update(vars(error))
-        raise replacement from error
+        if self.mode != "warn":
+            said = self._say(f"{problem}\n  The original error: {text.cause(error, 1000)}", fix, "error", finding)
+            try:
+                replacement = error_for(error, said)
+            except TypeError:  # a handler must still catch it
+                self.fired -= 1
+            else:
+                raise replacement from error
+        self.warn(problem, fix, finding=finding)
 
     def doubt(self, problem: str, fix: str, once: Hashable = None) -> None:
         """For what may be deliberate."""
@@ -191,37 +173,37 @@ class Patch:
             self.refuse(problem, fix)
         self.warn(problem, fix, once)
 
-    def warn(self, problem: str, fix: str, once: Hashable = None) -> None:
+    def warn(self, problem: str, fix: str, once: Hashable = None, finding: Finding = _PLAIN) -> None:
         """Warns once for each value of `once`, by default for each line of the user's code."""
-        self.fired += 1
         frame = callsite.user_frame()
-        file, line = frame.f_code.co_filename, frame.f_lineno
+        file, line, module = frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", "")
         key = (file, line) if once is None else once
-        if key not in self._warned:
+        if key in self._warned:
+            self.fired += 1
+        else:
             self._warned.add(key)
-            warnings.warn_explicit(message(self.name, problem, fix), HardeningWarning, file, line)
+            said = self._say(problem, fix, "warning", {"identity": key, **finding})
+            warnings.warn_explicit(said, HardeningWarning, file, line, module)
+
+    def log(self, problem: str, fix: str, finding: Finding = _PLAIN) -> None:
+        """For what the operator must hear now, from any thread."""
+        logger.warning("%s", self._say(problem, fix, "warning", finding))
 
     def announce(self, change: str) -> None:
         """For a repair that changes a job's numbers: logs it once, so that a changed loss curve has its explanation."""
         self.fired += 1
         if not self._has_announced:
             self._has_announced = True
-            logger.warning("pghardening[%s]: %s\nTurn off: %s=off", self.name, change, settings.toggle(self.name))
+            said = f"pghardening[{self.name}]: {change}\nTurn off: {settings.toggle(self.name)}=off"
+            reports.write(self.name, "repair", said, {}, None)
+            logger.warning("%s", said)
 
-    def contain(self, error: Exception) -> None:
-        """For an error out of a check or a guard: raises it again if it is for the caller, and else it is a fault."""
-        # A warning is raised under `-W error`.
-        is_meant = isinstance(error, (HardeningError, HardeningWarning))
-        if is_meant or callsite.is_from_a_signal_handler(error):
-            raise error
-        self.fault(error)
-
-    def fault(self, error: BaseException, log: bool = True) -> None:
-        """For a bug of our own: the job goes on."""
-        if not self._fault:
-            self._fault = f"internal fault, {text.cause(error)}"
-            if log:
-                logger.warning("pghardening[%s]: the job goes on after an %s", self.name, self._fault, exc_info=error)
+    def _say(self, problem: str, fix: str, kind: str, finding: Finding) -> str:
+        self.fired += 1
+        said = message(self.name, problem, fix) if fix else f"pghardening[{self.name}]: {problem}"
+        identity = finding["identity"] if "identity" in finding else callsite.user_line()
+        reports.write(self.name, finding.get("kind", kind), said, finding, identity)
+        return said
 
     # Reporting
 
@@ -230,21 +212,46 @@ class Patch:
         return Status(name=self.name, mode=mode, state=state, reason=reason, fired=self.fired)
 
     def _state(self) -> tuple[str, str]:
-        if self._fault:
-            return "failed", self._fault
-        states = [self.states.get(module) or _unimported(module) for module in self.modules]
+        if self.fault:
+            return "failed", self.fault
+        required = {target.module for target, _ in self.guards if not target.optional}
+        states = [self.states.get(module) or _unimported(module, module in required) for module in self.modules]
         state, reason = min(states, key=lambda each: ("failed", "active", "not needed", "waiting").index(each[0]))
         if state == "waiting" and self.proviso:
             return state, f"{reason}; {self.proviso}"
-        return state, f"unchecked: {self.unchecked}" if state == "active" and self.unchecked else reason
+        unchecked = state == "active" and self.find_unchecked()
+        if state == "active" and self.needs and self.settings.modes[self.needs] == "off":
+            unchecked = f"it speaks through {self.needs}, which is off"
+        return state, f"unchecked: {unchecked}" if unchecked else reason
 
 
-def _unimported(module: str) -> tuple[str, str]:
-    """A module that its imported package doesn't hold has moved, and its hook will never fire."""
-    package, _, _ = module.rpartition(".")
-    path = getattr(sys.modules.get(package), "__path__", None)
-    if path is not None and module not in sys.modules and not PathFinder.find_spec(module, path):
-        return "failed", f"{package} has no module {module}"
+def contain(patches: Sequence[Patch], error: Exception) -> None:
+    """For an error out of a guard: raises it again if it is for the caller, and else it is a fault."""
+    # A warning is raised under `-W error`.
+    if isinstance(error, (HardeningError, HardeningWarning)) or callsite.is_from_a_signal_handler(error):
+        raise error
+    fault(patches, error)
+
+
+def fault(patches: Sequence[Patch], error: BaseException) -> None:
+    """For a bug of our own, in code that these patches share: the job goes on."""
+    name, place = (patches[0].name, "") if len(patches) == 1 else ("core", " in shared code")
+    reason = f"internal fault{place}, {text.cause(error)}"
+    if not all(patch.fault for patch in patches):
+        logger.warning("pghardening[%s]: the job goes on after an %s", name, reason, exc_info=error)
+    for patch in patches:
+        patch.fault = patch.fault or reason
+
+
+def _unimported(module: str, is_required: bool) -> tuple[str, str]:
+    """A module that its imported package doesn't hold is not in this release, and its hook will never fire."""
+    name = module
+    while "." in name and name not in sys.modules:
+        package = name.rpartition(".")[0]
+        path = getattr(sys.modules.get(package), "__path__", None)
+        if path is not None and not PathFinder.find_spec(name, path):
+            return "failed" if is_required else "not needed", f"{package} has no module {name}"
+        name = package
     return "waiting", f"{module} is not imported yet"
 
 

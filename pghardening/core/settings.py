@@ -21,6 +21,7 @@ PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__))
 MASTER = "PGHARDENING"
 ONLY = "PGHARDENING_ONLY"
 STALL_SECONDS = "PGHARDENING_STALL_SECONDS"
+REPORT_DIR = "PGHARDENING_REPORT_DIR"
 NCCLX_AFFECTED = "PGHARDENING_NCCLX_AFFECTED"
 
 _SWITCH = {
@@ -77,7 +78,9 @@ class Settings:
         }
         self.ncclx_affected = self._choice(NCCLX_AFFECTED, _SWITCH, "off") == "on"
         self.stall_seconds = self._seconds(STALL_SECONDS, 60.0)
-        known = [MASTER, ONLY, STALL_SECONDS, NCCLX_AFFECTED, *map(toggle, folders)]
+        folder = self._values.get(REPORT_DIR)
+        self.report_folder = os.path.abspath(os.path.expanduser(folder)) if folder else ""
+        known = [MASTER, ONLY, STALL_SECONDS, REPORT_DIR, NCCLX_AFFECTED, *map(toggle, folders)]
         for name in sorted(set(self._values) - set(known)):
             self._complain(f"{name} is not a setting and is ignored. Did you mean {nearest(name, known)}?")
         if default == "off":

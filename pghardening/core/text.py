@@ -7,6 +7,8 @@ from typing import Any, Iterable, Sequence
 
 def runs(numbers: Iterable[int]) -> list[list[int]]:
     """Packs numbers as arguments of range(), in their order. A group of any size is usually one run."""
+    if isinstance(numbers, range) and numbers:
+        return [[numbers.start, numbers.stop, numbers.step]]
     packed: list[list[int]] = []
     for number in numbers:
         if packed:
@@ -56,5 +58,11 @@ def capped(lines: Sequence[str], most: int, noun: str) -> list[str]:
     return [*lines[:most], *([f"  ... and {len(lines) - most} more {noun}"] if len(lines) > most else [])]
 
 
+def printable(words: str, most: int = 200) -> str:
+    """One bounded line, in which no control character can forge another or steer a terminal."""
+    line = " ".join(words[: 4 * most].split())[:most]
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
+
+
 def cause(error: BaseException, most: int = 400) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:most]}"
+    return printable(f"{type(error).__name__}: {error}", most)

@@ -5,16 +5,19 @@ from __future__ import annotations
 import multiprocessing
 import os
 import signal
+import socket
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any, Callable
+from random import SystemRandom
+from typing import Any, Callable, Collection
 
-from ..core.errors import HardeningError
+from ..core.errors import HardeningError, HardeningWarning
 from ..core.upstream import dist
 
 
@@ -29,8 +32,17 @@ class Outcome:
 
 
 def join(rank: int, world: int, folder: Path, seconds: float) -> None:
-    timeout = timedelta(seconds=seconds)
-    dist.init_process_group("gloo", f"file://{folder / 'store'}", timeout, world, rank)
+    """On a TCPStore, as most jobs do."""
+    port = (folder / "port").read_text()
+    dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", timedelta(seconds=seconds), world, rank)
+
+
+def free_port() -> int:
+    """Below the range from which the system gives ports to connections, one of which could take it meanwhile."""
+    for port in SystemRandom().sample(range(10_000, 30_000), 100):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("no free port on loopback")
 
 
 def _run_rank(body: Callable[[int, Path], Any], rank: int, folder: Path, pipe: Any, seconds: float) -> None:
@@ -43,18 +55,29 @@ def _run_rank(body: Callable[[int, Path], Any], rank: int, folder: Path, pipe: A
         try:
             outcome = Outcome("returned", body(rank, folder))
         except BaseException as error:
-            kinds = {HardeningError: "refused", AssertionError: "wrong", BaseException: "raised"}
+            kinds = {
+                HardeningError: "refused",
+                HardeningWarning: "refused",
+                AssertionError: "wrong",
+                BaseException: "raised",
+            }
             ending = next(name for kind, name in kinds.items() if isinstance(error, kind))
             outcome = Outcome(ending, str(error), type(error).__name__)
     pipe.send(outcome)
     os._exit(0)  # a broken group may never finish closing
 
 
-def run_ranks(body: Callable[[int, Path], Any], world: int, seconds: float, grace: float = 4) -> list[Outcome]:
-    """Calls `body(rank, shared folder)`. As under torchrun, the others get `grace` seconds after one fails."""
+def run_ranks(
+    body: Callable[[int, Path], Any], world: int, seconds: float, grace: float = 4, unawaited: Collection[int] = ()
+) -> list[Outcome]:
+    """Calls `body(rank, shared folder)`. As under torchrun, the others get `grace` seconds after one fails.
+
+    The `unawaited` ranks are stopped as soon as the others have ended.
+    """
     context = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
+        (folder / "port").write_text(str(free_port()))
         pipes, processes = [], []
         for rank in range(world):
             reader, writer = context.Pipe(duplex=False)
@@ -65,7 +88,7 @@ def run_ranks(body: Callable[[int, Path], Any], world: int, seconds: float, grac
         outcomes = [Outcome("hung") for _ in range(world)]
         running, deadline = dict(zip(pipes, range(world))), time.monotonic() + seconds
         try:
-            while running and time.monotonic() < deadline:
+            while set(running.values()) - set(unawaited) and time.monotonic() < deadline:
                 for ready in wait(list(running), deadline - time.monotonic()):
                     rank = running.pop(ready)  # type: ignore[call-overload]
                     outcomes[rank] = _receive(pipes[rank], processes[rank])

@@ -6,6 +6,7 @@ from typing import Any, Iterator
 from weakref import WeakKeyDictionary
 
 from ...calls.call import Call
+from ...calls.dispatch import checks
 from ...calls.groups import KNOWN_BACKENDS
 from ...calls.standins import substitute
 from ...calls.table import WAIT
@@ -35,7 +36,7 @@ _LACKS = re.compile(
 _reductions: WeakKeyDictionary[Any, Call] = WeakKeyDictionary()  # by handle, for async calls
 
 
-@PATCH.check
+@checks(PATCH)
 def check(call: Call) -> Guard | None:
     if not call.views or call.backend not in KNOWN_BACKENDS or call.spec.is_p2p:  # these send bytes already
         return None

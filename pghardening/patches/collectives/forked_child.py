@@ -5,6 +5,7 @@ from typing import Any
 
 from ...calls import groups
 from ...calls.call import Call
+from ...calls.dispatch import checks
 from ...core.patch import Harm, Patch
 from ...core.upstream import dist, torch
 
@@ -20,7 +21,7 @@ PATCH = Patch(
 )
 
 
-@PATCH.check
+@checks(PATCH)
 def check(call: Call) -> None:
     # A meta tensor reaches no backend, so it does no harm.
     if call.group.handle in groups.inherited and (call.backend in groups.KNOWN_BACKENDS or not call.views):

@@ -4,6 +4,7 @@ import os
 from importlib import import_module
 
 from ...calls.call import Call
+from ...calls.dispatch import checks
 from ...calls.groups import KNOWN_BACKENDS
 from ...core.patch import Harm, Patch, Unsupported
 from ...core.upstream import dist, torch, torch_release
@@ -29,7 +30,7 @@ def _gloo_lacks_cuda(call: Call) -> bool:
     return call.kind == "all_reduce_coalesced" or (call.kind == "all_to_all_single" and torch_release() < (1, 8))
 
 
-@PATCH.check
+@checks(PATCH)
 def check(call: Call) -> None:
     backends = call.group.backends
     for operand in (call.input, call.output):

@@ -1,12 +1,15 @@
 from __future__ import annotations
 
+from collections import Counter
+from functools import partial
 from operator import sub
-from typing import Any
 
-from ...calls.call import Call, Splits, tensors_in
+from ...calls.call import Call, read_splits, tensors_in
+from ...calls.dispatch import checks
 from ...calls.groups import KNOWN_BACKENDS
 from ...calls.views import overlap, repeats_memory
-from ...core.patch import Harm, Inspection, Patch
+from ...core.guards import Invocation
+from ...core.patch import Guard, Harm, Patch
 from ...core.upstream import dist, torch
 
 PATCH = Patch(
@@ -15,16 +18,16 @@ PATCH = Patch(
     symptom="`all_gather([t] * world, x)` leaves one rank's data in every slot. An expanded output, or an "
     "in-place `all_to_all_single`, gives wrong numbers or a segfault.",
     cause="Backends assume that each element of the output has its own memory, which nothing is still to be read from.",
-    remedy="Refuses outputs that share memory. Chunks of one buffer, an input that is its own output slot, and "
-    "repeated inputs pass.",
+    remedy="Refuses outputs that share memory. Chunks of one buffer, an input that is its own output slot, "
+    "repeated inputs, and spare slots that share a scratch tensor beside slots of their own pass.",
     affected="Every torch release, on Gloo and NCCL.",
     link="https://github.com/pytorch/pytorch/blob/main/torch/csrc/distributed/c10d/ProcessGroupGloo.cpp",
     order=-1,
 )
 
 
-@PATCH.check
-def check(call: Call) -> Inspection | None:
+@checks(PATCH)
+def check(call: Call) -> Guard | None:
     outputs = call.output.views
     if call.outer and "object" in call.name:  # upstream has made these tensors
         return None
@@ -40,25 +43,28 @@ def check(call: Call) -> Inspection | None:
     if call.kind == "all_to_all_single":
         # A view that is not dense reaches the backend as a copy, if at all.
         in_place_fails = len(call.views) == 2 and call.views[0].is_dense and outputs[0].is_dense
-        return _exchange_inspection(call) if in_place_fails else None
+        return partial(_check_exchange, call) if in_place_fails else None
     # A tensor that is listed twice for an in-place reduction gets the same sum twice.
     if len(outputs) > 1 and call.input.name != call.output.name:
-        return _list_inspection(call)
+        return partial(_check_list, call, max(view.span for view in call.views))
     return None
 
 
-def _list_inspection(call: Call) -> Inspection:
+def _check_list(call: Call, longest: int, invocation: Invocation) -> None:
     with_inputs = call.kind == "all_to_all" and call.backend == "nccl"  # Gloo copies these inputs first
-    is_flat = not with_inputs and not call.output.name.endswith("_lists")
-    longest, address = max(view.span for view in call.views), torch.Tensor.data_ptr
+    tensors = tensors_in([invocation[call.output.name], invocation[call.input.name] if with_inputs else None])
+    starts = [tensor.data_ptr() for tensor in tensors]
+    ordered = sorted(starts)
+    if min(map(sub, ordered[1:], ordered)) < longest:
+        _check_neighbours(call, starts)
 
-    def look(inputs: Any, outputs: Any, splits: None) -> None:
-        starts = list(map(address, outputs if is_flat else tensors_in([outputs, inputs if with_inputs else None])))
-        ordered = sorted(starts)
-        if min(map(sub, ordered[1:], ordered)) < longest:
-            _check_neighbours(call, starts)
 
-    return Inspection(look)
+def _without_spare_slots(starts: list[int], indices: list[int], outputs: int) -> list[int]:
+    """Slots that repeat one tensor beside slots of their own are for data that nobody wants. One stands for all."""
+    slots = Counter(starts[index] for index in indices if index < outputs)
+    if 1 not in slots.values() and sum(slots.values()) == outputs:
+        return indices
+    return [index for index in indices if slots[starts[index]] < 2 or starts.index(starts[index]) == index]
 
 
 def _check_neighbours(call: Call, starts: list[int]) -> None:
@@ -67,7 +73,8 @@ def _check_neighbours(call: Call, starts: list[int]) -> None:
     # In order of address, each tensor need only be compared with the one before that reaches furthest.
     furthest: dict[bool, int] = {}  # among the outputs, and among the inputs
     previous = None
-    for index in sorted((each for each in range(len(views)) if views[each].numel), key=starts.__getitem__):
+    filled = [each for each in range(len(views)) if views[each].numel]
+    for index in sorted(_without_spare_slots(starts, filled, outputs), key=starts.__getitem__):
         is_output = index < outputs
         for other in (*furthest.values(), previous):
             if other is None or (other >= outputs and not is_output):
@@ -89,18 +96,13 @@ def _check_neighbours(call: Call, starts: list[int]) -> None:
     return None
 
 
-def _exchange_inspection(call: Call) -> Inspection:
-    source_row, target_row = (view.shape[1:].numel() * view.itemsize for view in call.views)
-
-    def look(source: Any, target: Any, splits: Splits) -> None:
-        distance = target.data_ptr() - source.data_ptr()
-        if -splits[2] * target_row < distance < splits[0] * source_row and source.numel() and target.numel():
-            _check_exchange(call, distance, splits)
-
-    return Inspection(look)
-
-
-def _check_exchange(call: Call, distance: int, splits: Splits) -> None:
+def _check_exchange(call: Call, invocation: Invocation) -> None:
+    source, target = invocation["input"], invocation["output"]
+    distance = target.data_ptr() - source.data_ptr()
+    source_bytes, target_bytes = (each.numel() * each.element_size() for each in (source, target))
+    splits = read_splits(invocation) if -target_bytes < distance < source_bytes else None
+    if not (splits and source_bytes and target_bytes):
+        return
     sent, expected = call.shares(splits)
     stays_here = sent == expected and sum(sent) == sum(sent[call.group.index :][:1])
     if distance or not stays_here:

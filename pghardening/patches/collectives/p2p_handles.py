@@ -7,6 +7,7 @@ from typing import Any, Iterator
 from weakref import WeakSet
 
 from ...calls.call import Call
+from ...calls.dispatch import checks
 from ...calls.table import DESTROY, WAIT
 from ...core.guards import Invocation
 from ...core.patch import Guard, Harm, Patch, Unsupported
@@ -58,7 +59,7 @@ class _Unawaited:
 _unawaited = _Unawaited()
 _open: WeakSet[Any] = WeakSet()
 _finished: WeakSet[Any] = WeakSet()
-PATCH.tear_down = _unawaited.release_group
+PATCH.tear_downs.append(_unawaited.release_group)
 
 
 @PATCH.probe
@@ -67,7 +68,7 @@ def probe(module: Any) -> None:
         raise Unsupported("needs torch 1.8 or later")
 
 
-@PATCH.check
+@checks(PATCH)
 def check(call: Call) -> Guard | None:
     return (
         partial(_keep, call, call.views[0].span)
@@ -84,16 +85,19 @@ def _keep(call: Call, size: int, invocation: Invocation) -> Iterator[None]:
 
 
 @PATCH.guard(WAIT)
-def wait(invocation: Invocation) -> Iterator[None]:
+def wait(invocation: Invocation) -> Iterator[None] | None:
     handle = invocation["self"]
     if handle in _finished:
         PATCH.fired += 1
         invocation.function = lambda *args, **kwargs: True
-    elif handle in _open:
-        yield
-        _unawaited.release(handle)
-        if invocation.result:
-            _finished.add(handle)
+    return _release(handle, invocation) if handle in _open else None
+
+
+def _release(handle: Any, invocation: Invocation) -> Iterator[None]:
+    yield
+    _unawaited.release(handle)
+    if invocation.result:
+        _finished.add(handle)
 
 
 @PATCH.guard(DESTROY)

@@ -4,6 +4,7 @@ from typing import Iterator
 
 from ...calls import groups
 from ...calls.call import Call
+from ...calls.dispatch import checks
 from ...core import callsite, text
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch, Target
@@ -22,7 +23,7 @@ PATCH = Patch(
 )
 
 
-@PATCH.check
+@checks(PATCH)
 def check(call: Call) -> None:
     name, group = call.spec.peer, call.group
     if not name or (call.backend and call.backend not in groups.KNOWN_BACKENDS):

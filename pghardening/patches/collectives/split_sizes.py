@@ -1,11 +1,14 @@
 from __future__ import annotations
 
-from typing import Any, Sequence
+from functools import partial
+from typing import Sequence
 
-from ...calls.call import Call, Splits
+from ...calls.call import Call, read_splits
+from ...calls.dispatch import checks
 from ...calls.groups import KNOWN_BACKENDS
 from ...core import text
-from ...core.patch import Harm, Inspection, Patch, Unsupported
+from ...core.guards import Invocation
+from ...core.patch import Guard, Harm, Patch, Unsupported
 from ...core.upstream import dist, torch, torch_release
 
 PATCH = Patch(
@@ -24,12 +27,12 @@ _ONE_PART_A_RANK = ("all_gather", "gather", "scatter", "reduce_scatter", "all_to
 _ONE_BUFFER = ("all_gather_single", "gather_single", "reduce_scatter_single")
 
 
-@PATCH.check
-def check(call: Call) -> Inspection | None:
+@checks(PATCH)
+def check(call: Call) -> Guard | None:
     if call.backend not in KNOWN_BACKENDS or call.outer:
         return None
     if call.spec.has_splits and len(call.views) == 2:
-        return _splits_inspection(call)
+        return partial(_check_splits, call, *(view.shape[1:].numel() for view in call.views))
     if call.kind in _ONE_PART_A_RANK:
         for operand in (call.input, call.output):
             if operand.is_list and len(operand.views) != call.group.size:
@@ -49,25 +52,10 @@ def check(call: Call) -> Inspection | None:
     return None
 
 
-def _splits_inspection(call: Call) -> Inspection:
-    size, own = call.group.size, call.group.index
-    sent_row, expected_row = (view.shape[1:].numel() for view in call.views)
-
-    def look(source: Any, target: Any, splits: Splits) -> None:
-        input_rows, sent, output_rows, expected = splits
-        if not (  # the usual case, in few steps
-            len(sent) == size == len(expected)
-            and sum(sent) == input_rows
-            and sum(expected) == output_rows
-            and min(sent + expected) >= 0
-            and sent[own] * sent_row == expected[own] * expected_row
-        ):
-            _check_splits(call, sent_row, expected_row, splits)
-
-    return Inspection(look)
-
-
-def _check_splits(call: Call, sent_row: int, expected_row: int, splits: Splits) -> None:
+def _check_splits(call: Call, sent_row: int, expected_row: int, invocation: Invocation) -> None:
+    splits = read_splits(invocation)
+    if not splits:
+        return
     input_rows, sent, output_rows, expected = splits
     size, own = call.group.size, call.group.index
     is_flat_on_one_side = min(input_rows, output_rows) == 1 < size and max(input_rows, output_rows) % size == 0

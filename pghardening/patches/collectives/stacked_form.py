@@ -4,6 +4,7 @@ from functools import partial
 from typing import Iterator
 
 from ...calls.call import Call
+from ...calls.dispatch import checks
 from ...calls.standins import substitute
 from ...core.guards import Invocation
 from ...core.patch import Guard, Harm, Patch, Unsupported
@@ -22,7 +23,7 @@ PATCH = Patch(
 )
 
 
-@PATCH.check
+@checks(PATCH)
 def check(call: Call) -> Guard | None:
     if call.kind in ("all_gather_single", "reduce_scatter_single") and call.backend == "gloo" and len(call.views) == 2:
         part, whole = (call.output, call.input) if call.op else (call.input, call.output)

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any, Iterator
 
 from ...calls.call import Call
+from ...calls.dispatch import checks
 from ...calls.standins import is_inference, outside_inference_mode, substitute
 from ...calls.views import View, repeats_memory
 from ...core.guards import Invocation
@@ -67,7 +68,7 @@ def _last(values: Any) -> tuple[int, ...]:
     return (values[0], *values[2:], values[1])
 
 
-@PATCH.check
+@checks(PATCH)
 def check(call: Call) -> Guard | None:
     if call.backend != "gloo" or all(view.is_contiguous or view.strides is None for view in call.views):
         return None

@@ -5,6 +5,7 @@ from typing import Any, Iterator
 
 from ...calls import threads
 from ...calls.call import Call
+from ...calls.dispatch import checks
 from ...core.guards import Invocation
 from ...core.machine import available_memory
 from ...core.patch import Guard, Harm, NotNeeded, Patch, Unsupported
@@ -53,14 +54,14 @@ def _wide_sizes() -> type:
     return WideSizes
 
 
-@PATCH.check
+@checks(PATCH)
 def check(call: Call) -> Guard | None:
     return _watch_sizes if call.kind == "broadcast_object_list" and not call.is_root else None
 
 
 def _watch_sizes(invocation: Invocation) -> None:
     # First in the list, so last to see the sizes.
-    threads.current_scope().size_steps.insert(0, (PATCH, _widen))
+    threads.current_scope().size_steps.insert(0, ([PATCH], _widen))
 
 
 def _widen(invocation: Invocation) -> Iterator[None]:

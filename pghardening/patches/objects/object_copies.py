@@ -2,7 +2,6 @@ from __future__ import annotations
 
 import io
 import pickle
-import sys
 import tracemalloc
 from functools import lru_cache
 from typing import Any, Callable
@@ -26,7 +25,7 @@ PATCH = Patch(
 )
 PATCH.probe(objects.probe)
 
-_LARGE = 1 << 16
+_LARGE, _CHUNK = 1 << 16, 1 << 20
 
 
 @lru_cache(maxsize=8)
@@ -55,7 +54,7 @@ def _is_plain(invocation: Invocation) -> bool:
 
 @PATCH.guard(PICKLE)
 def pickle_in_place(invocation: Invocation) -> None:
-    if c10d._pickler is pickle.Pickler and _is_plain(invocation):
+    if c10d._pickler is pickle.Pickler and hasattr(torch, "frombuffer") and _is_plain(invocation):
         invocation.function = _to_tensor
 
 
@@ -80,14 +79,22 @@ def _to_tensor(obj: Any, device: Any = "cpu", *args: Any, **kwargs: Any) -> tupl
     file = _Pieces()
     pickle.Pickler(file).dump(obj)
     size = end = sum(map(len, file.pieces))
-    data, sizes = torch.ByteTensor(size), torch.LongTensor(1)  # on the CPU, whatever the default device is
-    # Not through NumPy or frombuffer: upstream resizes this tensor, which they would forbid.
+    sizes = torch.LongTensor([size]).to(device)  # made on the CPU, whatever the default device is
+    if size < _LARGE:
+        return _copy_of(b"".join(file.pieces)).to(device, copy=True), sizes
+    data = torch.ByteTensor(size)
     while file.pieces:
-        piece = file.pieces.pop()
+        piece = memoryview(file.pieces.pop())
         end -= len(piece)
-        objects.memory_at(data.data_ptr() + end).raw = piece
-    objects.memory_at(sizes.data_ptr()).raw = size.to_bytes(8, sys.byteorder)
-    return (data, sizes) if device == "cpu" else (data.to(device), sizes.to(device))
+        for start in range(0, len(piece), _CHUNK):
+            chunk = _copy_of(piece[start : start + _CHUNK])
+            data[end + start : end + start + len(chunk)] = chunk
+    return data.to(device), sizes
+
+
+def _copy_of(memory: Any) -> Any:
+    """Upstream resizes the tensor that it gets, which one over a buffer forbids. So this is only copied from."""
+    return torch.frombuffer(bytearray(memory), dtype=torch.uint8)
 
 
 class _Reader(io.RawIOBase):
@@ -106,13 +113,11 @@ class _Reader(io.RawIOBase):
 
 
 def _to_object(tensor: Any, tensor_size: Any, *args: Any, **kwargs: Any) -> Any:
-    size = int(tensor_size)
-    if not getattr(tensor, "is_cpu", False):  # old releases lack the attribute
-        tensor = tensor.cpu()
-    if 0 < size < _LARGE and size <= tensor.numel() and tensor.is_contiguous():  # a copy is quicker than NumPy
-        return c10d._unpickler(io.BytesIO(objects.memory_at(tensor.data_ptr())[:size])).load()
+    memory = tensor.cpu().numpy().data[: int(tensor_size)]
+    if len(memory) < _LARGE:
+        return c10d._unpickler(io.BytesIO(memory)).load()
     PATCH.fired += 1
-    return c10d._unpickler(io.BufferedReader(_Reader(tensor.numpy().data[:size]))).load()
+    return c10d._unpickler(io.BufferedReader(_Reader(memory))).load()
 
 
 @PATCH.reproduction

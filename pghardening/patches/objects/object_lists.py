@@ -5,6 +5,7 @@ from typing import Any, Iterator
 
 from ...calls import objects, threads
 from ...calls.call import Call
+from ...calls.dispatch import checks
 from ...calls.table import PICKLE
 from ...core import text
 from ...core.guards import Invocation, Step
@@ -26,18 +27,17 @@ PATCH = Patch(
 )
 PATCH.probe(objects.probe)
 
-_MARK = b"\x80" * 8
-_UNWRITTEN = int.from_bytes(_MARK, "little", signed=True)
+_UNWRITTEN = -(2**62)
 
 
-@PATCH.check
+@checks(PATCH)
 def check(call: Call) -> Guard | None:
     if not call.spec.carries_objects:
         return None
     if objects.only_sends(call):
         return partial(_allow_empty, call)
     is_list = call.spec.writes == "object_list" and call.kind != "all_gather_object"
-    return partial(_check_lists, call, (PATCH, partial(_check_sizes, call, is_list)))
+    return partial(_check_lists, call, ([PATCH], partial(_check_sizes, call, is_list)))
 
 
 @PATCH.guard(PICKLE)
@@ -100,17 +100,10 @@ def _most_bytes() -> int:
     return 2 * total_memory()  # room for swap
 
 
-def _mark_unwritten(sizes: Any) -> None:
-    if getattr(sizes, "is_cpu", False) and sizes.dtype is torch.int64 and sizes.is_contiguous():
-        objects.memory_at(sizes.data_ptr()).raw = _MARK * sizes.numel()
-    else:
-        sizes.fill_(_UNWRITTEN)
-
-
 def _check_sizes(call: Call, is_list: bool, invocation: Invocation) -> Iterator[None]:
     received = invocation.args[0] if invocation.args else invocation[next(iter(invocation.places))]
     if is_list:  # so that slots which the sender doesn't fill can be told
-        _mark_unwritten(received)
+        received.fill_(_UNWRITTEN)
     yield
     if invocation.error:
         return

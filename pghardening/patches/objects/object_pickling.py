@@ -6,6 +6,7 @@ from typing import Any, Iterator
 
 from ...calls import objects, threads
 from ...calls.call import Call
+from ...calls.dispatch import checks
 from ...calls.table import PICKLE, UNPICKLE
 from ...core import text
 from ...core.errors import HardeningError, HardeningWarning
@@ -38,7 +39,7 @@ class _Progress:
         self.loaded = 0
 
 
-@PATCH.check
+@checks(PATCH)
 def check(call: Call) -> Guard | None:
     return partial(_fail_together, call) if call.spec.carries_objects else None
 

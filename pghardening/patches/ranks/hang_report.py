@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from ...core.patch import Harm, Patch
 from ...core.upstream import dist, torch
-from ...peers import tracking
+from ...ranks import lifetime
 
 PATCH = Patch(
     __name__,
@@ -18,7 +18,7 @@ PATCH = Patch(
     link="https://docs.pytorch.org/tutorials/unstable/flight_recorder_tutorial.html",
     order=9,
 )
-tracking.declare(PATCH)
+lifetime.watches_launches(PATCH)
 
 
 def load_the_data() -> None:

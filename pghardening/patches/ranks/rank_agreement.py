@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from ...core.patch import Harm, Patch
 from ...core.upstream import dist, torch
-from ...peers import tracking
+from ...ranks import lifetime
 
 PATCH = Patch(
     __name__,
@@ -10,13 +10,14 @@ PATCH = Patch(
     symptom="Ranks that disagree on a call end in SIGABRT, a hang, or silently wrong numbers.",
     cause="Backends pair calls by their order alone, and assume that the arguments match.",
     remedy="Compares the operation, size, dtype, device, memory order, reduce op, root and splits of a call, each "
-    "send with its recv, and the calls of `new_group`, through the job's store and before the launch. It compares "
-    "calls that are new after the one before; `strict` compares all.",
+    "send with its recv, and the calls of `new_group`, through the job's store. It sees every launch, DDP's, "
+    "FSDP's and compiled code's too. On Gloo, and in `strict`, a mismatch is stopped before the launch; on NCCL it is "
+    "reported within seconds.",
     affected="Every torch release, on Gloo and NCCL. The patch needs torch 1.10 or later.",
     link="https://docs.pytorch.org/docs/stable/distributed.html#torch-distributed-debug",
     order=9,  # last: it must see only calls that the others let through
 )
-tracking.declare(PATCH)
+lifetime.watches_launches(PATCH)
 
 
 @PATCH.reproduction

@@ -47,9 +47,19 @@ def probe(module: Any) -> None:
     _loaded_before_us = "torchcomms._comms_ncclx" in sys.modules
 
 
+def _user_conf() -> list[str]:
+    """NCCLX asks the password database, not $HOME. It reads NCCL_CONF_FILE too late for these settings."""
+    import pwd
+
+    try:
+        return [os.path.join(pwd.getpwuid(os.getuid()).pw_dir, ".nccl.conf")]
+    except KeyError:
+        return []
+
+
 def read_settings() -> dict[str, Setting]:
     found = {name: Setting(os.environ[name], "the environment") for name in _DEFAULTS if name in os.environ}
-    for path in (os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf"), SYSTEM_CONF):
+    for path in (SYSTEM_CONF, *_user_conf()):
         try:
             with open(path, encoding="utf-8", errors="replace") as file:
                 lines = file.readlines()

@@ -1,0 +1,61 @@
+"""Remembers each distinct call, by a key of its metadata, so that a repeat is not described anew."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from operator import index
+from typing import Any, Hashable
+
+from ..core.guards import Invocation
+from ..core.upstream import torch
+from .call import Call
+from .table import Spec
+
+_MOST_CALLS = 4096
+
+calls: dict[Hashable, Call] = {}
+
+
+def remember(key: Hashable, call: Call) -> None:
+    if len(calls) >= _MOST_CALLS:
+        calls.clear()
+    calls[key] = call
+
+
+@lru_cache(maxsize=None)
+def _only_holds_data(kind: Any) -> bool:
+    """Whether it is a tensor class that leaves every operator as it is, as Parameter does."""
+    hooks, known = {"__torch_function__", "__torch_dispatch__"}, torch.nn.Parameter.__mro__
+    return issubclass(kind, torch.Tensor) and not any(
+        hooks & set(vars(each)) for each in kind.__mro__ if each not in known
+    )
+
+
+def _describe(value: Any, spec: Spec) -> Hashable:
+    kind: Any = type(value)
+    if kind is list or kind is tuple:
+        return tuple([_describe(each, spec) for each in value])
+    if value is None:
+        return None
+    # fx proxies, FakeTensors and DTensors have no memory to speak of. An operator is below any such class.
+    if not (spec.is_operator or _only_holds_data(kind)):
+        raise TypeError(kind)
+    is_packed = value.layout is torch.strided and (value.is_contiguous() or value.stride())
+    # Splits can be new on every call, so their rows are left out.
+    return (
+        value.dtype,
+        value.shape[1:] if spec.has_splits and is_packed is True else value.shape,
+        is_packed,
+        value.device,
+    )
+
+
+def key_of(spec: Spec, invocation: Invocation) -> list[Any]:
+    """All but the group and the reduce op. Raises for arguments that we don't know, or that upstream will reject."""
+    key: list[Any] = [spec]
+    for name in spec.tensors:
+        key.append(_describe(invocation[name], spec))
+    for name in spec.numbers:
+        value = invocation[name]
+        key.append(value if value is None else index(value))
+    return key

@@ -1,0 +1,63 @@
+from __future__ import annotations
+
+import faulthandler
+import os
+import signal
+from contextlib import suppress
+
+from ...calls.table import INIT
+from ...core.guards import Invocation
+from ...core.patch import Harm, Patch
+
+PATCH = Patch(
+    __name__,
+    harm=Harm.ERROR,
+    symptom="A rank dies of SIGSEGV or SIGABRT, and nothing says where its Python code was.",
+    cause="Python prints a stack at a crash only if `faulthandler` has been enabled.",
+    remedy="Enables it at `init_process_group`, on Linux, unless another library handles one of those signals.",
+    affected="Every torch release.",
+    link="https://docs.python.org/3/library/faulthandler.html",
+)
+
+_SIGNALS = "SIGSEGV", "SIGFPE", "SIGABRT", "SIGBUS", "SIGILL"
+_has_enabled: list[bool] = []
+
+
+def _are_unhandled() -> bool:
+    """Python doesn't know of native code's handlers. A Java runtime, for one, meets SIGSEGV in its normal work."""
+    with suppress(OSError), open("/proc/self/status") as lines:
+        caught = next((int(line.split()[1], 16) for line in lines if line.startswith("SigCgt:")), -1)
+        return not any(caught >> getattr(signal, name) - 1 & 1 for name in _SIGNALS)
+    return False
+
+
+@PATCH.guard(INIT)
+def enable(invocation: Invocation) -> None:
+    if not faulthandler.is_enabled() and _are_unhandled():
+        faulthandler.enable(file=2)  # not sys.stderr, which may be replaced or closed
+        _has_enabled.append(True)
+
+
+def _disable() -> None:
+    if _has_enabled:
+        _has_enabled.clear()
+        faulthandler.disable()
+
+
+PATCH.tear_downs.append(_disable)
+
+
+@PATCH.reproduction
+def reproduce(rank: int) -> str:
+    import resource
+
+    reader, writer = os.pipe()
+    child = os.fork()
+    if not child:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        os.dup2(writer, 2)
+        signal.raise_signal(signal.SIGSEGV)
+    os.close(writer)
+    os.waitpid(child, 0)
+    assert b"in reproduce" in os.read(reader, 1 << 16), "the process died without a word"
+    return "the crash shows its Python stack"

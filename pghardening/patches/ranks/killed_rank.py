@@ -1,0 +1,101 @@
+from __future__ import annotations
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from typing import Any, Iterator
+
+from ...core import machine, settings, text
+from ...core.errors import message
+from ...core.guards import Invocation
+from ...core.patch import Harm, Patch, Target, Unsupported
+from ...core.upstream import torch_release
+from ...ranks.io import visitor
+from ...ranks.protocol.actions import Message, StoreDown
+
+PATCH = Patch(
+    __name__,
+    harm=Harm.ERROR,
+    symptom='A rank is killed, most often for memory, and all that torchrun says is "Signal 9 (SIGKILL)".',
+    cause="torchrun stops the other ranks before they can report, and knows nothing of what the rank was doing.",
+    remedy="In torchrun's own process, logs the rank, its host, the signal and the last call that it was known to "
+    "reach, with the kernel's count of kills for memory. The closing summary has the same text.",
+    affected="Every release of torchrun. It needs `PGHARDENING=1` or `pghardening run`, which reach torchrun itself.",
+    link="https://docs.pytorch.org/docs/stable/elastic/errors.html",
+    seconds=90,
+)
+
+_AGENT = "torch.distributed.elastic.agent.server.local_elastic_agent"
+_STOPPING = "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT"  # as torchrun sends to the ranks that are left
+_oom_kills = [0]
+
+
+@PATCH.guard(Target(_AGENT, "LocalElasticAgent._start_workers", "self worker_group"))
+def count_kills(invocation: Invocation) -> None:
+    _oom_kills[0] = machine.oom_kills()
+
+
+@PATCH.guard(Target(_AGENT, "LocalElasticAgent._monitor_workers", "self worker_group"))
+def explain_signals(invocation: Invocation) -> Iterator[None]:
+    yield
+    failures = sorted(getattr(invocation.result, "failures", {}).items())
+    signalled = [(rank, failure) for rank, failure in failures if failure.exitcode < 0]
+    killed = [(rank, failure) for rank, failure in signalled if failure.signal_name() not in _STOPPING]
+    # torchrun also kills the ranks that ignore its request to stop, after another has failed.
+    has_other_cause = any(
+        failure.exitcode > 0 and failure.error_file_data.get("message") != "<NONE>" for _, failure in failures
+    )
+    for rank, failure in killed[:8]:
+        state = _last_state(invocation["worker_group"], rank, failure.pid)
+        host, name = text.printable(socket.gethostname()), failure.signal_name()
+        lines = [f"rank {rank} ({host}, pid {failure.pid}) was killed by {name}"]
+        lines += [f"  It was last known to reach {text.printable(state['last'])}"] if state else []
+        fix = _advise(name, lines, has_other_cause)
+        finding = {"kind": "kill", "identity": rank, "of_run": state.get("run"), "hosts": {str(rank): host}}
+        PATCH.log("\n".join(lines), fix, {**finding, "ranks": text.runs([rank]), "suspects": [rank]})
+        if isinstance(failure.message, str):
+            said = message(PATCH.name, "\n".join(lines), fix)
+            failure.message = f"{failure.message}\n{said}".replace("\n", "\n  ")
+
+
+def _advise(name: str, lines: list[str], has_other_cause: bool) -> str:
+    if name != signal.SIGKILL.name:
+        return "read the end of that rank's log, where native code has crashed or aborted."
+    kills = machine.oom_kills() - _oom_kills[0]
+    if not kills and has_other_cause:
+        lines.append("  Another rank has raised, so torchrun may have sent it, or the kernel for lack of memory.")
+    else:
+        lines.append(
+            f"  The likely cause is lack of memory. Kills for it that this kernel has counted meanwhile: {kills}"
+        )
+    return "use less host memory (fewer loader workers, smaller batches or prefetch), or raise the job's limit."
+
+
+def _last_state(workers: Any, rank: int, pid: int) -> Message:
+    host = getattr(workers, "master_addr", None) or workers.spec.master_addr
+    port = getattr(workers, "master_port", None) or workers.spec.master_port
+    with suppress(StoreDown):
+        job = visitor.find_job((host, port)) if host and port else None
+        if job:
+            try:
+                job.run(job.node.read_states([rank]))
+            finally:
+                job.stop()
+            return job.node.states[rank] if job.node.states.get(rank, {}).get("pid") == pid else {}
+    return {}
+
+
+@PATCH.reproduction
+def reproduce(rank: int) -> str | None:
+    if torch_release() < (2, 1):
+        raise Unsupported("torchrun can't pick a free port in this release")
+    if rank:
+        return None
+    meeting = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
+    command = sys.executable, "-m", "torch.distributed.run", *meeting, "--no-python", "sh", "-c", "kill -9 $$"
+    log = subprocess.run(command, env={**os.environ, settings.MASTER: "1"}, capture_output=True, text=True).stderr
+    assert "lack of memory" in log, "torchrun gives the signal, and no cause"
+    return "the log gives the rank, its host and the likely cause"

@@ -1,0 +1,99 @@
+from __future__ import annotations
+
+import json
+import os
+import sys
+import threading
+import time
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Iterator
+
+from ...core import callsite, reports, text
+from ...core.guards import Invocation
+from ...core.patch import Harm, Patch, Target
+from ...core.upstream import dist, torch
+from ...ranks import session
+
+PATCH = Patch(
+    __name__,
+    harm=Harm.ERROR,
+    symptom="The rank that holds up a job waits for its DataLoader, and its stack ends in `selectors.py`.",
+    cause="The work is in the loader's worker processes.",
+    remedy="A hang report says that the rank waits for its loader, and shows where the workers are. On Linux each "
+    "worker notes its own stack once a second, in memory.",
+    affected="Every torch release.",
+    link="https://docs.pytorch.org/docs/stable/data.html#multi-process-data-loading",
+    needs="hang_report",
+    seconds=30,
+)
+
+_FILE_NAME, _FILE_SIZE = "pghardening-stack", 4096
+_STALE_SECONDS = 3
+_waiting: dict[int, Any] = {}  # by thread: the loader's iterator that it waits for
+
+
+@PATCH.guard(Target("torch.utils.data.dataloader", "_MultiProcessingDataLoaderIter._next_data", "self"))
+def note_the_wait(invocation: Invocation) -> Iterator[None]:
+    try:
+        _waiting[threading.get_ident()] = invocation["self"]
+        yield
+    finally:
+        _waiting.pop(threading.get_ident(), None)
+
+
+@PATCH.guard(Target("torch.utils.data._utils.worker", "_worker_loop"))
+def note_stacks(invocation: Invocation) -> None:
+    if "RANK" in os.environ or reports.rank is not None:  # a spawned worker has only the former
+        threading.Thread(target=_keep_noting, args=(threading.get_ident(),), name="pghardening", daemon=True).start()
+
+
+def _keep_noting(worker: int) -> None:
+    """Into a file that has no name on any disk, and ends with the process. A signal could disturb the worker."""
+    with suppress(OSError, AttributeError, KeyError):
+        file = os.memfd_create(_FILE_NAME)
+        while True:
+            time.sleep(1)
+            note = json.dumps([time.time(), callsite.stack(sys._current_frames()[worker])])
+            os.pwrite(file, note.encode().ljust(_FILE_SIZE), 0)
+
+
+def _stack_of(process: Any) -> tuple[str, ...]:
+    with suppress(OSError, ValueError):
+        for file in Path(f"/proc/{process.pid}/fd").iterdir():
+            with suppress(FileNotFoundError):
+                if _FILE_NAME in os.readlink(file):
+                    noted, stack = json.loads(file.read_text())
+                    is_stale = time.time() - noted > _STALE_SECONDS
+                    return (*stack, *["(or later: it is stopped, or native code holds its interpreter)"] * is_stale)
+    return ("(not known)",)
+
+
+def _observe() -> list[str]:
+    loader = _waiting.get(threading.main_thread().ident or 0) or next(iter(list(_waiting.values())), None)
+    alike: dict[tuple[str, ...], list[int]] = {}
+    # The worker that owes the next batch comes first.
+    owing = getattr(loader, "_task_info", {}).get(getattr(loader, "_rcvd_idx", None), (0,))[0]
+    for number, process in sorted(enumerate(getattr(loader, "_workers", ())), key=lambda each: each[0] != owing):
+        alike.setdefault(_stack_of(process), []).append(number)
+    lines = ["(it waits for a DataLoader)"] if loader is not None else []
+    for stack, numbers in list(alike.items())[:2]:
+        lines += [f"loader worker {text.numbers(sorted(numbers))}, at:", *(f"  {frame}" for frame in stack)]
+    return lines
+
+
+session.observers.append(_observe)
+
+
+@PATCH.reproduction
+def reproduce(rank: int) -> str | None:
+    group = dist.new_group(timeout=timedelta(seconds=3))
+    if rank:
+        list(torch.utils.data.DataLoader([6], num_workers=1, batch_size=None, collate_fn=time.sleep))
+        return None
+    try:
+        dist.barrier(group)
+    except RuntimeError as error:
+        assert "loader worker 0" in str(error), "the report says nothing of the loader's worker"
+    return "the report shows the worker"

@@ -1,0 +1,1 @@
+"""Data-parallel ranks that drift apart while every collective matches."""

@@ -1,1 +1,0 @@
-"""What ranks tell each other through the rendezvous store."""

@@ -1,0 +1,1 @@
+"""The store clients, and the driver that runs the protocol with them."""

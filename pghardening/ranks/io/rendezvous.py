@@ -1,0 +1,120 @@
+"""Finds the store that the job met through, and a name for this run that no other has."""
+
+from __future__ import annotations
+
+import os
+import re
+import socket
+import struct
+import sys
+import time
+from typing import Any
+from urllib.parse import urlparse
+
+from ...core.upstream import c10d, torch, torch_release
+from ..protocol.actions import StoreDown
+from .file import FileStore
+from .store import PREFIX, Store
+from .tcp import TcpStore
+
+TLS = "the store uses TLS, which pghardening's client does not speak"
+
+
+def is_tls_configured() -> bool:
+    names = ("CERT", "KEY", "CA", "PSK", "PSK_FILE")
+    return any(os.environ.get(f"TORCH_TCPSTORE_TLS_{name}") for name in names)
+
+
+def refuse_unknown_protocol(store: Any) -> None:
+    """`store` is the job's TCPStore, or None if it has none to show."""
+    if torch_release() in ((2, 1), (2, 2)) and "a0" in torch.__version__:
+        raise StoreDown("the TCPStore protocol changed while this build was in development")
+    if store is not None:
+        _refuse_tls(store)
+
+
+def _refuse_tls(store: Any) -> None:
+    """torch doesn't say whether a TCPStore encrypts. But in the clear the answer to `add` is 8 bytes on its socket."""
+    if "tls_psk" not in (torch.distributed.TCPStore.__doc__ or "") or sys.platform != "linux":
+        return
+    descriptor = re.search(r"fd=(\d+)", repr(store))
+    if descriptor:
+        with socket.socket(fileno=os.dup(int(descriptor[1]))) as own:
+
+            def received() -> int:  # tcpi_bytes_received
+                info = own.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136).ljust(136, b"\0")
+                return int(struct.unpack_from("=Q", info, 128)[0])
+
+            sizes = set()
+            for _ in range(3):  # another thread may be using the store too
+                before = received()
+                store.add(f"{PREFIX}runs", 0)
+                sizes.add(received() - before)
+                if 8 in sizes:
+                    return
+        if 0 not in sizes:
+            raise StoreDown(TLS)
+    raise StoreDown("this system does not show whether the store uses TLS, so nothing is sent to it in the clear")
+
+
+def base_of(store: Any) -> Any:
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return store
+
+
+def tcp_address(base: Any, init_method: str | None) -> tuple[str, int] | None:
+    """`base` is the store under all prefixes, or None if it is not known."""
+    url = urlparse(init_method or "")
+    if base is not None:
+        return (
+            (base.host, base.port) if isinstance(base, torch.distributed.TCPStore) and hasattr(base, "port") else None
+        )
+    if url.scheme == "tcp" and url.hostname and url.port:
+        return url.hostname, url.port
+    if url.scheme == "env" and os.environ.get("MASTER_PORT", "").strip().isdigit():
+        return os.environ.get("MASTER_ADDR", ""), int(os.environ["MASTER_PORT"])
+    return None
+
+
+def open_store(rank: int, world: int, given: Any = None) -> Store:
+    store, release = c10d._get_default_store(), torch_release()
+    base = base_of(store)
+    if type(base).__name__ == "PrefixStore":  # old releases don't show what is underneath
+        base = given
+    url = urlparse(c10d._default_pg_init_method or "")
+    try:
+        if isinstance(base, torch.distributed.FileStore) or (base is None and url.scheme == "file"):
+            if release < (2, 5) and (sys.flags.dev_mode or "debug" in os.environ.get("PYTHONMALLOC", "")):
+                raise StoreDown("this release can't read a FileStore under Python's debug allocator")
+            return FileStore(_join_run(store, rank, world), store, getattr(base, "path", url.path), release)
+        address = tcp_address(base, c10d._default_pg_init_method)
+        if not address:
+            raise StoreDown(
+                f"ranks are compared through a TCPStore or a FileStore, and this is a {type(base).__name__}"
+            )
+        refuse_unknown_protocol(base)
+        return TcpStore(_join_run(store, rank, world), address, release, proof=f"state/{rank}")
+    except (RuntimeError, OSError) as error:
+        raise StoreDown(f"the store does not answer ({type(error).__name__})") from None
+
+
+def _join_run(store: Any, rank: int, world: int) -> str:
+    """Joins the latest run that this rank has not been in, or opens the next. Returns its random name.
+
+    This goes through the job's own store object, whose prefix keeps jobs on one server apart. It uses only `add`:
+    before torch 2.4, the other reads make their result without the interpreter lock.
+    """
+    folder = f"{PREFIX}world{world}"
+    run = store.add(f"{folder}/latest", 0)
+    while store.add(f"{folder}/{run}/rank{rank}", 1) > 1:
+        run += 1
+    if store.add(f"{folder}/{run}/ranks", 1) == 1:
+        store.add(f"{folder}/latest", int(run > 0))
+        store.add(f"{folder}/{run}/name", 1 + int(os.urandom(6).hex(), 16))
+    for _ in range(200):
+        name = store.add(f"{folder}/{run}/name", 0)
+        if name:
+            return f"{name:x}"
+        time.sleep(0.01)
+    raise StoreDown("the first rank to join did not finish")

@@ -1,0 +1,112 @@
+"""What a rank tells its peers about a call: metadata only, as JSON."""
+
+from __future__ import annotations
+
+import zlib
+from typing import Sequence
+
+from ..calls import operators
+from ..calls.call import Call, Splits
+from ..calls.views import View
+from ..core import text
+from .protocol.actions import Message
+from .protocol.channel import Signature
+
+# Calls of one family can be each other's counterpart.
+_FAMILIES = {
+    "all_reduce_coalesced": "all_reduce",
+    "all_gather_single": "all_gather",
+    "all_gather_coalesced": "all_gather",
+    "gather_single": "gather",
+    "all_to_all_single": "all_to_all",
+    "reduce_scatter_single": "reduce_scatter",
+    "send": "message",
+    "recv": "message",
+}
+# These hand memory to the backend as it lies, so its order must agree.
+_RAW = ("broadcast", "all_reduce", "reduce", "scatter", "reduce_scatter", "reduce_scatter_single", "all_to_all_single")
+_REALS = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}  # as upstream sends them
+_MOST_LABELS = 16
+
+
+def of_call(call: Call, splits: Splits | None, label: tuple[str, str] | None) -> Signature:
+    signature: Signature | None = call.signatures.get(label)
+    if not signature:
+        facts = _facts(call, splits)
+        if label:
+            facts.update(label=label[0], label_fix=label[1], text=f"{facts['text']} ({label[0]})".strip())
+        signature = Signature(facts, call.group.index)
+        if not splits and len(call.signatures) < _MOST_LABELS:
+            call.signatures[label] = signature
+    return signature
+
+
+def of_new_group(ranks: Sequence[int]) -> Signature:
+    words = f"ranks=[{text.numbers(ranks)}]"
+    return Signature({"call": "new_group", "family": "new_group", "members": text.runs(ranks), "text": words})
+
+
+def _alike(call: Call) -> list[View]:
+    """The tensors that are alike on every rank."""
+    if "barrier" in call.kind:
+        return []
+    if call.kind == "all_gather" and len({view.numel for view in call.output.views}) > 1:
+        return call.output.views  # NCCL allows uneven parts
+    if call.kind == "reduce_scatter" and len({view.numel for view in call.input.views}) > 1:
+        return call.input.views
+    if call.kind in ("scatter", "reduce_scatter", "reduce_scatter_single"):
+        return call.output.views
+    return call.input.views or call.output.views
+
+
+def _facts(call: Call, splits: Splits | None) -> Message:
+    facts: Message = {"call": call.name, "family": _FAMILIES.get(call.kind, call.kind), "text": ""}
+    if call.op:
+        op = "SUM" if call.op == "PREMUL_SUM" else call.op  # each rank may scale its own share
+        facts["op"] = op if not call.spec.is_operator or operators.shows_reduce_ops() else None
+        facts.update({} if op == "?" else {"known_op": op})
+    if call.spec.is_p2p:
+        facts["sends"] = call.kind == "send"
+    elif call.spec.peer:
+        facts["root"] = call.peer
+    views = _alike(call)
+    if not views:
+        return facts
+    if splits:
+        views = [views[0]._replace(shape=type(views[0].shape)((splits[0], *views[0].shape[1:])))]
+    view, words = views[0], [", ".join(map(str, views[:3])) + (", ..." if len(views) > 3 else "")]
+    facts["dtype"], facts["sparse"] = _REALS.get(view.dtype_name, view.dtype_name), view.strides is None
+    facts["bytes"] = sum(each.numel * each.itemsize for each in views)
+    if len(views) > 1 and call.kind in ("all_gather", "reduce_scatter"):
+        facts["parts"] = zlib.crc32(repr([each.numel for each in views]).encode())
+    if facts["family"] == "all_to_all":
+        pairs = 2 if view.dtype.is_complex else 1
+        facts["width"] = view.itemsize // pairs
+        facts["sent"], facts["expected"] = ([count * pairs for count in each] for each in call.shares(splits))
+    if splits:
+        sides = {"input": splits[1], "output": splits[3]}
+        words += [f"{side}_split_sizes={text.listing(sizes)}" for side, sizes in sides.items() if sizes]
+    facts["order"], facts["shape"] = _layout(call, view, splits)
+    if facts["order"]:
+        words.append(f"not contiguous, with strides {(call.views[0] if splits else view).strides}")
+    if view.device.type != "cpu":
+        words.append(f"on {view.device.type}")
+    if call.outer and "object" in call.name and not call.outer.stage:
+        facts["objects"] = view.numel
+        words = [text.count(view.numel, "object")] if call.name.endswith("_object_list") else []
+    words += [f"op={call.op}"] if "known_op" in facts else []
+    words += [f"{call.spec.peer}={call.peer}"] if call.spec.peer else []
+    facts["text"] = " ".join(words)
+    if not view.numel or call.kind not in _RAW:  # no layout to agree on
+        del facts["order"], facts["shape"]
+    return facts
+
+
+def _layout(call: Call, view: View, splits: Splits | None) -> tuple[list[int] | None, list[int]]:
+    """The order of the dimensions in memory, unless it is the usual one, and their sizes."""
+    laid_out = call.views[0] if call.kind in ("reduce_scatter_single", "all_to_all_single") else view
+    if splits and laid_out.strides:  # the number of rows differs by rank, so it is a row's layout that must agree
+        laid_out = laid_out._replace(shape=laid_out.shape[1:], strides=laid_out.strides[1:])
+    # A view that is not dense is packed in the usual order, or refused.
+    is_usual = call.kind not in _RAW or not laid_out.is_dense or laid_out.is_contiguous or not view.numel
+    return None if is_usual else list(laid_out.order), [size for size in laid_out.shape if size != 1]
