@@ -1,0 +1,1 @@
+"""Gradients that go through collectives: torch.distributed.nn.functional and FSDP2."""

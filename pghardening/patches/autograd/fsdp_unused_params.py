@@ -1,0 +1,75 @@
+from __future__ import annotations
+
+import threading
+import zlib
+from importlib import import_module
+from typing import Iterator
+
+from ...core import text
+from ...core.guards import Invocation
+from ...core.patch import Harm, Patch, Target
+from ...core.upstream import torch
+from ...ranks import facts
+
+MODULE = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
+
+PATCH = Patch(
+    __name__,
+    harm=Harm.WRONG,
+    symptom="Under `fully_shard`, if ranks leave different parameters unused, the gradients of different parameters "
+    "are added together.",
+    cause="Each rank packs the gradients that it has into one buffer, and nothing says which they are.",
+    remedy="Tells `rank_agreement`, which must be on, which parameters each reduction leaves out, so that it reports "
+    "ranks that differ. A parameter that no rank uses keeps a gradient of None.",
+    affected="FSDP2 in torch 2.13 and 2.16.",
+    link="https://github.com/pytorch/pytorch/issues/158719",
+)
+
+_FIX = (
+    "use the same parameters on every rank in each step, for example by adding `0 * parameter.sum()` to the output, "
+    "or call `set_reduce_scatter_unused_params(True)` on the module if this torch has it."
+)
+_reducing = threading.local()
+
+
+@PATCH.guard(Target(MODULE, "FSDPParamGroup.post_backward", "self"))
+def note_the_parameters(invocation: Invocation) -> Iterator[None]:
+    outer, _reducing.parameters = getattr(_reducing, "parameters", None), invocation["self"].fsdp_params
+    yield
+    _reducing.parameters = outer
+
+
+@PATCH.guard(Target(MODULE, "foreach_reduce", "fsdp_params"))
+def label_the_reduction(invocation: Invocation) -> Iterator[None]:
+    parameters = getattr(_reducing, "parameters", None)
+    if parameters:
+        reduced = set(map(id, invocation["fsdp_params"]))
+        with facts.label(_describe([at for at, each in enumerate(parameters) if id(each) not in reduced]), _FIX):
+            yield
+
+
+def _describe(left_out: list[int]) -> str:
+    """By position, since ranks may have other names for the same parameter."""
+    if not left_out:
+        return "FSDP gradients, no parameter unused"
+    places = text.numbers(left_out)
+    if "..." in places:  # lists that begin alike must still differ
+        places += f", checksum {zlib.crc32(str(left_out).encode()):08x}"
+    return f"FSDP gradients, without the module's unused or frozen parameters at index {places}"
+
+
+@PATCH.reproduction
+def reproduce(rank: int) -> None:
+    class Experts(torch.nn.Module):  # type: ignore[misc]
+        def __init__(self) -> None:
+            super().__init__()
+            self.left, self.right = (torch.nn.Parameter(torch.ones(2)) for _ in range(2))
+
+        def forward(self) -> object:
+            return (self.right if rank else self.left).sum()
+
+    mesh = import_module("torch.distributed.device_mesh").init_device_mesh("cpu", (2,))
+    model = import_module("torch.distributed.fsdp").fully_shard(Experts(), mesh=mesh)
+    model().backward()
+    gradients = [None if each.grad is None else each.grad.to_local().item() for each in model.parameters()]
+    assert gradients == [0.5, 0.5], f"two experts, one used by each rank, got the gradients {gradients}"

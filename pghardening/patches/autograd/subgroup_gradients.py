@@ -1,0 +1,110 @@
+from __future__ import annotations
+
+from importlib import import_module
+from typing import Any
+
+from ...core.guards import Invocation
+from ...core.patch import Harm, Patch
+from ...core.upstream import c10d, dist, torch
+from ._functional import MODULE, backward, forward
+
+PATCH = Patch(
+    __name__,
+    harm=Harm.WRONG,
+    symptom="On a subgroup, `torch.distributed.nn.functional.broadcast` gives its source a gradient of zero, "
+    "and `gather`, `scatter`, `all_to_all` and the backward of `all_gather` fail.",
+    cause="These functions take a rank's number within the group for its global one.",
+    remedy="Reads `src` and `dst` as global ranks throughout, as `torch.distributed` does. "
+    "Calls on which both numberings agree are left to upstream.",
+    affected="torch 1.10, 2.4, 2.13 and 2.16; `broadcast` only in 2.4 and 2.13, and the last two only on Gloo.",
+    link="https://github.com/pytorch/pytorch/issues/130515",
+    world=3,
+)
+
+
+def _members(group: Any) -> list[int]:
+    """Global ranks in the group's order. Empty for the whole job, or for a rank outside the group."""
+    if group is None or group is dist.group.WORLD or dist.get_rank(group) < 0:
+        return []
+    if hasattr(c10d, "get_process_group_ranks"):
+        return list(c10d.get_process_group_ranks(group))
+    return list(c10d._pg_group_ranks[group])
+
+
+def _is_misnumbered(root: int, group: Any) -> bool:
+    members = _members(group)
+    return root in members and members.index(root) != root
+
+
+@PATCH.guard(forward("_Gather"))
+def gather_to_the_global_rank(invocation: Invocation) -> None:
+    if _is_misnumbered(invocation["dst"], invocation["group"]):
+        PATCH.fired += 1
+        invocation.function = _gather
+
+
+@PATCH.guard(forward("_Scatter"))
+def scatter_from_the_global_rank(invocation: Invocation) -> None:
+    if _is_misnumbered(invocation["src"], invocation["group"]):
+        PATCH.fired += 1
+        invocation.function = _scatter
+
+
+@PATCH.guard(forward("_AlltoAll"))
+def exchange_between_global_ranks(invocation: Invocation) -> None:
+    members = _members(invocation["group"])
+    if members != list(range(len(members))) and dist.get_backend(invocation["group"]) is dist.Backend.GLOO:
+        PATCH.fired += 1
+        invocation.function = _all_to_all
+
+
+@PATCH.guard(backward("_Broadcast"))
+def keep_the_gradient_of_the_source(invocation: Invocation) -> None:
+    ctx, rank = invocation["ctx"], dist.get_rank()
+    taken_for = getattr(ctx, "rank", rank)  # backward zeroes the gradient unless this is `src`
+    if taken_for >= 0 and (taken_for == ctx.src) != (rank == ctx.src):
+        PATCH.announce(
+            f"on rank {rank}, the gradient of torch.distributed.nn.functional.broadcast from rank {ctx.src} of a "
+            f"subgroup now goes to that source alone. PyTorch takes this rank for rank {taken_for}."
+        )
+        ctx.rank = rank
+
+
+# These three stand in for calls that upstream can only fail. They leave on `ctx` what its backward reads.
+
+
+def _gather(ctx: Any, root: int, group: Any, tensor: Any) -> Any:
+    ctx.dst, ctx.group = root, group
+    parts = [tensor.new_zeros(tensor.shape) for _ in _members(group)]
+    dist.gather(tensor.contiguous(), parts if dist.get_rank() == root else None, root, group)
+    return tuple(parts)
+
+
+def _scatter(ctx: Any, root: int, group: Any, *parts: Any) -> Any:
+    ctx.src, ctx.group = root, group
+    return _receive(parts[0].new_empty(parts[0].shape), parts, root, group)
+
+
+def _all_to_all(ctx: Any, group: Any, *parts: Any) -> Any:
+    if torch.is_tensor(parts[0]):  # torch 1.10 takes no outputs
+        outputs = [part.new_empty(part.shape) for part in parts]
+    else:
+        outputs, parts = parts[0], parts[1:]
+    ctx.group, ctx.input_tensor_size_list = group, [part.shape for part in parts]
+    return tuple(_receive(outputs[at], parts, root, group) for at, root in enumerate(_members(group)))
+
+
+def _receive(output: Any, parts: Any, root: int, group: Any) -> Any:
+    packed = output.contiguous()
+    dist.scatter(packed, [part.contiguous() for part in parts] if dist.get_rank() == root else None, root, group)
+    return output if packed is output else output.copy_(packed)
+
+
+@PATCH.reproduction
+def reproduce(rank: int) -> None:
+    functional, group = import_module(MODULE), dist.new_group([1, 2])
+    if rank:
+        x = torch.ones(1, requires_grad=True)
+        functional.broadcast(x, 1, group).backward()
+        assert rank == 2 or x.grad.item() == 2, f"the source of a broadcast to 2 ranks got the gradient {x.grad.item()}"
+        functional.gather(x, 1, group)
