@@ -1,0 +1,68 @@
+from __future__ import annotations
+
+import warnings
+from functools import partial
+from importlib import import_module
+from typing import Iterator
+
+from ...core.errors import HardeningWarning
+from ...core.guards import Invocation
+from ...core.patch import Harm, Patch, Target
+from ...core.upstream import dist, torch
+
+MODULE = "torch.distributed.tensor._api"
+
+PATCH = Patch(
+    __name__,
+    harm=Harm.WRONG,
+    symptom="`.item()`, `float()` or `if` on the sum, mean, maximum or norm of a sharded DTensor gives only "
+    "this rank's share.",
+    cause="The reduction over ranks is still pending, and turning a DTensor into a Python number skips it.",
+    remedy="Warns, and refuses in strict mode. To reduce unasked would hang a rank that logs alone.",
+    affected="torch 2.13 and 2.16.",
+    link="https://github.com/pytorch/pytorch/issues/152406",
+)
+
+_SPELLINGS = {
+    "item": ".item()",
+    "is_nonzero": ".is_nonzero()",
+    "__float__": "float()",
+    "__int__": "int()",
+    "__bool__": "bool()",
+    "__complex__": "complex()",
+    "__index__": "the use as an index",
+}
+
+
+def check_that_it_is_whole(spelling: str, invocation: Invocation) -> Iterator[None]:
+    tensor = invocation["self"]
+    mesh = tensor.device_mesh
+    pending = [each for dim, each in enumerate(tensor.placements) if each.is_partial() and mesh.size(dim) > 1]
+    if not pending:
+        return
+    yield
+    if invocation.error or type(invocation.result) not in (bool, int, float, complex):  # symbolic while compiling
+        return
+    # Each rank may assert `x.all()` or `not x.any()` of its own shard. Ranks can differ only if one finds otherwise.
+    if tensor.dtype == torch.bool and bool(invocation.result) == (pending[0].reduce_op in ("product", "min")):
+        return
+    PATCH.doubt(
+        f"on rank {dist.get_rank()}, {spelling} of a DTensor with the placements {tensor.placements} gives this "
+        "rank's partial value, not that of the whole tensor",
+        "call .full_tensor().item(), with full_tensor() on every rank of the mesh. "
+        "For this rank's share, call .to_local().item().",
+    )
+
+
+for _method, _spelling in _SPELLINGS.items():
+    PATCH.guard(Target(MODULE, f"DTensor.{_method}", "self"))(partial(check_that_it_is_whole, _spelling))
+
+
+@PATCH.reproduction
+def reproduce(rank: int) -> None:
+    api = import_module("torch.distributed.tensor")
+    ones = api.distribute_tensor(torch.ones(4), api.init_device_mesh("cpu", (2,)), [api.Shard(0)])
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", HardeningWarning)
+        total = ones.sum().item()
+    assert total == 4, f"four ones added up to {total}"
