@@ -1,0 +1,1 @@
+"""Making, timing and remaking process groups."""

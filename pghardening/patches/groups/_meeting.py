@@ -1,0 +1,65 @@
+"""How ranks agree through the job's store before they make a group."""
+
+from __future__ import annotations
+
+from hashlib import sha256
+from typing import Any, Sequence
+
+from ...core.patch import Target, Unsupported
+from ...core.upstream import C10D, c10d, dist, torch, torch_release
+
+NEW_GROUP = Target(C10D, "_new_group_with_tag", "ranks timeout backend")
+NAME = Target(C10D, "_process_group_name", "ranks use_hashed_name")
+CONNECT = Target(
+    C10D, "_new_process_group_helper", "group_size group_rank global_ranks_in_group backend store group_name"
+)
+
+
+def check_release() -> None:
+    # Before 2.4.0, and so in vendors' 2.4.0a0, compare_set makes its result without the interpreter lock.
+    if torch_release() < (2, 4) or torch.__version__.startswith("2.4.0a"):
+        raise Unsupported("the patch needs torch 2.4 or later")
+
+
+def corner(store: Any, patch_name: str) -> Any:
+    """A patch's own keys. None for a store that may not be shared, or may lack the operations."""
+    base = store
+    while type(base) is dist.PrefixStore:
+        base = base.underlying_store
+    if type(base) not in (dist.TCPStore, dist.FileStore):
+        return None
+    return dist.PrefixStore(f"pghardening/{patch_name}/1", store)
+
+
+def has_hashed_names() -> bool:
+    """If so when a patch first looks, it came too late to count as its peers do, and must act as an unpatched rank."""
+    return any(not name.isdigit() for group, name in c10d._world.pg_names.items() if group is not dist.group.WORLD)
+
+
+def sign(keys: Any, rank: int) -> None:
+    """Tells the peers that this rank will follow `common_name`."""
+    keys.set(f"patched/{rank}", "1")
+
+
+def common_name(patch_name: str, ranks: Sequence[int], number: int, name: str) -> str:
+    """The name that the first member to get here chose. `number` is the same on each member; `name` is upstream's.
+
+    Nobody waits. Where upstream gives all members one name that is free, this is that name, so unpatched ranks fit in.
+    """
+    keys, rank = corner(c10d._get_default_store(), patch_name), dist.get_rank()
+    if keys is None:
+        return name
+    group = sha256(f"{patch_name} {number} {list(map(int, ranks))}".encode()).hexdigest()[:40]
+    if rank not in ranks:  # upstream checks that the name is free even here, and this rank may have taken it over
+        return group if name in c10d._world.pg_names.values() else name
+    try:
+        sign(keys, rank)
+        if keys.add(f"{group}/asked/{rank}", 1) > 1:  # the answer there is for an earlier run or a failed attempt
+            return name
+        is_taken = keys.compare_set(f"owner/{name}", "", str(number)) != str(number).encode()
+        can_rename = is_taken and keys.check([f"patched/{each}" for each in ranks])
+        chosen: str = keys.compare_set(f"{group}/name", "", group if can_rename else name).decode()
+    except RuntimeError:  # upstream reports a store that is down, if it needs it
+        return name
+    # Upstream refuses a name that is in use on this rank, and an unpatched member may have left no other.
+    return name if chosen in c10d._world.pg_names.values() else chosen

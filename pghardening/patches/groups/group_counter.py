@@ -1,0 +1,71 @@
+from __future__ import annotations
+
+import inspect
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, Iterator
+from weakref import WeakKeyDictionary
+
+from ...core.guards import Invocation
+from ...core.patch import Harm, NotNeeded, Patch
+from ...core.upstream import c10d, dist, torch
+from . import _meeting as meeting
+
+PATCH = Patch(
+    __name__,
+    harm=Harm.HANG,
+    symptom="After only some ranks have made a group with `use_local_synchronization=True`, "
+    "the next ordinary `new_group` or device mesh hangs.",
+    cause="Ordinary groups are named by a counter, and a local group advances it on its members only.",
+    remedy="All members take the name of the first to arrive. A used name is replaced if every member is patched.",
+    affected="torch 2.14 and 2.16; not 2.13.",
+    link="https://github.com/pytorch/pytorch/pull/189073",
+    world=3,
+)
+
+# By default group: how much of the counter is due to calls that not every rank makes, if that is known.
+_surplus: WeakKeyDictionary[Any, int | None] = WeakKeyDictionary()
+
+
+@PATCH.probe
+def probe(module: Any) -> None:
+    # The release that began to count local groups did so in order to salt their names with the counter.
+    code = getattr(inspect.unwrap(getattr(module, "_hash_ranks_to_str", len)), "__code__", None)
+    if code is None or "group_count" not in code.co_names:
+        raise NotNeeded("local groups don't advance the counter in this release")
+
+
+@PATCH.guard(meeting.NAME)
+def agree_on_the_name(invocation: Invocation) -> Iterator[None]:
+    world, count = dist.group.WORLD, c10d._world.group_count
+    if world is not None and world not in _surplus:
+        _surplus[world] = None if meeting.has_hashed_names() else 0
+    surplus = None if world is None else _surplus[world]
+    if surplus is None:
+        return
+    yield
+    if invocation["use_hashed_name"]:
+        _surplus[world] = surplus + c10d._world.group_count - count
+    elif not invocation.error:
+        # With TORCH_DIST_INIT_BARRIER=1, ranks outside the group meet under its name too.
+        ranks = range(world.size()) if c10d._is_barrier_after_init() == 1 else invocation["ranks"]
+        name = meeting.common_name(PATCH.name, ranks, count - surplus, invocation.result)
+        PATCH.fired += name != invocation.result
+        invocation.result = name
+
+
+@PATCH.guard(meeting.CONNECT)
+def sign_at_the_start(invocation: Invocation) -> None:
+    """A peer may have to replace a name before this rank has asked for any."""
+    if not invocation["global_ranks_in_group"] and invocation["store"] is not None:
+        keys = meeting.corner(dist.PrefixStore(f"{invocation['group_name']}/", invocation["store"]), PATCH.name)
+        if keys is not None:
+            with suppress(RuntimeError):
+                meeting.sign(keys, invocation["group_rank"])
+
+
+@PATCH.reproduction
+def reproduce(rank: int) -> None:
+    if rank:
+        dist.new_group([1, 2], use_local_synchronization=True)
+    dist.all_reduce(torch.ones(1), group=dist.new_group(timeout=timedelta(seconds=4)))

@@ -1,0 +1,70 @@
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from datetime import timedelta
+from typing import Any, Iterator
+from weakref import WeakKeyDictionary
+
+from ...core.guards import Invocation
+from ...core.patch import Harm, Patch, Unsupported
+from ...core.upstream import dist, torch, torch_release
+from . import _meeting as meeting
+
+PATCH = Patch(
+    __name__,
+    harm=Harm.HANG,
+    symptom="`new_group(use_local_synchronization=True)` hangs if its members have made different numbers of groups, "
+    "and may fail to connect after a group of the same ranks was destroyed.",
+    cause="Each member works out the group's name from a count of its own. Members whose counts differ never meet, "
+    "and a name that comes round again leads to the old group's addresses.",
+    remedy="All members take the name of the first to arrive. A used name is replaced if every member is patched.",
+    affected="torch 2.13, 2.14 and 2.16. In 2.4 only the name that comes round again. The patch needs 2.4 or later.",
+    link="https://github.com/pytorch/pytorch/issues/173608",
+    world=3,
+)
+
+# By default group: how many local groups each list of ranks has made, if that is known.
+_made: WeakKeyDictionary[Any, Counter[tuple[int, ...]] | None] = WeakKeyDictionary()
+_thread = threading.local()  # split_group asks for hashed names too, with ranks that are not global
+
+
+@PATCH.probe
+def probe(module: Any) -> None:
+    meeting.check_release()
+
+
+@PATCH.guard(meeting.NEW_GROUP)
+def count_groups(invocation: Invocation) -> Iterator[None]:
+    _thread.in_new_group, _thread.members = True, None
+    yield
+    _thread.in_new_group = False
+    made = _made[dist.group.WORLD] if _thread.members else None
+    if made is not None and not invocation.error:  # a rank that tries again is still making the same group
+        made[_thread.members] += 1
+
+
+@PATCH.guard(meeting.NAME)
+def agree_on_the_name(invocation: Invocation) -> Iterator[None]:
+    world = dist.group.WORLD
+    if world is not None and world not in _made:
+        _made[world] = None if meeting.has_hashed_names() else Counter()
+    if not invocation["use_hashed_name"] or not getattr(_thread, "in_new_group", False):
+        return
+    yield
+    made, members = _made[world], tuple(map(int, invocation["ranks"]))
+    if made is not None and len(members) > 1 and not invocation.error:
+        _thread.members = members
+        name = meeting.common_name(PATCH.name, members, made[members], invocation.result)
+        PATCH.fired += name != invocation.result
+        invocation.result = name
+
+
+@PATCH.reproduction
+def reproduce(rank: int) -> None:
+    if torch_release() < (2, 5):
+        raise Unsupported("this release has only the race for a used name")
+    for pair in ([0, 1], [1, 2]):
+        if rank in pair:
+            group = dist.new_group(pair, timedelta(seconds=4), use_local_synchronization=True)
+            dist.all_reduce(torch.ones(1), group=group)

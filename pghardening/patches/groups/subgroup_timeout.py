@@ -1,0 +1,76 @@
+from __future__ import annotations
+
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+from ...core.guards import Invocation
+from ...core.patch import Harm, Patch, Target, Unsupported
+from ...core.upstream import C10D, c10d, dist, torch, torch_release
+from . import _meeting as meeting
+
+PATCH = Patch(
+    __name__,
+    harm=Harm.HANG,
+    symptom="A job that was given a long timeout still dies after 10 or 30 minutes, in a subgroup or a device mesh.",
+    cause="A new group without a timeout of its own gets the backend's default, not the job's.",
+    remedy="Gives such a group the default group's timeout, if the job has set one and it is the longer of the two.",
+    affected="torch 2.4, 2.13, 2.14 and 2.16. The patch needs 2.2 or later.",
+    link="https://github.com/pytorch/pytorch/issues/119574",
+)
+
+
+@PATCH.probe
+def probe(module: Any) -> None:
+    if torch_release() < (2, 2):
+        raise Unsupported("the patch needs torch 2.2 or later")
+
+
+def _timeout_of(group: Any) -> timedelta | None:
+    """None for backends that don't tell."""
+    for device in group._device_types:
+        with suppress(AttributeError, RuntimeError, TypeError):
+            backend = group._get_backend(device)
+            backend = getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG=DETAIL
+            timeout: timedelta = backend.options._timeout
+            return timeout
+    return None
+
+
+def _default(backend: str) -> Any:
+    """Upstream's own function warns about NCCL in a build without it, and would then do so twice."""
+    return c10d._get_default_timeout(backend.lower()) if dist.is_nccl_available() else c10d.default_pg_timeout
+
+
+def _lengthen(invocation: Invocation, parent: Any, options: Any) -> None:
+    world = dist.group.WORLD
+    if invocation["timeout"] is not None or type(world) is not dist.ProcessGroup or parent not in c10d._world.pg_map:
+        return
+    patience, usual = _timeout_of(world), _default(str(invocation["backend"] or dist.get_backend(parent)))
+    if patience is None or patience <= usual or patience == _default(dist.get_backend()):
+        return
+    # Upstream overwrites the options' timeout, with a warning if it differs from the argument.
+    if getattr(options, "_timeout", None) == usual:
+        options._timeout = patience
+    PATCH.fired += 1
+    invocation["timeout"] = patience
+
+
+@PATCH.guard(meeting.NEW_GROUP)
+def lengthen_for_a_new_group(invocation: Invocation) -> None:
+    options = invocation.args[3] if len(invocation.args) > 3 else None  # releases differ on its name
+    _lengthen(invocation, dist.group.WORLD, options)
+
+
+@PATCH.guard(Target(C10D, "split_group", "parent_pg split_ranks timeout pg_options", optional=True))
+def lengthen_for_a_split(invocation: Invocation) -> None:
+    _lengthen(invocation, invocation["parent_pg"] or dist.group.WORLD, invocation["pg_options"])
+
+
+@PATCH.reproduction
+def reproduce(rank: int) -> None:
+    store = dist.PrefixStore("patient", c10d._get_default_store())
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(hours=3))
+    timeout = dist.new_group()._get_backend(torch.device("cpu")).options._timeout
+    assert timeout == timedelta(hours=3), f"the job's timeout is 3:00:00, and its subgroup's is {timeout}"
