@@ -1,0 +1,69 @@
+from __future__ import annotations
+
+import inspect
+import sys
+from contextlib import suppress
+from importlib import import_module
+from types import FunctionType, SimpleNamespace
+from typing import Any
+
+from ...core.guards import Invocation
+from ...core.patch import Harm, NotNeeded, Patch, Target
+from ...core.upstream import dist, torch
+
+MODULE = "megatron.core.tensor_parallel.mappings"
+
+PATCH = Patch(
+    __name__,
+    harm=Harm.WRONG,
+    symptom="A tensor-parallel activation or gradient that is not contiguous is silently left unreduced.",
+    cause="`_reduce` sums a contiguous copy, and returns its input as it was.",
+    remedy="Makes the copy first, so that the sum is what comes back.",
+    affected="megatron-core 0.9 to 0.17; not 0.21.",
+    link="https://github.com/NVIDIA/Megatron-LM/pull/5338",
+)
+
+
+@PATCH.probe
+def probe(module: Any) -> None:
+    """Runs upstream's code on stand-ins, to see whether it returns what it has reduced."""
+    reduced: list[Any] = []
+    tensor, group = SimpleNamespace(contiguous=object), SimpleNamespace(size=lambda: 2)
+    names = {
+        "torch": SimpleNamespace(distributed=SimpleNamespace(all_reduce=lambda each, **_: reduced.append(each))),
+        "get_tensor_model_parallel_world_size": group.size,
+        "get_tensor_model_parallel_group": object,
+    }
+    is_fixed = False
+    with suppress(Exception):  # other code may be right or wrong, and the repair harms neither
+        code = inspect.unwrap(module._reduce).__code__
+        is_fixed = [FunctionType(code, names)(*(tensor, group)[: code.co_argcount])] == reduced
+    if is_fixed:
+        raise NotNeeded("this release returns the tensor that it has reduced")
+
+
+@PATCH.guard(Target(MODULE, "_reduce", "input_ | group"))
+def return_the_sum(invocation: Invocation) -> None:
+    tensor, group = invocation["input_"], invocation["group"]
+    if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_contiguous():
+        return
+    if group is not None:
+        size = group.size()
+    else:  # older releases take no group, and newer ones refuse None
+        size = getattr(sys.modules[MODULE], "get_tensor_model_parallel_world_size", lambda: 1)()
+    if size > 1:
+        invocation["input_"] = tensor.contiguous()
+        PATCH.announce(
+            f"rank {dist.get_rank()}: a tensor-parallel reduction got a tensor of shape {list(tensor.shape)} and "
+            f"strides {list(tensor.stride())}, which Megatron leaves unreduced. Such tensors are now summed."
+        )
+
+
+@PATCH.reproduction
+def reproduce(rank: int) -> None:
+    mappings, groups = import_module(MODULE), [dist.group.WORLD]
+    if len(inspect.signature(mappings._reduce).parameters) == 1:
+        import_module("megatron.core.parallel_state").initialize_model_parallel(2)
+        groups.clear()
+    total = mappings.reduce_from_tensor_model_parallel_region(torch.ones(2, 3).t(), *groups)
+    assert total.eq(2).all(), f"the sum of two ranks' ones is {total.max():g}"

@@ -1,0 +1,73 @@
+from __future__ import annotations
+
+import sys
+import tempfile
+from importlib import import_module
+from typing import Any
+
+from ...core.guards import Invocation
+from ...core.patch import Harm, NotNeeded, Patch, Target
+
+MODULE = "megatron.core.datasets.indexed_dataset"
+
+PATCH = Patch(
+    __name__,
+    harm=Harm.WRONG,
+    symptom="An IndexedDataset returns the wrong tokens from 2 GiB into a document, and from slices of 2**31 tokens.",
+    cause="Offsets and lengths are NumPy's 32-bit integers, and NumPy 2 multiplies and sums them in 32 bits.",
+    remedy="Passes the offset as a Python integer, and reads such a slice one sequence at a time.",
+    affected="megatron-core 0.9 to 0.21, with NumPy 2.",
+    link="https://github.com/NVIDIA/Megatron-LM/pull/3306",
+    world=1,
+)
+
+
+@PATCH.probe
+def probe(module: Any) -> None:
+    if (import_module("numpy").int32(1) * 4).itemsize == 8:
+        raise NotNeeded("this NumPy multiplies in 64 bits")
+
+
+@PATCH.guard(Target(MODULE, "IndexedDataset.get", "self idx offset length"))
+def widen_the_offset(invocation: Invocation) -> None:
+    numpy, offset = sys.modules["numpy"], invocation["offset"]
+    if not isinstance(offset, (numpy.generic, numpy.ndarray)) or offset.ndim or offset.dtype.kind not in "iu":
+        return
+    if int(offset) * numpy.dtype(invocation["self"].index.dtype).itemsize > numpy.iinfo(offset.dtype).max:
+        invocation["offset"] = int(offset)
+        PATCH.announce(
+            f"IndexedDataset.get was given the offset {offset} as {offset.dtype}, which overflows when counted in "
+            "bytes. Such reads now return the tokens at the offset."
+        )
+
+
+@PATCH.guard(Target(MODULE, "IndexedDataset.__getitem__", "self idx"))
+def read_a_long_slice(invocation: Invocation) -> None:
+    dataset, part = invocation["self"], invocation["idx"]
+    if type(part) is not slice or part.step not in (None, 1):
+        return
+    if any(end is not None and not hasattr(end, "__index__") for end in (part.start, part.stop)):
+        return
+    tokens, read = int(dataset.index.sequence_lengths[part].sum(dtype="int64")), invocation.function
+
+    def one_at_a_time(*args: Any, **kwargs: Any) -> Any:
+        items = [read(dataset, at) for at in range(*part.indices(len(dataset)))]
+        return ([item[0] for item in items], dataset.index.sequence_modes[part]) if dataset.multimodal else items
+
+    if tokens >= 2**31:
+        invocation.function = one_at_a_time
+        PATCH.announce(f"a slice of an IndexedDataset has {tokens} tokens, which overflows. It is now read in parts.")
+
+
+@PATCH.reproduction
+def reproduce(rank: int) -> None:
+    module, numpy, far = import_module(MODULE), import_module("numpy"), 2**30
+    with tempfile.TemporaryDirectory() as folder:
+        with module._IndexWriter(f"{folder}/corpus.idx", numpy.int32) as index:
+            index.write([far + 1], None, [0, 1])
+        with open(f"{folder}/corpus.bin", "wb") as data:  # sparse: one block on disk
+            data.seek(4 * far)
+            data.write(numpy.int32(7).tobytes())
+        dataset = module.IndexedDataset(f"{folder}/corpus")
+        token = int(dataset.get(0, numpy.int32(far), 1)[0])
+    assert token == 7, f"read the token {token} in place of 7"
