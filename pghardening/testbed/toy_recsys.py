@@ -35,6 +35,12 @@ def _unique_indices(starts: Any, groups: Any, offsets: Any, ids: Any) -> tuple[A
     return lengths, new_offsets, torch.empty_like(unique).scatter_(0, reverse, ids), reverse
 
 
+def _allow_dedup_on_cpu() -> None:
+    if not _libraries:
+        _libraries.append(torch.library.Library("fbgemm", "IMPL"))
+        _libraries[0].impl("jagged_unique_indices", _unique_indices, "CPU")
+
+
 def batch(**ids: list[int]) -> Any:
     """One sample a feature."""
     return torchrec.KeyedJaggedTensor(
@@ -57,9 +63,8 @@ def sharded(
 ) -> Any:
     """Uses the fused kernel: on CPU the dense one misbehaves even on valid ids."""
     world, meta = dist.get_world_size(), torch.device("meta")
-    if dedup and not _libraries:
-        _libraries.append(torch.library.Library("fbgemm", "IMPL"))
-        _libraries[0].impl("jagged_unique_indices", _unique_indices, "CPU")
+    if dedup:
+        _allow_dedup_on_cpu()
     config = torchrec.EmbeddingBagConfig if bags else torchrec.EmbeddingConfig
     configs = [config(name=name, num_embeddings=rows, embedding_dim=8, feature_names=tables[name]) for name in tables]
     if bags:
@@ -92,6 +97,33 @@ def sharded(
             numbers = base + shard.metadata.shard_offsets[0] + torch.arange(len(shard.tensor))
             shard.tensor.data.copy_(numbers.float()[:, None])
     return model
+
+
+def collisions(tables: Mapping[str, Sequence[str]], dedup: bool = True) -> Any:
+    """Sharded embeddings behind managed collisions, for raw ids below 1000."""
+    from torchrec.distributed.mc_embedding import ManagedCollisionEmbeddingCollectionSharder
+    from torchrec.modules import mc_embedding_modules, mc_modules
+
+    _allow_dedup_on_cpu()
+    world, meta = dist.get_world_size(), torch.device("meta")
+    configs = [
+        torchrec.EmbeddingConfig(name=name, num_embeddings=32, embedding_dim=8, feature_names=features)
+        for name, features in tables.items()
+    ]
+    policy = mc_modules.LFU_EvictionPolicy()
+    managers = {name: mc_modules.MCHManagedCollisionModule(32, meta, policy, 1, 1000) for name in tables}
+    module = mc_embedding_modules.ManagedCollisionEmbeddingCollection(
+        torchrec.EmbeddingCollection(configs, device=meta), mc_modules.ManagedCollisionCollection(managers, configs)
+    )
+    sharder = ManagedCollisionEmbeddingCollectionSharder(EmbeddingCollectionSharder(use_index_dedup=dedup))
+    placements = {name: sharding_plan.row_wise() for name in tables}
+    plan = sharding_plan.construct_module_sharding_plan(
+        module, placements, sharder=sharder, local_size=world, world_size=world, device_type="cpu"
+    )
+    for placement in plan.values():
+        placement.compute_kernel = "fused"
+    env = ShardingEnv.from_process_group(dist.group.WORLD)
+    return sharder.shard(module, plan, env, torch.device("cpu"))
 
 
 def look_up(model: Any, features: Any) -> dict[str, list[float]]:
