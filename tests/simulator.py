@@ -172,7 +172,7 @@ class Job:
                 is_wrong = any(one["sent"][j] != two["expected"][i] for one, i, two, j in pairs)
             else:
                 is_wrong = facts != other
-            self.aborts += [entry.position] * is_wrong
+            self.aborts += [entry.position] * (is_wrong and not self.ranks[channel.members[index]].ending)
         node.blocked[0], pause = (entry, self.now), self.latency
         while len(calls) < len(channel.members) and not rank.error:
             yield Sleep(pause)

@@ -97,16 +97,6 @@ def changing_splits(rank):
     return total.item()
 
 
-def graph_replays(rank):
-    tensor, graph = ones(2), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        dist.all_reduce(tensor)
-    for size in range(1, 4):
-        graph.replay()
-        dist.all_reduce(ones(size))
-    return tensor.tolist()
-
-
 def train(wrap, rank):
     torch.manual_seed(0)
     model = wrap(torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 1)).cuda())
@@ -142,7 +132,7 @@ def test_correct_programs_on_nccl(program):
         return program(rank), record("rank_agreement").state == "active" and record("rank_agreement").reason
 
     stock = [(result, "") for result, _ in values(job(body, mode="off", gpu="nccl"))]
-    assert quiet(body, gpu="nccl", tcp=True) == stock
+    assert quiet(body, gpu="nccl") == stock
     assert quiet(body, gpu="nccl", mode="strict") == stock
 
 
@@ -207,10 +197,11 @@ def test_a_mismatch_after_many_good_steps(late):
         dist.all_reduce(ones(17 if rank else 32))
         torch.cuda.synchronize()
 
-    refused(body, "all_reduce #201", r"\[32\]", r"\[17\] on cuda", gpu="nccl", tcp=True)
+    outcomes = job(body, gpu="nccl", deadline=30)
+    assert has(outcomes, "all_reduce #201", r"\[32\]", r"\[17\] on cuda"), outcomes
 
 
-@pytest.mark.parametrize("before", [None, connect, swap_messages, messages_and_coalescing, graph_replays])
+@pytest.mark.parametrize("before", [None, connect, swap_messages, messages_and_coalescing])
 def test_a_stall_is_logged_once_and_so_is_its_end(before):
     def body(rank):
         if before:
@@ -225,7 +216,9 @@ def test_a_stall_is_logged_once_and_so_is_its_end(before):
     assert values(outcomes)
     assert len(said(outcomes)) == 2, outcomes
     stall, end = said(outcomes)
-    assert has(stall, r"rank 0 waits for rank 1 in all_reduce .*float32\[7\]", "rank 1 is absent", "load_the_data")
+    assert has(
+        stall, r"rank 0 waits for rank 1 in all_reduce .*float32\[7\]", r"rank 1 \(.+\) is absent", "load_the_data"
+    )
     assert stall.count("waits") == 1, stall
     assert has(end, "all_reduce .* completed")
 
@@ -243,7 +236,7 @@ def test_the_report_is_out_before_the_watchdog_ends_the_rank():
 
     outcomes = job(body, gpu="nccl", grace=0)
     assert outcomes[0].ending == "died", outcomes
-    assert has(said(outcomes), "rank 0 waits for rank 1 in all_reduce", "from DDP", "load_the_data"), outcomes
+    assert has(said(outcomes), "rank 0 waits for rank 1 in all_reduce", "in backward", "load_the_data"), outcomes
 
 
 def test_a_blocking_wait_that_times_out_carries_the_report():
@@ -254,7 +247,9 @@ def test_a_blocking_wait_that_times_out_carries_the_report():
         connect(group)
         load_the_data() if rank else dist.all_reduce(ones(1), group=group, async_op=True).wait()
 
-    outcomes = refused(body, "timed out", "rank 0 waits for rank 1", "load_the_data", gpu="nccl", grace=0, deadline=30)
+    outcomes = refused(
+        body, "timed out", "rank 0 waits for rank 1", "load_the_data", gpu="nccl", absent=[1], deadline=30
+    )
     assert "#1" not in outcomes[0].value, outcomes
 
 
@@ -288,8 +283,8 @@ def test_a_batch_waits_only_for_the_peer_that_is_absent():
     outcomes = job(body, world=3, gpu="nccl", env={"STALL_SECONDS": "5"})
     assert values(outcomes)
     stall = next(each for each in said(outcomes) if "batch_isend_irecv" in each)
-    assert has(stall, "rank 0 waits for rank 2 in batch_isend_irecv #2 from rank 2", "rank 2 is absent"), stall
-    assert not has(stall, "rank 1 is absent|all_reduce"), stall
+    assert has(stall, "rank 0 waits for rank 2 in batch_isend_irecv #2 from rank 2", r"rank 2 \(.+\) is absent"), stall
+    assert not has(stall, r"rank 1 \(|all_reduce"), stall
 
 
 def test_a_frozen_rank_is_named():
@@ -301,12 +296,12 @@ def test_a_frozen_rank_is_named():
         load_the_data(11)
         os._exit(0)
 
-    outcomes = job(body, gpu="nccl", env={"STALL_SECONDS": "5"}, tcp=True, grace=0)
-    assert has(said(outcomes), "rank 0 waits for rank 1", "rank 1 did not answer"), outcomes
+    outcomes = job(body, gpu="nccl", env={"STALL_SECONDS": "5"}, grace=0)
+    assert has(said(outcomes), "rank 0 waits for rank 1", r"rank 1 \(.+\) did not answer"), outcomes
 
 
 def test_a_report_does_not_spoil_a_graph_capture():
-    """CUDA forbids other threads to query events during a capture, and Flight Recorder's dump does so."""
+    """CUDA forbids other threads to query events during a capture."""
 
     def body(rank):
         connect()

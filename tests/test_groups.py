@@ -71,8 +71,7 @@ def test_ordinary_groups_after_local_ones(barrier):
         mesh = dist.device_mesh.init_device_mesh("cpu", (2, 2))
         return {*totals, *(total(group) - 2 for group in mesh.get_all_groups())}
 
-    # Whether the rank comparison numbers these calls rightly is a matter for its own tests.
-    assert quiet(body, world=4, env={"RANK_AGREEMENT": "off"}) == [{0}] * 4
+    assert quiet(body, world=4) == [{0}] * 4
 
 
 def test_a_local_group_is_made_again():
@@ -100,7 +99,7 @@ def test_names_are_upstreams_where_it_works():
 
     stock = quiet(body, world=4, bare=range(4))
     for bare in ((), (1, 2)):
-        assert quiet(body, world=4, bare=bare, mode="strict", env={"RANK_AGREEMENT": "off"}) == stock
+        assert quiet(body, world=4, bare=bare, mode="strict") == stock
 
 
 def test_a_rank_that_is_patched_late():

@@ -92,18 +92,18 @@ def test_a_stall_in_a_group_that_new_group_did_not_return(made_by):
         from torch.distributed.device_mesh import init_device_mesh
 
         if made_by == "mesh":
-            group = init_device_mesh("cpu", (1, 3)).get_group(1)
+            group = init_device_mesh("cpu", (2, 2)).get_group(1)
         else:
             dist.group.WORLD.bound_device_id = torch.device("cpu", 0)
-            group = dist.split_group(split_ranks=[[0, 1, 2]])
+            group = dist.split_group(split_ranks=[[0, 1], [2, 3]])
         load_the_data(2.5 * (rank == 2))
         torch.distributed._functional_collectives.all_reduce(torch.ones(1), "sum", group).sum()
 
-    outcomes = job(body, world=3, env={"STALL_SECONDS": "1"})
-    if "accelerator" in str(outcomes[0].value):
+    outcomes = job(body, world=4, env={"STALL_SECONDS": "1"})
+    if "support splitting" in str(outcomes[0].value):
         pytest.skip("this release splits no group without an accelerator")
     assert values(outcomes)
-    assert has(said(outcomes)[0], "ranks 0, 1 wait for rank 2 in all_reduce #1 of group")
+    assert has(said(outcomes)[0], "rank 3 waits for rank 2 in all_reduce #1 of group")
 
 
 def test_a_rank_that_has_finished_is_not_called_dead():

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-import importlib
+import inspect
 import json
 import pickle
 import sys
@@ -27,17 +27,49 @@ def patch(request):
     missing = libraries.load(patch)
     if missing:
         pytest.skip(missing)
-    if patch.name == "broadcast_overflow" and not torch.__version__.startswith("1.10"):
-        pytest.skip("not needed on this release")
+    state = _states()[patch.name]
+    if state != "active":
+        assert state == "not needed" or patch.name in _unsupported(), state
+        pytest.skip(f"{state} on this release")
     return patch
 
 
+@functools.lru_cache(maxsize=None)
+def _survey():
+    def body():
+        for patch in load_patches().values():
+            libraries.load(patch)
+        absent = {each.name for each in pghardening.status() if "has no module" in each.reason}
+        unsupported = {name for name, patch in load_patches().items() if patch.unsupported}
+        return {each.name: each.state for each in pghardening.status()}, absent | unsupported
+
+    return alone(body, env=AFFECTED).value
+
+
+def _states():
+    return _survey()[0]
+
+
+def _unsupported():
+    return _survey()[1]
+
+
 def attribute_of(patch):
-    """The owner and name of one function that the patch can't do without."""
-    targets = [target for target, _ in patch.guards if target.module in sys.modules and target.parameters]
-    target = min(targets, key=lambda each: each.optional)
-    *path, name = target.path.split(".")
-    return functools.reduce(getattr, path, importlib.import_module(target.module)), name
+    """The owner and name of one function that the patch wraps, and if there is one, can't do without."""
+    for target in sorted((target for target, _ in patch.guards), key=lambda each: (each.optional, not each.parameters)):
+        *path, name = target.path.split(".")
+        owner = functools.reduce(lambda outer, inner: getattr(outer, inner, None), path, sys.modules.get(target.module))
+        if hasattr(owner, name):
+            return owner, name
+    raise AssertionError(f"{patch.name} wraps nothing")
+
+
+def held_by(owner, name):
+    return inspect.getattr_static(owner, name)
+
+
+def function_of(owner, name):
+    return getattr(held_by(owner, name), "__func__", held_by(owner, name))
 
 
 def late(body):
@@ -53,7 +85,8 @@ def foreign_wrapper(function):
 
 def states_after(first, second):
     modules = sorted(
-        {each for patch in load_patches().values() if libraries.is_installed(patch) for each in patch.modules}
+        {each for patch in load_patches().values() if not libraries.load(patch) for each in patch.modules}
+        & set(sys.modules)
     )
     imports = {"libraries": ", ".join(modules), "pghardening": "pghardening"}
     code = f"import json, {imports[first]}, {imports[second]}; print(json.dumps(pghardening.status()))"
@@ -65,26 +98,22 @@ def test_either_import_order():
     before, after = states_after("pghardening", "libraries"), states_after("libraries", "pghardening")
     assert before == after
     installed = [name for name, patch in load_patches().items() if libraries.is_installed(patch)]
-    assert {name for name in installed if before[name] != "active"} <= {
-        "broadcast_overflow",
-        "kjt_unique_indices",
-    }
-    assert before["kjt_unique_indices"] in ("active", "waiting")
+    assert {name for name in installed if before[name] not in ("active", "not needed")} <= _unsupported()
 
 
 def test_enabled_twice_and_disabled(patch):
     def body():
         owner, name = attribute_of(patch)
-        original = vars(owner)[name]
+        original = held_by(owner, name)
         pghardening.enable()
-        wrapper = vars(owner)[name]
+        wrapper = held_by(owner, name)
         pghardening.enable()
-        assert vars(owner)[name] is wrapper is not original
-        assert wrapper.__wrapped__ is original
+        assert held_by(owner, name) is wrapper is not original
+        assert function_of(owner, name).__wrapped__ is getattr(original, "__func__", original)
         assert record(patch.name).state == "active"
         pghardening.disable()
         pghardening.disable()
-        assert vars(owner)[name] is original
+        assert held_by(owner, name) is original
         assert record(patch.name).state == "off"
 
     late(body)
@@ -93,12 +122,12 @@ def test_enabled_twice_and_disabled(patch):
 def test_over_another_wrapper(patch):
     def body():
         owner, name = attribute_of(patch)
-        foreign = foreign_wrapper(vars(owner)[name])
+        foreign = foreign_wrapper(function_of(owner, name))
         setattr(owner, name, foreign)
         pghardening.enable()
         assert record(patch.name).state == "active"
         pghardening.disable()
-        assert vars(owner)[name] is foreign
+        assert held_by(owner, name) is foreign
 
     late(body)
 
@@ -109,7 +138,7 @@ def test_under_another_wrapper(patch):
         pghardening.enable()
         foreign = wrapt.wrap_function_wrapper(owner, name, lambda wrapped, _, args, kwargs: wrapped(*args, **kwargs))
         pghardening.disable()
-        assert vars(owner)[name] is foreign
+        assert held_by(owner, name) is foreign
         pghardening.enable()
         assert record(patch.name).state == "active"
 
@@ -120,10 +149,13 @@ def test_under_another_wrapper(patch):
 def test_target_has_changed(patch, change):
     def body():
         owner, name = attribute_of(patch)
+        target = next(each for each, _ in patch.guards if each.path.split(".")[-1] == name)
+        if change == "missing" and target.optional:
+            return None, name
         if change == "signature":
             setattr(owner, name, lambda something, different: "ran")
-        elif name == "__repr__":  # every class has one
-            delattr(sys.modules[owner.__module__], owner.__name__)
+        elif isinstance(owner, type):  # a base class may have one too
+            delattr(sys.modules[target.module], target.path.split(".")[0])
         else:
             delattr(owner, name)
         pghardening.enable()
@@ -131,6 +163,8 @@ def test_target_has_changed(patch, change):
         return record(patch.name), name
 
     status, name = late(body).value
+    if status is None:
+        pytest.skip("some releases lack its target")
     assert status.state == "failed"
     assert name in status.reason
 
@@ -147,7 +181,9 @@ def test_the_fault_is_still_upstream_and_the_patch_holds(patch):
 def test_a_moved_module_is_a_failure(tmp_path):
     (tmp_path / "megatron" / "core").mkdir(parents=True)
     (tmp_path / "megatron" / "core" / "__init__.py").touch()
-    code = "import pghardening, megatron.core; print([r.state for r in pghardening.status() if 'megatron' in r.name])"
+    code = (
+        "import pghardening, megatron.core; print([r.state for r in pghardening.status() if r.name == 'megatron_repr'])"
+    )
     assert python("-c", code, env={"PYTHONPATH": str(tmp_path)}).stdout == "['failed']\n"
 
 
@@ -176,6 +212,17 @@ def test_aliases_follow_a_late_enable_and_a_disable():
         assert module.renamed is original
 
     late(body)
+
+
+def test_a_fault_in_shared_code_blames_no_single_patch():
+    def body(rank):
+        dispatch._plan = lambda *arguments: {}["ours"]
+        dist.all_reduce(torch.ones(1))
+        return {record(name).reason for name in ("forked_child", "overlap")}
+
+    outcomes = job(body, faulty=True)
+    assert values(outcomes) == [{"internal fault in shared code, KeyError: 'ours'"}] * 2
+    assert (outcomes[0].log.count("internal fault"), "forked_child" in outcomes[0].log) == (1, False)
 
 
 def test_wrappers_pickle_and_copy():

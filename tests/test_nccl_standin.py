@@ -1,19 +1,18 @@
 """Where NCCL behaves unlike Gloo, on a stand-in for it. test_gpu_ranks.py has the real one."""
 
 import time
+from tempfile import TemporaryDirectory
 
-import nccl_on_gloo
+import fake_nccl
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import has, job, quiet, record, refused, said, since, values
+from jobs import after, free_port, has, job, python, quiet, record, refused, said, signal, since, until, values
 
-import pghardening
-from pghardening.calls.groups import Group
 from pghardening.core.upstream import torch_release
-from pghardening.peers import recorder, session, tracking
+from pghardening.ranks import launches, session
 
-pytestmark = since(2, 11)
+pytestmark = [since(2, 11), pytest.mark.filterwarnings("ignore:.*Overriding a previously registered kernel")]
 
 
 def objects(rank):
@@ -74,7 +73,7 @@ def a_direct_call_on_one_end(rank):
 )
 def test_correct_programs(program):
     def body(rank):
-        nccl_on_gloo.install()
+        fake_nccl.install()
         return program(rank)
 
     stock = values(job(body, mode="off"))
@@ -84,7 +83,7 @@ def test_correct_programs(program):
 
 def test_an_empty_list_of_objects():
     def body(rank):
-        nccl_on_gloo.install()
+        fake_nccl.install()
         (dist.recv_object_list if rank else dist.send_object_list)([], 1 - rank, device="cpu", use_batch=True)
         return objects(rank)
 
@@ -93,18 +92,20 @@ def test_an_empty_list_of_objects():
 
 def test_a_mismatch_in_a_batch_after_single_messages():
     def body(rank):
-        nccl_on_gloo.install()
+        fake_nccl.install()
         (dist.recv if rank else dist.send)(torch.ones(1), 1 - rank)
         batch_of_one(rank, 2)
-        time.sleep(0.5 * (1 - rank))
-        batch_of_one(rank, 4 - rank)
+        if rank:
+            dist.batch_isend_irecv([dist.P2POp(dist.irecv, torch.ones(3), 0)])
+        else:
+            dist.batch_isend_irecv([dist.P2POp(dist.isend, torch.ones(4), 1)])
 
     refused(body, "batch_isend_irecv #3", "the recv buffer does not fit")
 
 
 def test_a_batch_waits_only_for_the_peer_that_is_absent():
     def body(rank):
-        nccl_on_gloo.install()
+        fake_nccl.install()
         dist.all_reduce(torch.ones(1))
         for pause in (0, 3):
             time.sleep(pause * (rank == 2))
@@ -116,42 +117,122 @@ def test_a_batch_waits_only_for_the_peer_that_is_absent():
     outcomes = job(body, world=3, env={"STALL_SECONDS": "1.5"})
     assert values(outcomes)
     stall = said(outcomes)[0]
-    assert has(stall, "rank 0 waits for rank 2 in batch_isend_irecv #2 from rank 2", "rank 2 is absent"), stall
+    assert has(stall, "rank 0 waits for rank 2 in batch_isend_irecv #2 from rank 2", r"rank 2 \(.+\) is absent"), stall
     assert "waits for rank 2" in stall.splitlines()[1]
-    assert not has(stall, "rank 1 is absent|all_reduce"), stall
+    assert not has(stall, r"rank 1 \(|all_reduce"), stall
 
 
-def test_the_parts_of_an_uneven_all_gather_end_with_it():
+def steps(rank, count, odd_step=None):
+    for step in range(count):
+        dist.all_reduce(torch.ones(4 + (rank == 1 and step == odd_step)))
+
+
+def test_a_steady_loop_waits_for_neither_the_store_nor_a_peer():
     def body(rank):
-        backend = nccl_on_gloo.install()
-        backend.record("_broadcast_oop")
-        backend.record("ALLGATHER_coalesced", state="completed", retired=True)
-        return [each.is_pending for each in session.current.ledger.operations("nccl")]
+        backend, asked = fake_nccl.install(), []
+        after("ahead") if rank else None
+        for lap in range(2):
+            steps(rank, 100)
+            session.current.attempt = lambda procedure, lap=lap, attempt=session.current.attempt: (
+                asked.append(lap) or attempt(procedure)
+            )
+        count = len(asked)
+        signal("ahead")
+        backend.synchronize()
+        return count
 
-    assert quiet(body) == [[False, False]] * 2
+    assert quiet(body) == [0, 0]
 
 
-@pytest.mark.parametrize("captured", ["all_reduce", "message", "unseen"])
-def test_the_recorder_is_not_read_once_a_capture_may_have_left_entries(captured):
+def test_a_mismatch_in_a_loop_is_logged_while_the_rank_is_in_the_device_and_raised_at_its_next_call():
     def body(rank):
-        nccl_on_gloo.install()
-        batch_of_one(rank, 1)
-        tracking._capture_begin(None)
-        dist.all_reduce(torch.ones(1))
-        batch_of_one(rank, 1) if captured == "message" else None
-        dist.group.WORLD.allreduce([torch.ones(1)]).wait() if captured == "unseen" else None
-        tracking._capture_end(None)
-        return bool(session.current.ledger.operations("nccl")), "CUDA graph" in record("hang_report").reason
+        backend = fake_nccl.install()
+        steps(rank, 60, odd_step=50)
+        backend.synchronize()
+        until(lambda: session.current.node.due)
+        steps(rank, 1)
 
-    assert quiet(body) == [(captured == "all_reduce", captured != "all_reduce")] * 2
+    facts = "all_reduce #51", r"rank 1 +float32\[5\].*test_nccl_standin\.py:\d+"
+    outcomes = refused(body, *facts, world=3, everywhere=True)
+    assert all(has(each.log, *facts) for each in outcomes), outcomes
+
+
+@pytest.mark.parametrize("mode", ["on", "strict"])
+def test_a_mismatch_in_the_last_call_is_raised_by_destroy_at_the_latest(mode):
+    def body(rank):
+        fake_nccl.install()
+        steps(rank, 9, odd_step=8)
+        dist.destroy_process_group()
+
+    outcomes = refused(body, "all_reduce #9", mode=mode)
+    assert mode == "on" or sorted(each.ending for each in outcomes) == ["refused", "returned"], outcomes
+
+
+def test_a_job_that_mismatched_and_just_ends_has_a_failing_status():
+    code = f"""
+import os, sys, torch, torch.distributed as dist, fake_nccl
+child = os.fork()
+dist.init_process_group("gloo", "tcp://127.0.0.1:{free_port()}", world_size=2, rank=int(not child))
+fake_nccl.install()
+for step in range(9):
+    dist.all_reduce(torch.ones(1 + (step == 8 and not child)))
+"""
+    with TemporaryDirectory() as folder:
+        ran = python("-c", code, cwd=folder)
+    assert (ran.returncode, "all_reduce #9" in ran.stderr) == (1, True), ran.stderr
+
+
+def test_the_report_is_out_before_the_watchdog_ends_the_rank():
+    def load_the_data():
+        time.sleep(60)
+
+    def body(rank):
+        backend = fake_nccl.install(timeout=5)
+        steps(rank, 5 - rank)
+        load_the_data() if rank else backend.synchronize()
+
+    outcomes = job(body, unawaited=[1])
+    assert outcomes[0].ending == "died", outcomes
+    assert has(said(outcomes), "rank 0 waits for rank 1 in all_reduce #5", "load_the_data"), outcomes
+
+
+def test_a_replayed_graph_may_meet_plain_calls():
+    def body(rank):
+        backend = fake_nccl.install()
+        launches.is_capturing = lambda call: True
+        steps(rank, 1)
+        launches.is_capturing = lambda call: False
+        backend.collective(1) if rank else dist.all_reduce(torch.ones(4))
+        dist.all_reduce(torch.ones(9))
+        return "CUDA graph" in record("rank_agreement").reason
+
+    assert quiet(body, mode="strict") == [True, True]
+
+
+def test_a_backend_without_a_counter():
+    """As torchcomms' is."""
+
+    def body(rank):
+        def lacking(backend):
+            raise RuntimeError("Backend torchcomms does not yet support sequence numbers.")
+
+        torch._C._distributed_c10d.Backend._get_sequence_number_for_group = lacking
+        fake_nccl.install()
+        (dist.recv if rank else dist.send)(torch.ones(1), 1 - rank)
+        steps(rank, 3)
+        dist.all_reduce(torch.ones(8 + rank))
+
+    refused(body, r"\[8\]", r"\[9\]")
 
 
 def test_simulated_calls_end_the_comparison():
     def body(rank):
-        nccl_on_gloo.install()
+        fake_nccl.install()
         if rank == 0:
             dist._time_estimator()
-        return any(each.drifted for each in session.current.ledger.channels.values()), record("rank_agreement").reason
+        return not all(each.is_compared for each in session.current.node.channels.values()), record(
+            "rank_agreement"
+        ).reason
 
     (is_off, reason), other = quiet(body)
     assert is_off
@@ -161,8 +242,7 @@ def test_simulated_calls_end_the_comparison():
 
 def test_a_gather_list_that_is_too_long_only_warns():
     def body(rank):
-        nccl_on_gloo.install()
-        dist.ProcessGroup.allgather = lambda *args: None  # NCCL fills the first entries
+        fake_nccl.install()
         dist.all_gather([torch.zeros(1) for _ in range(3)], torch.ones(1))
 
     outcomes = job(body)
@@ -182,20 +262,3 @@ def test_ranks_are_renumbered_when_the_default_group_shrinks():
         return total.item(), "init_process_group" in record("rank_agreement").reason
 
     assert quiet(body, world=3)[::2] == [(2, True)] * 2
-
-
-@since(2, 16)
-def test_a_stall_where_a_hook_records_for_nccl():
-    def body(rank):
-        pghardening.disable()
-        Group._backends_by_device, recorder._HOOKED_NAMES["nccl"] = lambda group: {"cpu": "nccl"}, "gloo"
-        pghardening.enable()
-        dist.barrier()
-        time.sleep(3 * rank)
-        work = dist.all_reduce(torch.ones(7), async_op=True)
-        time.sleep(3 - 3 * rank)
-        work.wait()
-
-    outcomes = job(body, env={"STALL_SECONDS": "1"})
-    assert values(outcomes)
-    assert has(said(outcomes)[0], r"rank 0 waits for rank 1 in all_reduce #2 .*float32\[7\] op=SUM"), outcomes

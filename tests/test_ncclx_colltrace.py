@@ -1,8 +1,10 @@
 """With a stand-in for torchcomms: the real crash needs a private build."""
 
 import os
+import pwd
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from jobs import alone, has, said
@@ -17,10 +19,12 @@ def new_comm(variables=None, user="", system="", mode="on", affected="1", backen
     def body():
         import torchcomms
 
-        Path("user.conf").write_bytes(user.encode())
+        Path(".nccl.conf").write_bytes(user.encode())
         Path("system.conf").write_text(system)
         ncclx_colltrace.SYSTEM_CONF = "system.conf"
-        os.environ.update(variables or {}, NCCL_CONF_FILE="user.conf")
+        Path("unread.conf").write_text("NCCL_CTRAN_ENABLE=1")
+        pwd.getpwuid = lambda user: SimpleNamespace(pw_dir=".")
+        os.environ.update(variables or {}, NCCL_CONF_FILE="unread.conf", HOME="elsewhere")
         try:
             first = torchcomms.new_comm(backend, "cuda", name="first")
             os.environ.update(then or {})
@@ -42,6 +46,7 @@ def test_it_never_acts_on_settings_alone():
         {},
         {"variables": {"NCCL_COLLTRACE": ",,", "NCCL_CTRAN_ENABLE": "No"}},
         {"user": "# NCCL_CTRAN_ENABLE=1"},
+        {"user": "NCCL_CTRAN_ENABLE=1", "system": "NCCL_CTRAN_ENABLE=0"},
     ],
 )
 def test_the_defaults_are_repaired_with_a_warning(options):
@@ -54,10 +59,8 @@ def test_the_defaults_are_repaired_with_a_warning(options):
     [
         {"variables": {"NCCL_CTRAN_ENABLE": "off"}},  # NCCLX takes any unknown word for true
         {"variables": {"NCCL_CTRAN_ENABLE": ""}},
-        {
-            "user": "\r\n  NCCL_CTRAN_ENABLE=1  # why\r\nNCCL_CTRAN_ENABLE=0\r\n",
-            "system": "NCCL_CTRAN_ENABLE=0",
-        },
+        {"user": "\r\n  NCCL_CTRAN_ENABLE=1  # why\r\nNCCL_CTRAN_ENABLE=0\r\n"},
+        {"user": "NCCL_CTRAN_ENABLE=0", "system": "NCCL_CTRAN_ENABLE=1"},
         {"system": "NCCL_COLLTRACE=trace"},
         {"variables": {"NCCL_CTRAN_ENABLE": "1"}, "then": {"NCCL_CTRAN_ENABLE": "0"}},  # read once
     ],
@@ -71,7 +74,7 @@ def test_where_algostat_is_not_enough_it_names_each_source():
     assert has(
         error,
         "'trace' from the environment",
-        "'f' from user.conf:2",
+        "'f' from ./.nccl.conf:2",
         "'false' from the default",
         "CTRAN_ENABLE=1",
     )

@@ -108,7 +108,9 @@ def test_splits_between_distant_ranks_of_a_large_group():
 def test_a_restart_meets_the_keys_of_the_attempt_before():
     for seed in SEEDS[::6]:
         first, _ = run(seed, "gloo", True)
-        job = Job(first.world, "gloo", seed, groups_of=first.groups_of, store=first.store)  # even under the same name
+        # A run has a name of its own, but even without one, old calls and leads must accuse nobody.
+        stale = {key: value for key, value in first.store.items() if key.split("/")[1] in ("call", "lead")}
+        job = Job(first.world, "gloo", seed, groups_of=first.groups_of, store=stale)
         job.start(random_program(seed + 1, first.world, False)[0]).advance(300)
         assert [rank.ending for rank in job.ranks] == ["returned"] * job.world, f"seed {seed}"
 
@@ -122,7 +124,7 @@ def test_a_dead_rank_is_named(backend, victim):
         yield 100
 
     job = Job(4, backend).start(program).advance(200)
-    findings = job.errors() or [finding for _, _, finding in job.logs]
+    findings = job.errors() or [finding for _, _, finding in job.logs if finding["kind"] == "stall"]
     assert [each["suspects"] for each in findings] == [[victim]] * (3 if backend == "gloo" else 1)
 
 

@@ -135,7 +135,9 @@ def test_the_groups_of_a_mesh_are_compared():
 
 
 def test_groups_with_different_members():
-    refused(lambda rank: dist.new_group([[0, 1], [0, 2], [0, 2]][rank]), "new_group", "0, 1", "0, 2", world=3)
+    refused(
+        lambda rank: dist.new_group([[0, 1], [0, 2], [0, 2]][rank], seconds(3)), "new_group", "0, 1", "0, 2", world=3
+    )
 
 
 @since(2, 1)
@@ -197,7 +199,9 @@ def channels_last_with_few_rows(rank):
         if rank < 2:
             expected = [rows * rank, 2, 2]
         source, target = (ones(sum(each), 3, 2, 2).to(memory_format=torch.channels_last) for each in (sent, expected))
+        source += torch.arange(3.0).view(3, 1, 1)
         dist.all_to_all_single(target, source, expected, sent)
+        assert all(row[:, 0, 0].tolist() == [1, 2, 3] for row in target)
 
 
 def direct_messages(rank):

@@ -4,8 +4,8 @@ import pytest
 
 from pghardening import HardeningError
 from pghardening.core import text
-from pghardening.core.errors import error_like
-from pghardening.core.settings import Settings
+from pghardening.core.errors import error_for, error_like
+from pghardening.core.settings import Settings, patch_folders
 
 
 @pytest.mark.parametrize(
@@ -18,6 +18,8 @@ from pghardening.core.settings import Settings
         ("yes", "on"),
         ("strict\r", "strict"),
         ("", "on"),
+        *((word, "off") for word in ("disable", "Disabled", "none", "N")),
+        *((word, "on") for word in ("enable", "ENABLED", "y")),
     ],
 )
 def test_spellings(value, mode):
@@ -54,6 +56,55 @@ def test_errors_keep_upstreams_class_through_pickling(kind):
     assert isinstance(error, kind)
     assert isinstance(error, HardeningError)
     assert str(error) == "two\nlines"
+
+
+class Odd(Exception):
+    __slots__ = ("code",)
+
+    def __new__(cls, code):
+        return super().__new__(cls, code)
+
+    def __init__(self, code):
+        self.code, self.more = code, [code]
+
+
+@pytest.mark.parametrize(
+    ("original", "names"),
+    [
+        (OSError(28, "no space", "spill.bin"), "errno strerror filename"),
+        (FileNotFoundError(2, "gone"), "errno filename"),
+        (ModuleNotFoundError("none", name="lost", path="here"), "name path msg"),
+        (UnicodeDecodeError("utf-8", b"a", 0, 1, "bad"), "encoding object start end reason"),
+        (KeyError("key"), ""),
+        (StopIteration(7), "value"),
+        (Odd(7), "code more"),
+    ],
+)
+def test_a_replaced_error_has_all_that_the_original_had(original, names):
+    replaced = error_for(original, "ours")
+    for error in (replaced, pickle.loads(pickle.dumps(replaced))):
+        assert (isinstance(error, type(original)), str(error), error.args) == (True, "ours", original.args)
+    assert [getattr(replaced, name) for name in names.split()] == [getattr(original, name) for name in names.split()]
+
+
+@pytest.mark.parametrize(
+    "typed", ["overlap,torchrec", " Overlap ; torchrec/ ", "collectives/overlap torchrec", '["overlap", "torchrec"]']
+)
+def test_only_the_listed_patches_and_folders_run(typed):
+    settings = Settings({"PGHARDENING": "warn", "PGHARDENING_ONLY": typed, "PGHARDENING_DTYPES": "on"})
+    expected = {name: "warn" for name, folder in patch_folders().items() if folder == "torchrec"}
+    assert {name: mode for name, mode in settings.modes.items() if mode != "off"} == {
+        **expected,
+        "overlap": "warn",
+        "dtypes": "on",
+    }
+    assert not settings.complaints
+
+
+def test_a_mistyped_list_turns_nothing_else_on():
+    settings = Settings({"PGHARDENING_ONLY": "checkpoints"})
+    assert settings.all_off
+    assert ["Did you mean 'checkpoint'?" in each for each in settings.complaints] == [True]
 
 
 @pytest.mark.parametrize("numbers", [[], [3], [0, 1, 2], [5, 4, 3], [0, 8, 16, 17, 2, 2], list(range(1, 9999, 7))])

@@ -33,6 +33,18 @@ def test_import_loads_next_to_nothing():
     assert ours <= set(python("-c", code).stdout.split()) <= {*ours, "__future__", "warnings"}
 
 
+@pytest.mark.parametrize("is_broken", [False, True])
+def test_from_a_zip_and_with_a_fault_in_the_import_hook(is_broken, tmp_path):
+    shutil.copytree(ROOT / "pghardening", tmp_path / "tree" / "pghardening", ignore=shutil.ignore_patterns("*.pyc"))
+    if is_broken:
+        (tmp_path / "tree/pghardening/patches/collectives/overlap.py").write_text("1 / 0")
+    archive = shutil.make_archive(str(tmp_path / "all"), "zip", tmp_path / "tree")
+    code = "import pghardening as p, torch; print(p.__file__, *(r.state for r in p.status() if r.name == 'overlap'))"
+    ran = python("-c", code, env={"PYTHONPATH": archive}, cwd=tmp_path)
+    assert ran.stdout.split() == [f"{archive}/pghardening/__init__.py", "failed" if is_broken else "active"], ran.stderr
+    assert ran.stderr.count("internal fault") == is_broken
+
+
 def test_the_kill_switch_loads_no_patch():
     code = "import sys, pghardening, torch; print('pghardening.core.installer' in sys.modules)"
     assert python("-c", code, env={"PGHARDENING": "off"}).stdout == "False\n"
@@ -104,6 +116,13 @@ def test_verify_fails_when_a_patch_does_not_hold():
 def test_explain():
     output = python("-m", "pghardening", "explain", "megatron_repr").stdout
     assert all(word in output for word in ("Symptom", "Cause", "0.16", "Megatron-LM/pull/3753"))
+
+
+def test_status_puts_the_worst_faults_first():
+    lines = python("-m", "pghardening", "status").stdout.splitlines()
+    order = ["silently wrong", "/strided_views ", "hang or crash", "/peer_ranks ", "unclear error", "Not in these"]
+    places = [next(at for at, line in enumerate(lines) if words in line) for words in order]
+    assert places == sorted(places)
 
 
 def test_status_as_json():

@@ -12,7 +12,7 @@ from ..calls.call import Call, read_splits
 from ..core import callsite
 from ..core.guards import Invocation
 from ..core.patch import Guard
-from ..core.upstream import c10d, torch
+from ..core.upstream import torch
 from . import session, signatures, waits
 from .protocol import gate
 from .protocol.channel import Entry, Signature
@@ -124,13 +124,15 @@ def _admit(now: Session, route: Route, entry: Entry, is_async: bool) -> Entry:
 
 
 def on_new_group(invocation: Invocation) -> Iterator[None]:
+    """Ordinary groups are numbered by our own count: from torch 2.14, local ones advance upstream's on some ranks."""
     now, ranks = session.current, invocation["ranks"]
-    if not now or invocation["use_local_synchronization"] or not isinstance(ranks, (list, tuple, range, type(None))):
+    if not now or invocation["use_local_synchronization"]:
         return
-    world, channel = now.node.world, now.creations.channel
-    members = [int(rank) for rank in (range(world) if ranks is None else ranks)]
-    if world <= _EVERY_CALLER_ASKS or now.node.rank in members:
-        # Upstream's own count, which names the group.
-        channel.position = c10d._world.group_count if hasattr(c10d, "_world") else c10d._group_count
+    world, is_readable = now.node.world, isinstance(ranks, (list, tuple, range, type(None)))
+    members = [int(rank) for rank in (range(world) if ranks is None else ranks)] if is_readable else []
+    if members and (world <= _EVERY_CALLER_ASKS or now.node.rank in members):
         signature = signatures.of_new_group(members if invocation["sort_ranks"] is False else sorted(members))
         yield from _launch(now, now.creations, signature, callsite.user_line(), False, invocation)
+    else:
+        yield
+        now.creations.channel.position += invocation.error is None

@@ -58,6 +58,7 @@ class Session:
         self.driver, self.routes, self._stalls = Driver(node, store), Routes(node), hangs.Stalls(node)
         self.driver.observe, self.driver.log, self.lock = self._observe, self.log, self.driver.lock
         self.creations = Route(Channel("new_group", CREATIONS, "the job", range(world), rank))
+        self.creations.channel.offset = getattr(getattr(c10d, "_world", None), "group_count", 0)  # of a late enable
         node.channels["new_group"] = self.creations.channel
         self.handles: WeakKeyDictionary[Any, Entry] = WeakKeyDictionary()  # of async calls
         self.lines: set[str] = set()  # that have launched a call

@@ -108,5 +108,6 @@ def _layout(call: Call, view: View, splits: Splits | None) -> tuple[list[int] | 
     if splits and laid_out.strides:  # the number of rows differs by rank, so it is a row's layout that must agree
         laid_out = laid_out._replace(shape=laid_out.shape[1:], strides=laid_out.strides[1:])
     # A view that is not dense is packed in the usual order, or refused.
-    is_usual = call.kind not in _RAW or not laid_out.is_dense or laid_out.is_contiguous or not view.numel
+    is_usual = call.kind not in _RAW or not view.numel or list(laid_out.order) == sorted(laid_out.order)
+    is_usual = is_usual or not laid_out.is_dense
     return None if is_usual else list(laid_out.order), [size for size in laid_out.shape if size != 1]

@@ -6,6 +6,7 @@ from typing import Any
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch
 from ...core.upstream import dist, torch
+from ...ranks import facts
 from ._functional import MODULE, backward
 
 PATCH = Patch(
@@ -14,13 +15,14 @@ PATCH = Patch(
     symptom="If the result of a `torch.distributed.nn.functional` collective is transposed or permuted, "
     "the elements of its gradient come back in the wrong places.",
     cause="Backward sends and receives a gradient as it lies in memory, which autograd decides on each rank alone.",
-    remedy="Makes each gradient contiguous before it travels. Every rank of the group must have this patch on, or "
-    "none: a permuted gradient travels in another order than without it.",
+    remedy="Makes each gradient contiguous before it travels. That changes its order on the wire, so "
+    "the patch stands down in a group with a member that lacks it.",
     affected="`broadcast`, `gather`, `reduce` and `all_gather` in torch 1.10, 2.4, 2.13 and 2.16; "
     "`all_reduce` too in 1.10 and 2.4.",
     link="https://github.com/pytorch/pytorch/issues/120386",
     order=-1,
 )
+facts.used_by(PATCH)
 
 _NAMES = "_Broadcast _Gather _Scatter _Reduce _Reduce_Scatter _AllGatherBase _AlltoAll _AllReduce"
 
@@ -33,7 +35,7 @@ def _is_strided(gradient: Any) -> bool:
 def pack(invocation: Invocation) -> None:
     """Says nothing: upstream is right if all ranks have the same strides, and one rank can't tell."""
     ctx, *gradients = invocation.args
-    if any(map(_is_strided, gradients)):
+    if any(map(_is_strided, gradients)) and facts.is_on_everywhere(PATCH, ctx.group):
         PATCH.fired += 1
         invocation.args = (ctx, *(each.contiguous() if _is_strided(each) else each for each in gradients))
 
@@ -43,7 +45,12 @@ def pack_and_announce(invocation: Invocation) -> None:
     ctx, *gradients = invocation.args
     # On Gloo upstream sends contiguous copies, and receives them into buffers with these gradients' order.
     is_permuted = any(_is_strided(each) and not torch.empty_like(each).is_contiguous() for each in gradients)
-    if is_permuted and len(gradients) > 1 and dist.get_backend(ctx.group) is dist.Backend.GLOO:
+    if (
+        is_permuted
+        and len(gradients) > 1
+        and dist.get_backend(ctx.group) is dist.Backend.GLOO
+        and facts.is_on_everywhere(PATCH, ctx.group)
+    ):
         PATCH.announce(
             f"on rank {dist.get_rank()}, the gradient of torch.distributed.nn.functional.all_gather is permuted in "
             "memory. It is now made contiguous first, since PyTorch would mix up its elements."

@@ -41,7 +41,7 @@ def _misread(call: Call) -> set[tuple[str, int]]:
         if kind == "reduce_scatter_single":  # Gloo clones the input, which keeps even a strided view's order
             return not is_output and not view.is_dense and view.order != tuple(sorted(view.order))
         if kind == "all_to_all_single":
-            return not view.is_contiguous and not _rows_are_alike(call)
+            return not view.is_contiguous and not _rows_are_alike(call.views)
         return kind == "gather" and not is_output and not view.is_contiguous and torch_release() < (2, 7)
 
     return {
@@ -56,11 +56,11 @@ def _order_after(view: View) -> tuple[int, ...]:
     return view.order if view.is_dense else tuple(sorted(view.order))
 
 
-def _rows_are_alike(call: Call) -> bool:
+def _rows_are_alike(views: list[View]) -> bool:
     """Whether both sides are channels-last, the one other order that all_to_all_single takes."""
     return all(
         len(view.shape) in (4, 5) and view._replace(shape=_last(view.shape), strides=_last(view.strides)).is_contiguous
-        for view in call.views
+        for view in views
     )
 
 
@@ -77,7 +77,11 @@ def check(call: Call) -> Guard | None:
     return partial(_pack, call, _misread(call))
 
 
-def _pack(call: Call, misread: set[tuple[str, int]], invocation: Invocation) -> Iterator[None]:
+def _pack(call: Call, misread: set[tuple[str, int]], invocation: Invocation) -> Iterator[None] | None:
+    if call.kind == "all_to_all_single":  # a side without rows is in any order
+        sides = [each.views[0] for each in (call.input, call.output) if invocation[each.name].numel()]
+        if _rows_are_alike(sides):
+            return None
     output = invocation[call.output.name] if call.kind in ("scatter", "reduce_scatter") else None
 
     def stand_in(name: str, index: int, tensor: Any) -> Any:

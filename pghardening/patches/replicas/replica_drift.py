@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import sys
 import warnings
 import weakref
 from typing import Any, Iterator
@@ -139,8 +140,10 @@ def _read_last_samples() -> None:
 
 
 def _set_up() -> None:
-    if not _hooks and _DDP in PATCH.states:
-        _hooks.append(torch.nn.modules.module.register_module_parameter_registration_hook(_note_parameter))
+    if not _hooks and PATCH.is_active(_DDP):
+        _hooks.append(
+            sys.modules["torch.nn.modules.module"].register_module_parameter_registration_hook(_note_parameter)
+        )
 
 
 def _tear_down() -> None:

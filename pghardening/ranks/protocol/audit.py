@@ -44,12 +44,9 @@ def audit(node: Node) -> Procedure[None]:
     for channel in active:
         suspects = _suspects(node, channel) if _is_audited(node, channel) else []
         if suspects and node.suspected_at.get(channel.name) != _progress(node, channel):
-            node.suspected_at[channel.name] = _progress(node, channel)
-            try:
-                yield from disputes.look_into(node, channel, suspects)
-            except BaseException:
-                del node.suspected_at[channel.name]
-                raise
+            progress = _progress(node, channel)
+            yield from disputes.look_into(node, channel, suspects)
+            node.suspected_at[channel.name] = progress
 
 
 def _progress(node: Node, channel: Channel) -> object:

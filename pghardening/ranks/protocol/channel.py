@@ -21,7 +21,7 @@ _SHORT_LOG_LENGTH = 256  # for channels that are many, or whose entries are larg
 _MARK_STEPS = 8, 64, 512, 4096
 _KEPT_MARKS = 2048
 _FAN_OUT = 32
-_EQUAL = "family", "root", "op", "sparse", "parts", "order", "label", "values"
+_EQUAL = "family", "root", "op", "sparse", "parts", "label", "values"
 
 # Given every rank's record where values began to differ and where they last did: the problem and the fix.
 Diagnosis = Callable[[Sequence[Message], Sequence[Message]], Optional[Message]]
@@ -38,7 +38,8 @@ class Signature:
         self.facts = facts
         self.has_splits = facts["family"] == "all_to_all"
         equal = [facts.get(name) for name in _EQUAL]
-        equal += [None if self.has_splits else facts.get("bytes"), facts.get("dtype") if "op" in facts else None]
+        equal += [] if self.has_splits else [facts.get("bytes"), facts.get("order")]
+        equal += [facts.get("dtype")] if "op" in facts else []
         self.key = _checksum(equal)  # the same on every rank of a correct call
         self.pattern = _checksum([self.key, facts.get("dtype"), facts.get("known_op")])
         # What each rank sends, less what it expects. Over a correct all-to-all this sums to zero.

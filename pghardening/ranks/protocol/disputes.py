@@ -215,7 +215,7 @@ def on_verdict(node: Node, outcome: Message) -> Procedure[None]:
                 node.due.append(verdict)
             # On Gloo a peer that was stopped may yet retry, and if it exits, our wait fails and tells why.
             has_launched = channel.position > verdict["position"]
-            if has_launched and not (verdict["is_stopped"] and channel.backend in ("gloo", "")):
+            if has_launched and not (verdict["is_stopped"] and channel.backend == "gloo"):
                 yield Log(verdict)
     elif verdict["doubt"] not in node.doubts:
         node.doubts.add(verdict["doubt"])

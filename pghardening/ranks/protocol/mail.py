@@ -84,8 +84,9 @@ def inquire(
         while not heard() and node.now < ask_again_at:
             yield Sleep(min(pause, 0.005 + node.world / 20_000))
         pause = min(2 * pause, node.patience)
-        has_died = node.now - started > 3 * node.patience
-        stale = leader if has_died or not node.decode(leader) else ""
+        # A lead of our own is one that a lost connection has kept us from giving up.
+        is_abandoned = (node.decode(leader) or {"rank": node.rank})["rank"] == node.rank
+        stale = leader if is_abandoned or node.now - started > 3 * node.patience else ""
     return heard()
 
 

@@ -119,7 +119,8 @@ def lay_out(snapshots: Mapping[int, Message], states: Mapping[int, Message], wor
     lines += _stacks({rank: snapshots[rank] for rank in absent}, states)
     lines += _dead_lines(dead, snapshots, states)
     for how in list(dict.fromkeys(states[rank]["left"] for rank in left))[:3]:
-        lines.append(f"  {named([rank for rank in left if states[rank]['left'] == how], states)} {how}")
+        alike = [rank for rank in left if states[rank]["left"] == how]
+        lines.append(f"  {named(alike, states)} {how if len(alike) == 1 else how.replace('has', 'have', 1)}")
     if unknown:
         lines.append(
             f"  {text.ranks(unknown)} can't be asked: not started, of another world size, or without pghardening"

@@ -1,0 +1,58 @@
+"""Each layer imports only from those before it, and no module imports itself by way of others."""
+
+import ast
+from importlib.util import resolve_name
+from pathlib import Path
+
+PACKAGE = Path(__file__).parents[1] / "pghardening"
+LAYERS = ["core", "ranks.protocol", "calls", "ranks.io", "ranks", "testbed", "patches", "cli"]
+FILES = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
+
+
+def imports_of(module):
+    tree = ast.parse(FILES[module].read_text())
+    for_types = {
+        id(each)
+        for node in ast.walk(tree)
+        if getattr(getattr(node, "test", 0), "id", "") == "TYPE_CHECKING"
+        for each in node.body
+    }
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (each.name for each in node.names)
+        elif isinstance(node, ast.ImportFrom) and id(node) not in for_types:
+            source = resolve_name("." * node.level + (node.module or ""), module.rpartition(".")[0])
+            yield from (f"{source}.{each.name}" if f"{source}.{each.name}" in FILES else source for each in node.names)
+
+
+def layer_of(module):
+    return next((at for at, layer in enumerate(LAYERS) if f"{module}.".startswith(f"pghardening.{layer}.")), None)
+
+
+def test_imports_point_one_way():
+    for module in filter(lambda each: layer_of(each) is not None, FILES):
+        assert [each for each in imports_of(module) if (layer_of(each) or 0) > layer_of(module)] == [], module
+
+
+def test_there_is_no_import_circle():
+    remaining = {module: set(imports_of(module)) & set(FILES) for module in FILES}
+    while remaining:
+        leaves = [module for module, needed in remaining.items() if not needed & set(remaining)]
+        assert leaves, sorted(remaining)
+        for module in leaves:
+            del remaining[module]
+
+
+def test_the_protocol_has_no_socket_thread_clock_or_torch():
+    pure = {"__future__", "collections", "contextlib", "functools", "json", "typing", "zlib", "pghardening.core.text"}
+    for module in filter(lambda each: layer_of(each) == 1, FILES):
+        assert {each for each in imports_of(module) if layer_of(each) != 1} <= pure, module
+
+
+def test_no_code_is_generated_and_no_memory_is_written_raw():
+    for module, path in FILES.items():
+        called = {
+            getattr(node.func, "id", "") for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Call)
+        }
+        assert not called & {"eval", "exec"}, module
+        assert "ctypes" not in imports_of(module), module

@@ -1,0 +1,93 @@
+"""Random programs on real ranks, in every spelling of a call, without a mistake and with one planted."""
+
+import os
+import random
+
+import pytest
+import torch
+import torch.distributed as dist
+from jobs import job, quiet, since
+
+pytestmark = since(2, 13)
+SEEDS = range(int(os.environ.get("PROPERTY_SEEDS", 12)))
+KINDS = "all_reduce", "all_gather", "reduce_scatter", "broadcast", "all_to_all"
+STEPS = 60
+
+
+def launch(kind, spelling, group, size, op, root):
+    import torch.distributed._functional_collectives as functional
+    from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Shard
+
+    count, part, reduce_op = group.size(), torch.ones(size), getattr(dist.ReduceOp, op.upper())
+    whole, mesh = torch.ones(size * count), DeviceMesh.from_group(group, "cpu")
+    options = dist.ReduceScatterOptions()
+    options.reduceOp = reduce_op
+    ways = {
+        "all_reduce": [
+            lambda: dist.all_reduce(part, reduce_op, group),
+            lambda: group.allreduce([part], reduce_op).wait(),
+            lambda: functional.all_reduce(part, op, group).sum(),
+            lambda: DTensor.from_local(part, mesh, [Partial(op)]).full_tensor().sum(),
+            lambda: dist.all_reduce(part, reduce_op, group, async_op=True).wait(),
+        ],
+        "all_gather": [
+            lambda: dist.all_gather(list(whole.chunk(count)), part, group),
+            lambda: group.allgather([list(whole.chunk(count))], [part]).wait(),
+            lambda: functional.all_gather_single(part, 0, group).sum(),
+            lambda: DTensor.from_local(part, mesh, [Shard(0)]).full_tensor().sum(),
+            lambda: dist.all_gather_single(whole, part, group),
+        ],
+        "reduce_scatter": [
+            lambda: dist.reduce_scatter_single(part, whole, reduce_op, group),
+            lambda: functional.reduce_scatter_single(whole, op, 0, group).sum(),
+            lambda: DTensor.from_local(whole, mesh, [Partial(op)]).redistribute(placements=[Shard(0)]).to_local().sum(),
+        ],
+        "broadcast": [
+            lambda: dist.broadcast(part, group=group, group_src=root),
+            lambda: group.broadcast(part, root).wait(),
+            lambda: functional.broadcast(part, root, group).sum(),
+        ],
+        "all_to_all": [
+            lambda: dist.all_to_all_single(torch.empty_like(whole), whole, group=group),
+            lambda: group.alltoall_base(torch.empty_like(whole), whole, [size] * count, [size] * count).wait(),
+            lambda: functional.all_to_all_single(whole, None, None, group).sum(),
+        ],
+    }[kind]
+    ways[spelling % len(ways)]()
+
+
+def program(seed, has_mistake):
+    plan = random.Random(seed)
+    world = 2 + seed % 3
+    loop = [(plan.choice(KINDS), plan.random() < 0.3, plan.random() < 0.3) for _ in range(plan.randrange(1, 5))]
+    culprit, wrong_at, how = plan.randrange(2), plan.randrange(STEPS), plan.randrange(3)
+
+    def body(rank):
+        draw, own, pair = random.Random(seed), random.Random(seed * 10 + rank), dist.new_group([0, 1])
+        for step in range(STEPS):
+            kind, in_pair, varies = loop[step % len(loop)]
+            size, op, root = draw.randrange(2, 9) if varies else 4, "sum", 0
+            if has_mistake and (rank, step) == (culprit, wrong_at):
+                if how == 0:
+                    kind = KINDS[KINDS.index(kind) - 1]
+                elif kind == "broadcast":
+                    root = 1
+                elif how == 1 and "reduce" in kind:
+                    op = "max"
+                else:
+                    size += 1
+            if rank < 2 or not in_pair:
+                launch(kind, own.randrange(15), pair if in_pair else dist.group.WORLD, size, op, root)
+
+    return body, world
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_it_accuses_no_correct_program_and_catches_every_mistake(seed):
+    body, world = program(seed, has_mistake=False)
+    quiet(body, world=world, mode="strict" if seed % 4 == 0 else "on")
+    outcomes = job(program(seed, has_mistake=True)[0], world=world)
+    assert all(each.ending in ("refused", "returned") for each in outcomes), outcomes
+    assert any("disagree" in str(each.value) and "test_programs_property.py" in each.value for each in outcomes), (
+        outcomes
+    )
