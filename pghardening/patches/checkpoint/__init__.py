@@ -1,0 +1,1 @@
+"""torch.distributed.checkpoint and its state_dict helpers."""

@@ -1,0 +1,118 @@
+from __future__ import annotations
+
+import threading
+import time
+from concurrent.futures import Future, wait
+from typing import Any, Iterator
+
+from ...core.guards import Invocation
+from ...core.patch import Harm, Patch, Target, Unsupported
+from ...core.upstream import dist
+from ...ranks import facts
+from . import _toy as toy
+from . import _upstream as upstream
+
+PATCH = Patch(
+    __name__,
+    harm=Harm.HANG,
+    symptom="An `async_save` shares its group with another save, a load or training. The job hangs, aborts, or "
+    "writes checkpoints that mix two saves.",
+    cause="Each `async_save` has its own thread, so the ranks launch the group's collectives in different orders.",
+    remedy="Saves and loads on one group take turns, in the order of their calls; `async_save` still returns at once. "
+    "Where a save meets training, `rank_agreement` names it.",
+    affected="torch 2.13 and 2.16. On 2.4 it only names the save.",
+    link="https://github.com/KempnerInstitute/KempnerForge/issues/104",
+)
+PATCH.probe(upstream.probe)
+
+_READ = Target(
+    upstream.LOAD.module, "_load_state_dict", "state_dict storage_reader process_group coordinator_rank no_dist"
+)
+_EXECUTORS = [
+    Target(upstream.SAVE.module, f"_{kind}BasedAsyncCheckpointExecutor.execute_save", "self", optional=True)
+    for kind in ("Thread", "Process")
+]
+_latest: dict[Any, Future[Any]] = {}  # by group, the last background save while it runs
+_lock = threading.Lock()
+_thread = threading.local()
+
+
+def _group(invocation: Invocation) -> Any:
+    """None for a call whose collectives have no order to keep."""
+    if invocation["no_dist"] or invocation["use_collectives"] is False or not dist.is_initialized():
+        return None
+    group = invocation["process_group"] or dist.group.WORLD
+    return group if dist.get_world_size(group) > 1 else None
+
+
+@PATCH.guard(upstream.SAVE, _READ)
+def wait_for_the_background(invocation: Invocation) -> None:
+    if _latest and not hasattr(_thread, "is_saving"):
+        _wait_for(_latest.get(_group(invocation)))
+
+
+def _wait_for(saving: Future[Any] | None) -> None:
+    """It needs only the peers' own saving threads, and ends with the group's timeout at the latest."""
+    if saving and not saving.done():
+        PATCH.fired += 1
+        wait([saving])
+
+
+@PATCH.guard(*_EXECUTORS)
+def take_turns(invocation: Invocation) -> Iterator[None]:
+    executor = invocation["self"]
+    # The checkpoint process has its own group, and one pipe for all saves.
+    group = "process" if "Process" in type(executor).__name__ else _group(invocation)
+    if group is None:
+        return
+    executor._executor.submit(_begin, _latest.get(group))  # its one thread runs this before the save
+    yield
+    if not invocation.error:
+        with _lock:
+            _latest[group] = invocation.result
+        invocation.result.add_done_callback(lambda saving: _forget(group, saving))
+
+
+def _begin(before: Future[Any] | None) -> None:
+    _thread.is_saving = True
+    _wait_for(before)
+
+
+def _forget(group: Any, saving: Future[Any]) -> None:
+    with _lock:
+        if _latest.get(group) is saving:
+            del _latest[group]
+
+
+@PATCH.guard(upstream.SAVE)
+def name_the_save(invocation: Invocation) -> Iterator[None]:
+    # One label for both, since a rank may save in the foreground while its peers don't.
+    with facts.label(
+        "a checkpoint (dcp.save or async_save)",
+        "save on every rank at the same point, and give async_save a group that training does not use: "
+        'process_group=dist.new_group(backend="gloo"), made once.',
+    ):
+        yield
+
+
+@PATCH.reproduction
+def reproduce(rank: int) -> None:
+    dcp = toy.dcp()
+    if not hasattr(dcp.state_dict_saver, "_ThreadBasedAsyncCheckpointExecutor"):
+        raise Unsupported("this release starts its saving thread where it can't be held back")
+
+    class Slow(dcp.DefaultSavePlanner):  # type: ignore[misc, name-defined]
+        def create_local_plan(self) -> Any:
+            time.sleep(0.5)
+            return super().create_local_plan()
+
+    with toy.folder() as path:
+        savings = [
+            dcp.async_save(
+                {f"step{step}.rank{rank}": 0}, checkpoint_id=f"{path}/{step}", planner=Slow() if step == rank else None
+            )
+            for step in range(2)
+        ]
+        wait(savings)
+        keys = sorted(savings[0].result().state_dict_metadata)
+    assert keys == ["step0.rank0", "step0.rank1"], f"the first checkpoint holds {keys}"

@@ -1,0 +1,67 @@
+from __future__ import annotations
+
+from types import SimpleNamespace
+from typing import Any, Iterator
+
+from ...core.guards import Invocation
+from ...core.patch import Harm, Patch
+from ...core.upstream import torch
+from . import _toy as toy
+from . import _upstream as upstream
+
+PATCH = Patch(
+    __name__,
+    harm=Harm.ERROR,
+    symptom="After `set_state_dict`, an optimizer with an empty parameter group has groups without settings, and its "
+    "next step raises KeyError. With two such groups, or a flattened dict, the call itself fails.",
+    cause="Saved groups are matched by their parameters' names, and an empty one is taken to be the last.",
+    remedy="Matches empty groups by their position. A flattened dict has no settings for them, so they keep their own.",
+    affected="torch 2.4, 2.13 and 2.16.",
+    link="https://github.com/pytorch/pytorch/issues/143828",
+)
+PATCH.probe(upstream.probe)
+
+
+@PATCH.guard(upstream.SPLIT, upstream.UNFLATTEN)
+def match_by_position(invocation: Invocation) -> Iterator[None]:
+    optimizer, nested = invocation["optim"], invocation["optim_state_dict"]
+    groups = optimizer.param_groups
+    empty = [place for place, group in enumerate(groups) if not group["params"]]
+    if not empty:
+        return
+    saved = _saved_groups(groups, nested["param_groups"], invocation["info"]) if nested else groups
+    if len(saved) != len(groups) or any(saved[place].get("params") for place in empty):
+        return
+    view = SimpleNamespace(param_groups=[group for group in groups if group["params"]], state=optimizer.state)
+
+    # In place of the function, so that other patches still see the optimizer.
+    split, at = invocation.function, invocation.places["optim"]
+    if at >= len(invocation.args):
+        return
+    invocation.function = lambda *args, **kwargs: split(*args[:at], view, *args[at + 1 :], **kwargs)
+    yield
+    if not invocation.error and len(invocation.result["param_groups"]) == len(view.param_groups):
+        PATCH.fired += 1
+        for place in empty:
+            invocation.result["param_groups"].insert(place, {**saved[place], "params": []})
+
+
+def _saved_groups(groups: list[Any], saved: list[Any], info: Any) -> list[Any]:
+    """This optimizer's share of the saved groups, which may be those of several."""
+    if len(saved) == len(groups):
+        return saved
+    for place, group in enumerate(groups):
+        names = info.fqn_param_mapping.get(group["params"][0], ()) if group["params"] else ()
+        for at, each in enumerate(saved):
+            if at >= place and any(name in each.get("params", ()) for name in names):
+                return saved[at - place : at - place + len(groups)]
+    return []
+
+
+@PATCH.reproduction
+def reproduce(rank: int) -> None:
+    model, _ = toy.fresh()
+    optimizer = torch.optim.Adam([{"params": []}, {"params": model.parameters()}])
+    toy.train(model, optimizer)
+    toy.helpers().set_optimizer_state_dict(model, optimizer, toy.helpers().get_optimizer_state_dict(model, optimizer))
+    toy.train(model, optimizer)

@@ -1,0 +1,91 @@
+from __future__ import annotations
+
+import os
+import threading
+from typing import Any, Iterator
+
+from ...core import text
+from ...core.guards import Invocation
+from ...core.patch import Harm, Patch, Target
+from ...core.upstream import dist, torch
+from ...ranks import facts
+from . import _toy as toy
+from . import _upstream as upstream
+
+PATCH = Patch(
+    __name__,
+    harm=Harm.WRONG,
+    symptom="Ranks name different folders, as with a clock in the name. `dcp.save` succeeds, and no folder holds a "
+    "checkpoint that can be loaded.",
+    cause="Each rank writes its files where it was told to, and only the coordinator writes the metadata.",
+    remedy="Warns and names the folders, if a rank that named another one left its files out of the coordinator's.",
+    affected="torch 2.4, 2.13 and 2.16.",
+    link="https://github.com/pytorch/pytorch/blob/main/torch/distributed/checkpoint/filesystem.py",
+)
+PATCH.probe(upstream.probe)
+
+_now = threading.local()  # `save`: the group, and the stray folders by rank
+
+
+def _folder(writer: Any) -> str | None:
+    path = getattr(writer, "path", None)
+    if isinstance(path, os.PathLike):
+        return str(os.path.abspath(path))
+    # A URL may hold credentials.
+    return path.partition("?")[0].rpartition("@")[2].rstrip("/") if isinstance(path, str) else None
+
+
+@PATCH.guard(upstream.SAVE)
+def report(invocation: Invocation) -> Iterator[None]:
+    if not upstream.is_shared(invocation):
+        return
+    group, folder = invocation["process_group"], _folder(invocation["storage_writer"])
+    facts.publish(group, PATCH.name, [dist.get_rank(group), folder])
+    strays: dict[int, str] = {}
+    _now.save = group, strays
+    yield
+    _now.save = None
+    if strays and not invocation.error:
+        lines = [f"  rank {rank}  {each}" for rank, each in {upstream.rank(): folder, **strays}.items()]
+        PATCH.warn(
+            "\n".join(
+                [
+                    "dcp.save wrote to different folders, and none holds the whole checkpoint",
+                    *text.capped(lines, 6, "ranks"),
+                ]
+            ),
+            "move the ranks' files into the first folder. Choose the name on one rank, and broadcast it.",
+        )
+
+
+@PATCH.guard(Target(f"{upstream.PACKAGE}.filesystem", "_FileSystemWriter.finish", "self metadata results"))
+def look_for_the_files(invocation: Invocation) -> None:
+    """Runs on the coordinator, when all have written and none has gone on."""
+    save, writer = getattr(_now, "save", None), invocation["self"]
+    if not save:
+        return
+    group, strays = save
+    own, results = _folder(writer), invocation["results"]
+    for rank, (place, folder) in sorted(facts.collect(group, PATCH.name).items()):
+        if folder and folder != own and results[place]:
+            name = getattr(results[place][0].storage_data, "relative_path", None)
+            if name and not _is_here(writer, folder, name):
+                strays[rank] = folder
+
+
+def _is_here(writer: Any, folder: str, name: str) -> bool:
+    """Two names may lead to one folder, through a link or a mount."""
+    here, there = writer.fs.concat_path(writer.path, name), os.path.join(folder, name)
+    if not writer.fs.exists(here):
+        return False
+    if not (os.path.exists(here) and os.path.exists(there)):
+        return True
+    ours, theirs = os.stat(here), os.stat(there)  # ours may be left from an earlier save
+    return (ours.st_size, ours.st_mtime_ns) == (theirs.st_size, theirs.st_mtime_ns)
+
+
+@PATCH.reproduction
+def reproduce(rank: int) -> None:
+    with toy.folder() as path:
+        toy.dcp().save({f"part{rank}": torch.ones(1)}, checkpoint_id=f"{path}/run-{rank}")
+        assert rank or os.path.exists(f"{path}/run-0/__1_0.distcp"), "the save succeeded, without rank 1's file"
