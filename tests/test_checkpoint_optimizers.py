@@ -59,6 +59,17 @@ class Anchored(optim.SGD):
         super().step(closure)
 
 
+class Grouped(optim.SGD):
+    """Keeps its state in its group."""
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        group = self.param_groups[0]
+        total = group.setdefault("total", torch.zeros(())).add_(group["params"][0].grad.norm())
+        group["params"][0].grad.div_(1 + total)
+        super().step(closure)
+
+
 KINDS = ["Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "ASGD", "Muon", "NAdam", "RAdam", "RMSprop"]
 EVERY = [
     *(partial(getattr(optim, name), lr=0.01, weight_decay=0.1) for name in KINDS if hasattr(optim, name)),
@@ -105,7 +116,7 @@ def both(pair, options=None):
 
 def resume(old, new, options=None):
     state = round_trip(both(old, options), both(new, options))
-    sent = state["optim"] if not (options is SENT and torch.distributed.get_rank()) else {}
+    sent = {} if options is SENT and torch.distributed.get_rank() else state["optim"]
     set_state_dict(*new, model_state_dict=state["model"], optim_state_dict=sent, options=options)
 
 
@@ -138,6 +149,7 @@ def test_ordinary_resumes_are_silent_and_work_with_stock_on_either_side():
                 resume(old, new)
                 round_trip(both(old), both(in_place))
                 assert train(*new) == train(*in_place) == train(*old), make
+        assert "total" in both(fresh(partial(Grouped, lr=0.01)))["optim"]["param_groups"][0]
         path, new = folder(), fresh()
         dcp.save(both(fresh()), checkpoint_id=path)
         with stock():

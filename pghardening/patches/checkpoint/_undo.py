@@ -52,7 +52,9 @@ def around_the_step(patch: Patch, optimizer: Any, announce: Announce) -> Iterato
     if optimizer.state:
         at_the_first_step(patch, optimizer, changes, announce, matters=has_moved or _is_not_blank(optimizer))
         return
-    _revert(optimizer, changes)
+    # Unless it only counted, the step has made state elsewhere, which state_dict() is about to read.
+    if all(type(value) is int for _, _, value in changes):
+        _revert(optimizer, changes)
     if has_moved:  # a load, which gives the optimizer new groups, may be about to replace the weights anyway
         StepHook(patch, optimizer, partial(_announce_unless_loaded, optimizer.param_groups, announce))
 
