@@ -64,7 +64,8 @@ def _starting_state(optimizer: Any) -> dict[Any, Any]:
 def _init_group(optimizer: Any, group: dict[str, Any], parameter: Any) -> None:
     """It makes the state of parameters that have a gradient, and appends it to the lists that follow the group."""
     _, *names = inspect.signature(optimizer._init_group).parameters
-    lists = [group[name] if name == "amsgrad" else [] for name in names]  # torch 2.4's AdamW has that among them
+    # torch 2.4's AdamW has a setting among them.
+    lists: list[Any] = [group[name] if name == "amsgrad" else [] for name in names]
     parameter.grad = torch.empty_like(parameter, dtype=getattr(parameter, "grad_dtype", None))
     try:
         optimizer._init_group({**group, "params": [parameter]}, *lists)

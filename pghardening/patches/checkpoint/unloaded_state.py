@@ -129,8 +129,8 @@ def _announce(members: list[tuple[Any, Any]], optimizer: Any) -> bool:
 def reproduce(rank: int) -> None:
     old, new = toy.fresh(), toy.fresh()
     toy.train(*old)
-    new[0]["trunk"].sum().backward()
+    new[0]["expert"].requires_grad_(False)
     toy.resume(old, new)
-    new[1].zero_grad()
+    new[0].requires_grad_(True)
     got, want = toy.train(*new), toy.train(*old)
     assert got == want, f"the resumed run trained to {got}, the unbroken one to {want}"
