@@ -2,7 +2,6 @@
 
 import os
 import random
-import socket
 import sys
 import time
 from datetime import timedelta
@@ -13,12 +12,12 @@ import torch
 import torch.distributed as dist
 
 import pghardening
+from pghardening.calls import operators
 from pghardening.core import settings
-from pghardening.peers import budget
-from pghardening.testbed.ranks import run_ranks
+from pghardening.ranks import lifetime, session
+from pghardening.testbed.ranks import free_port, run_ranks
 
 SECONDS = float(os.environ.get("BENCHMARK_SECONDS", 60))  # for each comparison
-PEER_PATCHES = ("rank_agreement", "hang_report")
 
 
 def switch(mode, only=None, without=()):
@@ -32,9 +31,7 @@ def switch(mode, only=None, without=()):
 
 def on_ranks(body, world=2, seconds=900, backend="gloo"):
     """Returns what `body(rank)` returns on each rank. They meet at a TCPStore hosted by rank 0."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
 
     def rank_main(rank, folder):
         torch.set_num_threads(1)
@@ -53,7 +50,13 @@ def on_ranks(body, world=2, seconds=900, backend="gloo"):
 
 
 def flip(on):
-    """Swaps every wrapper with its original in microseconds, so that variants can alternate faster than noise."""
+    """Swaps every wrapper and kernel with its original at once, so that variants can alternate faster than noise.
+
+    The audit's thread runs on through stock's blocks, where it finds nothing new.
+    """
+    lifetime._start() if on else operators.uninstall()
+    for route in session.current.routes._routes.values() if session.current else ():
+        route.counted = None  # stock's launches are no gap
     for site in getattr(sys.modules.get("pghardening.core.installer"), "_sites", ()):
         function = site.wrapper if on else site.original
         setattr(site.owner, site.name, function)
@@ -75,7 +78,6 @@ def against_stock(step, seconds, calls, others=None, together=True, before_block
         for name in order.sample(list(variants), len(variants)):
             is_patched, act, count = variants[name]
             flip(is_patched)
-            began = time.monotonic()
             act()
             if before_block:
                 before_block()
@@ -83,8 +85,6 @@ def against_stock(step, seconds, calls, others=None, together=True, before_block
             for _ in range(count):
                 act()
             times[name].append((time.perf_counter() - start) / count)
-            if not is_patched:  # or the comparisons would get the other variants' share of the time too
-                budget.SPLITS.resumes_at += time.monotonic() - began
         flip(False)
         is_over.fill_(time.monotonic() > deadline and len(times["stock"]) >= 5)
         if together:

@@ -64,6 +64,7 @@ def pipeline(rank):
     layer, losses = torch.nn.Linear(4, 4).cuda(), []
     schedule = Schedule1F1B(PipelineStage(layer, rank, 2, layer.weight.device), 4, torch.nn.functional.mse_loss)
     for _ in range(3):
+        layer.zero_grad()
         schedule.step(target=ones(8, 4), losses=losses) if rank else schedule.step(ones(8, 4))
     return [each.item() for each in losses], layer.weight.grad.tolist()
 

@@ -154,8 +154,10 @@ def test_target_has_changed(patch, change):
             return None, name
         if change == "signature":
             setattr(owner, name, lambda something, different: "ran")
+        elif name == "__repr__":  # every class has one
+            delattr(sys.modules[owner.__module__], owner.__name__)
         elif isinstance(owner, type):  # a base class may have one too
-            delattr(sys.modules[target.module], target.path.split(".")[0])
+            setattr(owner, name, None)
         else:
             delattr(owner, name)
         pghardening.enable()

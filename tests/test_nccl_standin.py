@@ -12,7 +12,7 @@ from jobs import after, free_port, has, job, python, quiet, record, refused, sai
 from pghardening.core.upstream import torch_release
 from pghardening.ranks import launches, session
 
-pytestmark = [since(2, 11), pytest.mark.filterwarnings("ignore:.*Overriding a previously registered kernel")]
+pytestmark = since(2, 11)
 
 
 def objects(rank):
@@ -28,6 +28,7 @@ def pipeline(rank):
     layer = torch.nn.Linear(4, 4)
     schedule = Schedule1F1B(PipelineStage(layer, rank, 2, layer.weight.device), 4, torch.nn.functional.mse_loss)
     for _ in range(3):
+        layer.zero_grad()
         schedule.step(target=torch.ones(8, 4)) if rank else schedule.step(torch.ones(8, 4))
     return layer.weight.grad.tolist()
 

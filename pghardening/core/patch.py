@@ -198,6 +198,10 @@ class Patch:
             reports.write(self.name, "repair", said, {}, None)
             logger.warning("%s", said)
 
+    def contain(self, error: Exception) -> None:
+        """For an error in code of the patch that runs outside its guards."""
+        contain([self], error)
+
     def _say(self, problem: str, fix: str, kind: str, finding: Finding) -> str:
         self.fired += 1
         said = message(self.name, problem, fix) if fix else f"pghardening[{self.name}]: {problem}"

@@ -21,6 +21,7 @@ from pghardening.calls.groups import Group
 from pghardening.calls.table import OPERATORS
 
 CPU = torch.device("cpu")
+NO_WORK = dist.Work.boxed(None) if hasattr(getattr(dist, "Work", None), "boxed") else None
 _kept = []
 
 
@@ -34,7 +35,7 @@ class Backend:
     def collective(self, returns, *args, **kwargs):
         self.launches += 1
         self.stream.put((self.launches, time.monotonic()))
-        return (args[0], None) if returns == 2 else None
+        return (args[0], NO_WORK) if returns == 2 else NO_WORK
 
     def _run_stream(self):
         while True:
@@ -51,7 +52,8 @@ class Backend:
 
     def message(self, name, tensors, group, peer, tag):
         if self.batch is not None:
-            return self.batch.append(partial(getattr(self.batched, name), tensors, peer, 0))
+            self.batch.append(partial(getattr(self.batched, name), tensors, peer, 0))
+            return NO_WORK
         return getattr(self.single, name)(tensors, peer, 0).boxed()
 
     def start_batch(self, device):

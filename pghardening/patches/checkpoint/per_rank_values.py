@@ -25,6 +25,7 @@ PATCH = Patch(
     affected="torch 2.4, 2.13 and 2.16.",
     link="https://github.com/pytorch/pytorch/issues/120356",
 )
+facts.used_by(PATCH)
 PATCH.probe(upstream.probe)
 
 _MOST_KEYS = 1024

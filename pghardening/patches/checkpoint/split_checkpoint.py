@@ -22,6 +22,7 @@ PATCH = Patch(
     affected="torch 2.4, 2.13 and 2.16.",
     link="https://github.com/pytorch/pytorch/blob/main/torch/distributed/checkpoint/filesystem.py",
 )
+facts.used_by(PATCH)
 PATCH.probe(upstream.probe)
 
 _now = threading.local()  # `save`: the group, and the stray folders by rank

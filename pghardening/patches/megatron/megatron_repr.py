@@ -29,6 +29,8 @@ PATCH = Patch(
 def probe(module: Any) -> None:
     collection = getattr(module, "ProcessGroupCollection", None)
     code = getattr(getattr(collection, "__repr__", None), "__code__", None)
+    if not collection and hasattr(module, "ModelCommProcessGroups"):
+        raise NotNeeded("this release has no ProcessGroupCollection")
     # dataclass compiles the __repr__ that it adds, and wraps it in its own module.
     if collection and (code is None or code.co_filename.endswith(("dataclasses.py", "reprlib.py", ">"))):
         raise NotNeeded("this release has no __repr__ of its own")

@@ -95,7 +95,8 @@ def reproduce(rank: int) -> str | None:
     if rank:
         return None
     meeting = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
-    command = sys.executable, "-m", "torch.distributed.run", *meeting, "--no-python", "sh", "-c", "kill -9 $$"
+    worker = "--no-python", sys.executable, "-c", "import signal; signal.raise_signal(signal.SIGKILL)"
+    command = sys.executable, "-m", "torch.distributed.run", *meeting, *worker
     log = subprocess.run(command, env={**os.environ, settings.MASTER: "1"}, capture_output=True, text=True).stderr
     assert "lack of memory" in log, "torchrun gives the signal, and no cause"
     return "the log gives the rank, its host and the likely cause"

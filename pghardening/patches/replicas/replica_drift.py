@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import sys
+import time
 import warnings
 import weakref
 from typing import Any, Iterator
@@ -158,12 +159,16 @@ lifetime.before_end.append(_read_last_samples)
 
 
 @PATCH.reproduction
-def reproduce(rank: int) -> None:
-    warnings.simplefilter("error", HardeningWarning)
+def reproduce(rank: int) -> str:
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    for _ in range(6):
-        model.module(torch.ones(1, 2) + rank).sum().backward()
-        optimizer.step()
-    dist.destroy_process_group()
+    optimizer, seen = torch.optim.SGD(model.parameters(), 0.1), torch.zeros(1)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", HardeningWarning)
+        for _ in range(100):
+            model.module(torch.ones(1, 2) + rank).sum().backward()
+            optimizer.step()
+            time.sleep(0.03)
+            dist.all_reduce(seen.fill_(sum(each.category is HardeningWarning for each in caught)))
+            if seen:
+                return "a warning names the parameter and the cause"
     raise AssertionError("each rank has trained a model of its own, without a word")
