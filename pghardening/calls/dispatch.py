@@ -44,9 +44,9 @@ def forget() -> None:
 def _plan(spec: Spec, invocation: Invocation, outer: Outer | None) -> Call | None:
     """None for a call that is left alone."""
     try:
-        handle = invocation["group"]
-        handle = groups.default() if handle is None else handle
-        key = (*known.key_of(spec, invocation), handle, invocation["op"], bool(invocation["async_op"]), outer)
+        arguments = invocation.arguments()
+        handle = groups.resolve(arguments.get("group"))
+        key = (*known.key_of(spec, arguments), handle, arguments.get("op"), bool(arguments.get("async_op")), outer)
         call = known.calls.get(key)
     except Exception as error:
         if callsite.is_from_a_signal_handler(error):
@@ -56,7 +56,7 @@ def _plan(spec: Spec, invocation: Invocation, outer: Outer | None) -> Call | Non
     if not group or (handle in groups.registry("pg_coalesce_state") and _is_coalesced(spec, group)):
         return None
     if not call and not torch._C._get_tracing_state():  # under torch.jit.trace, sizes are tensors
-        call = Call(spec, group, {name: invocation[name] for name in spec.parameters}, outer)
+        call = Call(spec, group, arguments, outer)
         if _check(call):  # one that drew a warning may come again from another line
             known.remember(key, call)
     return call

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import sys
-from functools import cached_property
-from typing import Any
+from functools import cached_property, lru_cache
+from operator import attrgetter
+from typing import Any, Callable
 
 from ..core import text
 from ..core.upstream import C10D, c10d
@@ -22,9 +23,17 @@ def registry(name: str) -> Any:
     return getattr(module._world, name, {}) if hasattr(module, "_world") else getattr(module, f"_{name}", {})
 
 
+@lru_cache(maxsize=None)
+def _default_reader() -> Callable[[Any], Any]:
+    """The public way takes three calls into Python."""
+    if hasattr(getattr(c10d, "_world", None), "_default_pg"):
+        return attrgetter("_world._default_pg")
+    return attrgetter("_default_pg" if hasattr(c10d, "_default_pg") else "GroupMember.WORLD")
+
+
 def default() -> Any:
     """None before it is made."""
-    return c10d._default_pg if "_default_pg" in vars(sys.modules[C10D]) else c10d.GroupMember.WORLD
+    return _default_reader()(sys.modules[C10D])
 
 
 class Group:
@@ -40,7 +49,8 @@ class Group:
         self.rank = self.members[self.index]
         self.backends = self._backends_by_device()
         self.is_known = any(backend in KNOWN_BACKENDS for backend in self.backends.values())
-        self.has_changed = False  # its members, in place
+        self.may_change = hasattr(handle, "reconfigure")  # its members, in place
+        self.has_changed = False
 
     def _backends_by_device(self) -> dict[str, str]:
         config = str(registry("pg_backend_config").get(self.handle) or registry("pg_map")[self.handle][0])
@@ -80,13 +90,19 @@ def look_up(handle: Any) -> Group | None:
         if handle not in registry("pg_map") or not hasattr(handle, "rank"):
             return None
         group = _groups.setdefault(handle, Group(handle))
-    group.has_changed = group.has_changed or handle.size() != group.size or handle.rank() != group.index
+    if group.may_change and (handle.size() != group.size or handle.rank() != group.index):
+        group.has_changed = True
     return None if group.has_changed else group
+
+
+def resolve(handle: Any) -> Any:
+    """A `group` argument. Before torch 1.8 the default is a bare object."""
+    return default() if handle is None or (type(handle) is object and handle is c10d.GroupMember.WORLD) else handle
 
 
 def find(handle: Any) -> Group | None:
     """The same for a `group` argument, if it is on a backend whose rules we know."""
-    group = look_up(default() if handle is None or handle is c10d.GroupMember.WORLD else handle)
+    group = look_up(resolve(handle))
     return group if group and group.is_known else None
 
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from functools import lru_cache
 from operator import index
-from typing import Any, Hashable
+from typing import Any, Hashable, Mapping
 
-from ..core.guards import Invocation
 from ..core.upstream import torch
 from .call import Call
 from .table import Spec
@@ -50,12 +49,12 @@ def _describe(value: Any, spec: Spec) -> Hashable:
     )
 
 
-def key_of(spec: Spec, invocation: Invocation) -> list[Any]:
+def key_of(spec: Spec, arguments: Mapping[str, Any]) -> list[Any]:
     """All but the group and the reduce op. Raises for arguments that we don't know, or that upstream will reject."""
     key: list[Any] = [spec]
     for name in spec.tensors:
-        key.append(_describe(invocation[name], spec))
+        key.append(_describe(arguments.get(name), spec))
     for name in spec.numbers:
-        value = invocation[name]
+        value = arguments.get(name)
         key.append(value if value is None else index(value))
     return key

@@ -63,16 +63,17 @@ def _op_names() -> dict[int, str]:
 
 
 def _launch(spec: Spec, on_launch: Watcher, invocation: Invocation) -> Iterator[None] | None:
-    group = groups.look_up(dist.ProcessGroup.unbox(invocation["group"]))
+    arguments = invocation.arguments()
+    group = groups.look_up(dist.ProcessGroup.unbox(arguments["group"]))
     if not group:
         return None
-    wrapped, op = state.call, invocation["op"]
+    wrapped, op = state.call, arguments.get("op")
     outer = wrapped.outer or Outer(wrapped.name, 0) if wrapped else None
     if op is not None:
         op = _op_names()[op.op()] if shows_reduce_ops() else wrapped.op if wrapped else "?"
-    key = (*known.key_of(spec, invocation), group, op, outer)
+    key = (*known.key_of(spec, arguments), group, op, outer)
     call = known.calls.get(key)
     if not call:
-        call = Call(spec, group, {**{name: invocation[name] for name in spec.parameters}, "op": op}, outer)
+        call = Call(spec, group, {**arguments, "op": op}, outer)
         known.remember(key, call)
     return on_launch(call, invocation)

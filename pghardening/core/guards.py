@@ -36,6 +36,10 @@ class Invocation:
         args, place = self.args, self.places.get(name, _NOWHERE)
         return args[place] if place < len(args) else self.kwargs.get(name)
 
+    def arguments(self) -> dict[str, Any]:
+        """Those that the caller gave, all at once."""
+        return dict(zip(self.places, self.args), **self.kwargs)
+
     def __setitem__(self, name: str, value: Any) -> None:
         place = self.places.get(name, _NOWHERE)
         if place < len(self.args):

@@ -9,6 +9,7 @@ from datetime import timedelta
 from time import monotonic
 from typing import Iterator
 
+from ..calls import threads
 from ..core import callsite
 from ..core.errors import HardeningError
 from ..core.guards import Invocation
@@ -44,23 +45,26 @@ def remember_handle(invocation: Invocation) -> Iterator[None]:
 
 def on_wait(invocation: Invocation) -> Iterator[None]:
     """For a handle's wait(), and a functional collective's. One that we can't place is taken for the last launch's."""
-    now, thread, timeout = session.current, threading.get_ident(), invocation["timeout"]
+    now, thread = session.current, threading.get_ident()
     if not now:
         return
-    handle = invocation["self"]
-    entry = (now.handles and handle is not None and now.handles.get(handle)) or state.last
+    handle = None if threads.state.is_in_call else invocation["self"]
+    entry = (handle is not None and now.handles.get(handle)) or state.last
     is_ours = entry and entry.time >= now.node.started_at
     around = now.node.blocked.get(thread)
     try:
         if entry and is_ours and not around:
             now.node.blocked[thread] = entry, monotonic()
         yield
-        is_poll = isinstance(timeout, timedelta) and timedelta(0) < timeout < timedelta(seconds=1)
-        if invocation.error and not is_poll:
+        if invocation.error and not _is_poll(invocation["timeout"]):
             explain(now, entry if entry and is_ours else None, invocation.error)
     finally:
         if not around:
             now.node.blocked.pop(thread, None)
+
+
+def _is_poll(timeout: object) -> bool:
+    return isinstance(timeout, timedelta) and timedelta(0) < timeout < timedelta(seconds=1)
 
 
 def on_backward(invocation: Invocation) -> Iterator[None]:

@@ -10,6 +10,7 @@ from ...calls.dispatch import checks
 from ...calls.groups import KNOWN_BACKENDS
 from ...calls.standins import substitute
 from ...calls.table import WAIT
+from ...calls.threads import state
 from ...core.guards import Invocation
 from ...core.patch import Guard, Harm, Patch
 from ...core.upstream import dist, torch, torch_release
@@ -76,7 +77,11 @@ def _reduce(call: Call, invocation: Invocation) -> Iterator[None]:
 
 
 @PATCH.guard(WAIT)
-def wait(invocation: Invocation) -> Iterator[None]:
+def wait(invocation: Invocation) -> Iterator[None] | None:
+    return None if state.is_in_call else _explain_wait(invocation)
+
+
+def _explain_wait(invocation: Invocation) -> Iterator[None]:
     yield
     if invocation.error and invocation["self"] in _reductions:
         _explain(_reductions[invocation["self"]], invocation.error)

@@ -9,6 +9,7 @@ from weakref import WeakSet
 from ...calls.call import Call
 from ...calls.dispatch import checks
 from ...calls.table import DESTROY, WAIT
+from ...calls.threads import state
 from ...core.guards import Invocation
 from ...core.patch import Guard, Harm, Patch, Unsupported
 from ...core.upstream import dist, torch, torch_release
@@ -86,6 +87,8 @@ def _keep(call: Call, size: int, invocation: Invocation) -> Iterator[None]:
 
 @PATCH.guard(WAIT)
 def wait(invocation: Invocation) -> Iterator[None] | None:
+    if state.is_in_call:  # a blocking call's own wait
+        return None
     handle = invocation["self"]
     if handle in _finished:
         PATCH.fired += 1
