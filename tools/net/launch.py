@@ -1,0 +1,140 @@
+"""Usage: launch.py FOLDER NAME...   Runs the programs' jobs, and leaves NAME.json and a folder a job in FOLDER.
+
+torch is imported once and each program once, under the caller's PGHARDENING. The ranks are forks.
+"""
+
+import atexit
+import faulthandler
+import gc
+import hashlib
+import importlib
+import json
+import multiprocessing
+import multiprocessing.connection
+import os
+import random
+import socket
+import sys
+import time
+from pathlib import Path
+
+import numpy
+import torch
+import torch._dynamo  # every optimizer imports it
+import torch.distributed as dist
+import torchvision_names  # noqa: F401
+from torch.utils._pytree import tree_leaves
+
+FORK = multiprocessing.get_context("fork")
+DEADLINE_SECONDS = int(os.environ.get("NET_DEADLINE_SECONDS", "180"))  # for one job
+GRACE_SECONDS = 5  # for the other ranks to say what they saw, once one has failed
+
+
+def log_to(path):
+    with open(path, "a") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+
+
+def fingerprint(value):
+    """How many numbers it holds, and a hash of their bits."""
+    count, digest = 0, hashlib.sha256()
+    for leaf in tree_leaves(value):
+        if isinstance(leaf, torch.Tensor):
+            local = leaf.to_local() if hasattr(leaf, "to_local") else leaf
+            count, leaf = count + local.numel(), (local.dtype, local.tolist())
+        else:
+            count += isinstance(leaf, (int, float))
+        digest.update(repr(leaf).encode())
+    return count, digest.hexdigest()
+
+
+def run_rank(job, rank, world):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    faulthandler.dump_traceback_later(DEADLINE_SECONDS - 2)
+    for seed in (random.seed, numpy.random.seed, torch.manual_seed):
+        seed(rank)
+    result = {"values": [], "status": []}
+    destroy = dist.destroy_process_group
+
+    def note_status():
+        result["status"] += sys.modules["pghardening"].status() if "pghardening" in sys.modules else []
+
+    def note_status_and_destroy(*args, **kwargs):
+        note_status()  # a reason may go with its group
+        destroy(*args, **kwargs)
+
+    dist.destroy_process_group = note_status_and_destroy
+    try:
+        for value in job(rank, world) or ():
+            result["values"].append(fingerprint(value))
+        if dist.is_initialized():
+            dist.barrier()
+            dist.destroy_process_group()
+    finally:
+        note_status()
+        Path(f"rank{rank}.json").write_text(json.dumps(result))
+    atexit._run_exitfuncs()  # a fork would skip them
+
+
+def wait_for(ranks):
+    """Returns the outcome. No rank outlives it."""
+    deadline, outcome = time.monotonic() + DEADLINE_SECONDS, "passed"
+    while time.monotonic() < deadline:
+        codes = [rank.exitcode for rank in ranks]
+        if outcome == "passed" and any(codes):
+            deadline, outcome = time.monotonic() + GRACE_SECONDS, "failed"
+        if None not in codes:
+            return outcome
+        multiprocessing.connection.wait([rank.sentinel for rank, code in zip(ranks, codes) if code is None], 0.2)
+    for rank in ranks:
+        rank.kill()
+        rank.join()
+    return "hung" if outcome == "passed" else outcome
+
+
+def run_job(job, world):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    os.environ.update(WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))
+    ranks = [FORK.Process(target=run_rank, args=(job, rank, world)) for rank in range(world)]
+    for rank in ranks:
+        rank.start()
+    outcome = wait_for(ranks)
+    results = [json.loads(file.read_text()) for file in sorted(Path().glob("rank*.json"))]
+    return {"outcome": outcome, "ranks": results}
+
+
+def is_left_out(job, key, stock):
+    """`stock` holds the program's records on stock, or None during that run."""
+    if stock is None:
+        return hasattr(job, "planted")  # it would hang
+    return hasattr(job, "optional") and stock[key]["outcome"] != "passed"
+
+
+def run_program(folder, name):
+    log_to(folder / f"{name}.log")
+    program = importlib.import_module(f"programs.{name}")
+    gc.freeze()  # or each rank's collector copies every page
+    stock = json.loads((folder.parent / f"stock/{name}.json").read_text()) if os.environ["PGHARDENING"] else None
+    records = {}
+    for title, world, job in program.JOBS:
+        key, start = f"{name}.{title}.{world}", time.monotonic()
+        (folder / key).mkdir()
+        os.chdir(folder / key)
+        log_to("log")
+        record = {"outcome": "left out", "ranks": []} if is_left_out(job, key, stock) else run_job(job, world)
+        record.update(title=title, world=world, log=os.path.abspath("log"), seconds=time.monotonic() - start)
+        records[key] = {"project": program.PROJECT, **vars(job), **record}
+    (folder / f"{name}.json").write_text(json.dumps(records))
+
+
+if __name__ == "__main__":
+    for name in sys.argv[2:]:
+        start = time.monotonic()
+        process = FORK.Process(target=run_program, args=(Path(sys.argv[1]), name))
+        process.start()
+        process.join()
+        print(f"{Path(sys.argv[1]).name} {name}: {time.monotonic() - start:.0f} s", file=sys.stderr, flush=True)

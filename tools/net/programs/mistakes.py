@@ -1,0 +1,36 @@
+"""Wrong on purpose: the message must give the line here, not the framework's. It also shows that the net can see."""
+
+from . import accelerate, lightning
+
+
+def accelerate_one_rank(accelerator, step, output):
+    if step == 3 and accelerator.is_main_process:
+        accelerator.reduce(output.mean())
+
+
+def accelerate_ragged(accelerator, step, output):
+    if step == 3:
+        accelerator.gather(output[: 1 + accelerator.process_index])
+
+
+def lightning_one_rank(model, step, batch):
+    if step == 3 and model.trainer.is_global_zero:
+        model.log("extra", batch.mean(), sync_dist=True, prog_bar=True)
+
+
+def lightning_ragged(model, step, batch):
+    if step == 3:
+        model.all_gather(batch[: 1 + model.global_rank])
+
+
+def plant(mistake, program):
+    def job(rank, world):
+        return program(rank, world, mistake)
+
+    job.planted = f"mistakes.py:{mistake.__code__.co_firstlineno + 2}"
+    return mistake.__name__, 2, job
+
+
+PROJECT = "Mistakes planted in accelerate and lightning"
+JOBS = [plant(mistake, accelerate.training) for mistake in (accelerate_one_rank, accelerate_ragged)]
+JOBS += [plant(mistake, lightning.trainer) for mistake in (lightning_one_rank, lightning_ragged)]
