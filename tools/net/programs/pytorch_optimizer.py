@@ -1,7 +1,7 @@
-from pytorch_optimizer import DistributedMuon
+from pytorch_optimizer import DeMo, DistributedMuon
 from torch import nn
 
-from . import fit, jobs, join, published
+from . import fit, jobs, join, network, published
 
 
 def muon(rank, world):
@@ -13,4 +13,11 @@ def muon(rank, world):
     yield from fit(model, DistributedMuon(groups))
 
 
-PROJECT, JOBS = published("pytorch-optimizer"), jobs(muon)
+def demo(rank, world):
+    """It gathers compressed momenta, two calls at a time."""
+    join()
+    model = network()
+    yield from fit(model, DeMo(model.parameters(), compression_top_k=4))
+
+
+PROJECT, JOBS = published("pytorch-optimizer"), jobs(muon, demo)

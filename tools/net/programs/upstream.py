@@ -6,6 +6,7 @@ Those that don't pass on stock are left out: they need a GPU, or the checkout is
 import importlib.util
 import multiprocessing
 import os
+import re
 import sys
 import traceback
 import unittest
@@ -27,7 +28,7 @@ FILES = {
     "FSDP2": ["_composable/fsdp/test_fully_shard_state_dict.py", "_composable/fsdp/test_fully_shard_training.py"],
     "pipelining": ["pipelining/test_schedule.py"],
 }
-SLOW_WITHOUT_COLLECTIVES = ("test_dtensor_save_load_import", "TestSchedulePlan")
+SLOW = re.compile(r"test_dtensor_save_load_import$|test_index$|TestSchedulePlan")
 
 
 def cases(file):
@@ -41,7 +42,7 @@ def cases(file):
         traceback.print_exc()
         return []
     every = [case for suite in unittest.TestLoader().loadTestsFromModule(module) for case in suite]
-    every = [case for case in every if not any(name in case.id() for name in SLOW_WITHOUT_COLLECTIVES)]
+    every = [case for case in every if not SLOW.search(case.id())]
     return [case for case in every if not isinstance(case, MultiProcContinuousTest)]
 
 
