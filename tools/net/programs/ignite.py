@@ -1,7 +1,7 @@
 import ignite.distributed as idist
 import torch
 from ignite import metrics
-from ignite.engine import create_supervised_evaluator, create_supervised_trainer
+from ignite.engine import Events, create_supervised_evaluator, create_supervised_trainer
 
 from . import jobs, network, published, samples
 
@@ -11,7 +11,9 @@ def engines(rank, world):
     data = torch.utils.data.TensorDataset(samples(31, 7), torch.arange(31) % 7)
     model, loader = idist.auto_model(network()), idist.auto_dataloader(data, batch_size=6, num_workers=0)
     optimizer = idist.auto_optim(torch.optim.SGD(model.parameters(), 0.1))
-    yield create_supervised_trainer(model, optimizer, torch.nn.CrossEntropyLoss()).run(loader, 2).output
+    trainer = create_supervised_trainer(model, optimizer, torch.nn.CrossEntropyLoss())
+    trainer.add_event_handler(Events.EPOCH_STARTED, lambda: loader.sampler.set_epoch(trainer.state.epoch))
+    yield trainer.run(loader, 2).output
     kinds = {"accuracy": metrics.Accuracy(), "recall": metrics.Recall(), "matrix": metrics.ConfusionMatrix(7)}
     kinds["total"] = metrics.EpochMetric(lambda scores, labels: scores.sum().item())
     yield create_supervised_evaluator(model, kinds).run(loader).metrics
