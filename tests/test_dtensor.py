@@ -32,6 +32,14 @@ def test_every_way_to_a_python_number_is_refused_in_strict():
     assert values(job(body, mode="strict")) == [True, True]
 
 
+def test_what_torch_converts_for_itself_passes():
+    def body(rank):
+        weight = torch.nn.init.trunc_normal_(sharded(torch.empty(64, 64)), std=1.0)
+        return weight.to_local().abs().max().item() <= 2
+
+    assert quiet(body, mode="strict") == [True, True]
+
+
 def test_a_partial_item_warns_once_and_keeps_its_value():
     outcomes = job(lambda rank: [sharded(torch.arange(1.0, 9.0)).sum().item() for _ in range(2)])
     assert values(outcomes) == [[10, 10], [26, 26]]

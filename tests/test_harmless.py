@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from jobs import error_of, free_port, has, job, quiet, record, said, seconds, since, values
 
+import pghardening
+
 c10d = dist.distributed_c10d
 
 
@@ -64,6 +66,19 @@ def test_a_handler_finds_the_errno_of_an_object_that_could_not_be_pickled():
         return error.errno, error.filename
 
     assert quiet(body) == [(errno.ENOSPC, "spill.bin")] * 2
+
+
+def test_upstreams_warnings_still_name_their_caller():
+    def body(rank):
+        dist.distributed_c10d.all_reduce = lambda tensor, op=None, group=None, async_op=False: warnings.warn(
+            "old", stacklevel=2
+        )
+        pghardening.enable()
+        with warnings.catch_warnings(record=True) as caught:
+            dist.distributed_c10d.all_reduce(torch.ones(1))
+        return [each.filename for each in caught]
+
+    assert quiet(body, bare=(0, 1)) == [[__file__]] * 2
 
 
 def test_one_warning_is_silenced_by_pythons_own_filters():

@@ -97,6 +97,7 @@ def test_a_swap_of_known_calls():
     refused(body, "#122", everywhere=True)
 
 
+@since(2, 4)
 @pytest.mark.parametrize("mode", ["on", "strict"])
 def test_a_peer_that_is_far_ahead(mode):
     def body(rank):

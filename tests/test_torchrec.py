@@ -178,6 +178,16 @@ def test_malformed_batches_are_named(bags):
     assert quiet(body) == [ROWS] * 2
 
 
+def test_spare_values_that_upstream_drops_only_warn():
+    def body(rank):
+        model = sharded()
+        return [look_up(model, raw(("tag", "item", "user"), (3, 2, 1, 0, 0))) for _ in range(2)]
+
+    outcomes = job(body)
+    assert values(outcomes) == [[ROWS] * 2] * 2
+    assert [has(each, "add up to 3", "5 values") for each in said(outcomes)] == [True, True]
+
+
 def test_unusual_but_correct_batches_pass():
     def body(rank):
         model = sharded()

@@ -54,7 +54,7 @@ def _register(library: Any, name: str, handle: guards.Handler) -> None:
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         return handle(redispatch, None, (keys & later_keys, *args), kwargs)
 
-    library.impl(name, compiler.never_compile(kernel), "BackendSelect", with_keyset=True)
+    library.impl(name, compiler.transparent(kernel), "BackendSelect", with_keyset=True)
 
 
 @lru_cache(maxsize=None)

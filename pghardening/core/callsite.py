@@ -67,6 +67,13 @@ def user_line(frame: FrameType | None = None) -> str:
     return _place(user_frame(frame))
 
 
+def calling_file_of_torch() -> str:
+    """The name of the file that has called the guarded function, if it is one of torch's."""
+    files = (frame.f_code.co_filename for frame in _outwards(sys._getframe(1)))
+    file = next((each for each in files if _owner(each) != _OURS), "")
+    return os.path.basename(file) if _owner(file) == _PLUMBING else ""
+
+
 def user_place(frame: FrameType) -> str:
     user = user_frame(frame)
     return text.printable(f"{_place(user)} in {user.f_code.co_name}")

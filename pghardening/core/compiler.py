@@ -1,4 +1,4 @@
-"""Keeps torch.compile out of the guards: left alone, it compiles them at every graph break."""
+"""Keeps our frames out of sight. Left alone, torch.compile would compile them at every graph break."""
 
 from __future__ import annotations
 
@@ -17,7 +17,11 @@ def frame_hook_setter() -> Callable[[Any], Any]:
     return getattr(_hook_api(), "set_eval_frame", lambda hook: None)
 
 
-def never_compile(function: Function) -> Function:
+def transparent(function: Function) -> Function:
+    """For a frame between the caller and upstream: neither torch.compile nor a warning's `stacklevel` will see it."""
+    # Python skips only frames whose file name has these two words, which are those of its import system.
+    code = function.__code__
+    function.__code__ = code.replace(co_filename=f"{code.co_filename}#importlib_bootstrap")
     api = _hook_api()
     if hasattr(api, "set_code_exec_strategy"):
         api.set_code_exec_strategy(

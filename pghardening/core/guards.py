@@ -75,9 +75,10 @@ def handler(steps: Sequence[Step], places: Mapping[str, int]) -> Handler:
         finally:
             invocation.error = None  # its traceback holds this frame, and so the caller's tensors
 
-    return compiler.never_compile(handle)
+    return compiler.transparent(handle)
 
 
+@compiler.transparent
 def _run(invocation: Invocation, set_hook: Callable[[Any], Any], hook: Any) -> None:
     suspended: list[tuple[Sequence[Patch], Iterator[None]]] = []
     try:
@@ -115,7 +116,7 @@ def _without_our_frames(error: BaseException) -> BaseException:
     link, kept = error.__traceback__, []
     while link:
         file = link.tb_frame.f_code.co_filename
-        if file != __file__ and not (isinstance(error, HardeningError) and callsite.is_ours(file)):
+        if not file.startswith(__file__) and not (isinstance(error, HardeningError) and callsite.is_ours(file)):
             kept.append(link)
         link = link.tb_next
     for outer, inner in zip(kept, [*kept[1:], None]):

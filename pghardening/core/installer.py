@@ -80,7 +80,7 @@ def _method_wrapper(original: Any, handler: Handler, live: list[bool]) -> Any:
             return original(*args, **kwargs)
         return handler(original, None, args, kwargs)
 
-    return functools.wraps(original)(compiler.never_compile(guarded))
+    return functools.wraps(original)(compiler.transparent(guarded))
 
 
 def install(settings: Settings) -> None:

@@ -49,7 +49,8 @@ def on_wait(invocation: Invocation) -> Iterator[None]:
     if not now:
         return
     handle = None if threads.state.is_in_call else invocation["self"]
-    entry = (handle is not None and now.handles.get(handle)) or state.last
+    is_last = now.node.sees_every_launch or handle is None
+    entry = (handle is not None and now.handles.get(handle)) or (state.last if is_last else None)
     is_ours = entry and entry.time >= now.node.started_at
     around = now.node.blocked.get(thread)
     try:

@@ -5,6 +5,7 @@ from functools import partial
 from importlib import import_module
 from typing import Iterator
 
+from ...core import callsite
 from ...core.errors import HardeningWarning
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch, Target
@@ -38,7 +39,8 @@ def check_that_it_is_whole(spelling: str, invocation: Invocation) -> Iterator[No
     tensor = invocation["self"]
     mesh = tensor.device_mesh
     pending = [each for dim, each in enumerate(tensor.placements) if each.is_partial() and mesh.size(dim) > 1]
-    if not pending:
+    # Users can't change what torch does by itself, as in nn.init. These two files only convert a value for them.
+    if not pending or callsite.calling_file_of_torch() not in ("", "_tensor.py", "lr_scheduler.py"):
         return
     yield
     if invocation.error or type(invocation.result) not in (bool, int, float, complex):  # symbolic while compiling

@@ -29,7 +29,7 @@ PATCH = Patch(
     "world sizes that differ. The roll is called in the background, so a healthy start waits for nothing.",
     affected="Every torch release, with a TCPStore. The patch needs torch 1.10 or later.",
     link="https://docs.pytorch.org/docs/stable/distributed.html#initialization",
-    seconds=30,
+    seconds=60,
 )
 PATCH.probe(lifetime.require_store)
 

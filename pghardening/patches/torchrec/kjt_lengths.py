@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Iterator
 
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch
@@ -12,7 +12,8 @@ PATCH = Patch(
     harm=Harm.WRONG,
     symptom="A malformed KeyedJaggedTensor segfaults, or corrupts another rank's embeddings.",
     cause="Native code trusts that the lengths add up to the values, and that there is a weight for each value.",
-    remedy="Refuses lengths that are negative or don't add up, and weights of the wrong length. On CUDA, "
+    remedy="Refuses lengths that are negative or don't add up, and weights of the wrong length. Spare values that "
+    "upstream would drop draw a warning. On CUDA, "
     "one negative length among a key's others is found only in `strict`, which adds a host sync.",
     affected="Sharded embedding and embedding-bag collections in every TorchRec release.",
     link="https://github.com/meta-pytorch/torchrec/blob/main/torchrec/sparse/jagged_tensor.py",
@@ -21,27 +22,36 @@ PATCH = Patch(
 
 
 @PATCH.guard(*recsys.INPUT_DISTS)
-def check_lengths(invocation: Invocation) -> None:
-    batch = invocation["features"]
-    problem = recsys.is_real_batch(batch) and batch.keys() and _problem(batch)
-    if problem:
-        PATCH.refuse(
-            f"in the batch on rank {recsys.rank()}, {problem}",
-            f"correct the code that builds the KeyedJaggedTensor. {recsys.DO_NOT_SKIP}",
-            like=ValueError,
-        )
+def check_lengths(invocation: Invocation) -> Iterator[None]:
+    collection, batch = invocation["self"], invocation["features"]
+    problem, only_pads = _problem(batch) if recsys.is_real_batch(batch) and batch.keys() else ("", False)
+    if not problem:
+        return
+    problem = f"in the batch on rank {recsys.rank()}, {problem}"
+    fix = f"correct the code that builds the KeyedJaggedTensor. {recsys.DO_NOT_SKIP}"
+    # A collection that permutes the keys drops the spare values. Its first batch decides whether it does.
+    if only_pads and collection._has_uninitialized_input_dist:
+        yield
+    if only_pads and collection._features_order:
+        PATCH.doubt(problem, "cut the spare values off, or correct the lengths.")
+    else:
+        PATCH.refuse(problem, fix, like=ValueError)
 
 
-def _problem(batch: Any) -> str:
+def _problem(batch: Any) -> tuple[str, bool]:
+    """With whether there are only more values than the lengths use."""
     keys, values, weights = batch.keys(), len(batch.values()), batch.weights_or_none()
     if weights is not None and len(weights) != values:
-        return f"there are {len(weights)} weights for {values} values"
+        return f"there are {len(weights)} weights for {values} values", False
     if batch.lengths_or_none() is None and batch.offsets_or_none() is None:
-        return ""
+        return "", False
     lengths = batch.lengths()
     strides = batch.stride_per_key() if hasattr(batch, "stride_per_key") else [batch.stride()] * len(keys)
     if lengths.numel() != sum(strides):
-        return f"there are {lengths.numel()} lengths, but {len(keys)} keys of this batch size need {sum(strides)}"
+        return (
+            f"there are {lengths.numel()} lengths, but {len(keys)} keys of this batch size need {sum(strides)}",
+            False,
+        )
 
     # Upstream brings these sums to the host as well, and the batch keeps them.
     sums = batch.length_per_key()
@@ -54,9 +64,10 @@ def _problem(batch: Any) -> str:
             parts = zip(keys, lengths.flatten().split(strides))
             negative = next((key, lowest) for key, part in parts if lowest in part)
     if negative:
-        return f"the lengths of key {negative[0]!r} hold a negative number, {negative[1]}"
+        return f"the lengths of key {negative[0]!r} hold a negative number, {negative[1]}", False
     wrong = totals - {values}
-    return f"the lengths add up to {wrong.pop()}, but there are {values} values" if wrong else ""
+    problem = f"the lengths add up to {max(wrong)}, but there are {values} values" if wrong else ""
+    return problem, len(totals) == 1 and max(totals) < values
 
 
 @PATCH.reproduction

@@ -37,7 +37,7 @@ def audit(node: Node) -> Procedure[None]:
     # Rank 0 may host the store, and once that is gone nobody can say where it was.
     yield from node.read_states(sorted(neighbours | ({0} - set(node.states)) - {node.rank}))
     yield from publish(node)
-    if neighbours <= set(node.states):
+    if neighbours <= set(node.states) or node.now - node.started_at < node.patience:  # they may be joining
         node.unchecked.pop("absent", None)
     else:
         node.unchecked["absent"] = "some ranks run without pghardening"

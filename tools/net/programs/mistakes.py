@@ -1,6 +1,6 @@
 """Wrong on purpose: the message must give the line here, not the framework's. It also shows that the net can see."""
 
-from . import accelerate, lightning
+from . import accelerate, lightning, transformers
 
 
 def accelerate_one_rank(accelerator, step, output):
@@ -23,6 +23,18 @@ def lightning_ragged(model, step, batch):
         model.all_gather(batch[: 1 + model.global_rank])
 
 
+class ForgetsTheWrapper(transformers.Trainer):
+    def compute_loss(self, model, inputs, **options):
+        return self.model(**inputs).loss
+
+
+def forgotten_wrapper(rank, world):
+    return transformers.trainer(rank, world, ForgetsTheWrapper)
+
+
+forgotten_wrapper.planted = "their gradients were never reduced"
+
+
 def plant(mistake, program):
     def job(rank, world):
         return program(rank, world, mistake)
@@ -31,6 +43,7 @@ def plant(mistake, program):
     return mistake.__name__, 2, job
 
 
-PROJECT = "Mistakes planted in accelerate and lightning"
+PROJECT = "Mistakes planted in accelerate, lightning and transformers"
 JOBS = [plant(mistake, accelerate.training) for mistake in (accelerate_one_rank, accelerate_ragged)]
 JOBS += [plant(mistake, lightning.trainer) for mistake in (lightning_one_rank, lightning_ragged)]
+JOBS += [("forgotten_wrapper", 2, forgotten_wrapper)]
