@@ -119,6 +119,29 @@ def test_a_failure_that_the_job_survives_is_none(tmp_path):
     assert not (tmp_path / "reports").exists()
 
 
+@since(2, 4)
+def test_a_rank_that_left_in_a_handler_is_not_blamed_for_anothers_failure():
+    code = f"""
+import multiprocessing, sys, time, pghardening, torch, torch.distributed as dist
+
+def main(rank):
+    dist.init_process_group("gloo", "tcp://127.0.0.1:{free_port()}", world_size=3, rank=rank)
+    pair = dist.new_group([0, 1])
+    try:
+        next(iter([0, 1][rank:]))
+    except StopIteration:
+        return dist.destroy_process_group()
+    time.sleep(1)
+    dist.all_reduce(torch.tensor(1 / (1 - rank)), group=pair)
+
+ranks = [multiprocessing.get_context("fork").Process(target=main, args=[rank]) for rank in range(3)]
+[each.start() for each in ranks], [each.join() for each in ranks]
+"""
+    log = python("-c", code).stderr
+    assert has(log, r"rank 1 \(.+\) failed first: ZeroDivisionError"), log
+    assert not has(log, "rank 2 |internal fault"), log
+
+
 def read_shard(batch):
     after("reported")
 

@@ -44,7 +44,17 @@ def test_there_is_no_import_circle():
 
 
 def test_the_protocol_has_no_socket_thread_clock_or_torch():
-    pure = {"__future__", "collections", "contextlib", "functools", "json", "typing", "zlib", "pghardening.core.text"}
+    pure = {
+        "__future__",
+        "collections",
+        "contextlib",
+        "functools",
+        "itertools",
+        "json",
+        "typing",
+        "zlib",
+        "pghardening.core.text",
+    }
     for module in filter(lambda each: layer_of(each) == 1, FILES):
         assert {each for each in imports_of(module) if layer_of(each) != 1} <= pure, module
 

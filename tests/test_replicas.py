@@ -68,6 +68,19 @@ def one_parameter_of_many(rank):
     train(model, 4, torch.optim.SGD(model.parameters(), 0))
 
 
+def bypass_after_an_evaluation(rank):
+    model = DDP(net())
+    with torch.no_grad():
+        model(torch.ones(1, 4))
+    train(model.module)
+
+
+def only_the_last_steps(rank):
+    model = DDP(net())
+    train(model)
+    train(model.module, 2)
+
+
 def hybrid_shards(rank):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
@@ -92,6 +105,8 @@ def a_norm_under_tensor_parallelism(rank):
 DRIFTS = [
     (bypass, "never reduced", r"\.module", r"`0\.weight`", "between steps 1 and 2"),
     (skipped_step, "different numbers of optimizer steps: 121 on ranks 0, 1; 120 on rank 2", "steps 121 and 122"),
+    (bypass_after_an_evaluation, "never reduced"),
+    (only_the_last_steps, "between steps 13 and 14"),
     (rates, r"\[0\.05\] on ranks 0, 2; \[0\.025\] on rank 1", "differs on rank 1 from ranks 0, 2"),
     (one_parameter_of_many, "never started equal", r"`1\.bias` differs on rank 0"),
     pytest.param((hybrid_shards, "never started equal", "on rank 1"), marks=since(2, 13)),
@@ -112,10 +127,10 @@ def test_strict_raises_and_the_patch_off_says_nothing():
     quiet(bypass, env={"REPLICA_DRIFT": "off"})
 
 
-def test_drift_from_the_start_needs_no_more_than_four_steps():
+def test_drift_from_the_start_needs_no_more_than_ten_steps():
     def body(rank):
         model = DDP(net())
-        train(model.module, 4)
+        train(model.module, 10)
         until(lambda: session.current.node.doubts)
 
     assert len(said(job(body))) == 1
@@ -171,6 +186,33 @@ def perturbed_for_a_moment_and_swapped_at_the_end(rank):
     model.module.load_state_dict(net(rank).state_dict())
 
 
+def noise_in_every_pass(rank):
+    model = DDP(net())
+    weight, optimizer = model.module[0].weight.data, torch.optim.SGD(model.parameters(), 0.05)
+    for _ in range(12):
+        saved = weight.clone()
+        weight += 0.01 * rank
+        backward(model)
+        weight.copy_(saved)
+        optimizer.step()
+
+
+def local_steps_between_averages(rank):
+    model = DDP(net())
+    for _ in range(4):
+        train(model.module, 7)
+        for parameter in model.parameters():
+            dist.all_reduce(parameter.data.div_(2))
+    train(model.module, 5)
+
+
+def an_attack_with_no_optimizer(rank):
+    model, data = DDP(net()), torch.rand(24, 4)
+    loader = DataLoader(data, 4, sampler=DistributedSampler(data))
+    for batch in (batch for _ in range(2) for batch in loader):
+        backward(model, batch)
+
+
 def several_models_and_a_backward_pass_on_one_rank(rank):
     first, second = DDP(net()), DDP(net(1))
     for step in range(8):
@@ -203,11 +245,27 @@ def samplers(rank):
         ignored_frozen_and_not_a_number,
         perturbed_for_a_moment_and_swapped_at_the_end,
         several_models_and_a_backward_pass_on_one_rank,
+        noise_in_every_pass,
+        local_steps_between_averages,
+        an_attack_with_no_optimizer,
         samplers,
     ],
 )
 def test_ranks_that_differ_on_purpose(body):
     quiet(body, mode="strict")
+
+
+@since(2, 13)
+def test_a_compiled_step_gets_no_new_graph_and_no_new_break():
+    def body(rank):
+        model = DDP(net())
+        optimizer = torch.optim.AdamW(model.parameters())
+        optimizer.step = torch.compile(optimizer.step, backend="eager")
+        train(torch.compile(model, backend="eager"), 5, optimizer)
+        counters = torch._dynamo.utils.counters
+        return counters["stats"]["unique_graphs"], sum(counters["graph_break"].values()), model.module[0].bias.tolist()
+
+    assert quiet(body, deadline=120) == quiet(body, mode="off", deadline=120)
 
 
 def test_it_keeps_no_model_alive_and_draws_no_random_number():
@@ -236,7 +294,7 @@ def test_it_keeps_no_model_alive_and_draws_no_random_number():
 def test_samplers_that_do_not_share_out_the_data(mistake, fact):
     def body(rank):
         model, data = DDP(net()), torch.rand(24 - (rank and mistake == "length"), 4)
-        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        optimizer = ByHand(model) if mistake == "seed" else torch.optim.AdamW(model.parameters(), fused=True)
         sampler = DistributedSampler(data, seed=rank * (mistake == "seed"))
         for epoch in range(3):
             if mistake and not (rank and mistake == "epoch"):

@@ -1,5 +1,6 @@
 """In each of these, the cross-rank checks say nothing false and add no hang."""
 
+import ctypes
 import multiprocessing
 import os
 import signal
@@ -193,6 +194,32 @@ def test_a_slow_store_costs_checks_and_not_requests_of_the_jobs_thread():
         return totals, len(waits) <= 12, "the store is slow" in reason
 
     assert quiet(body) == [({2}, True, True)] * 2
+
+
+def test_ranks_that_outlive_the_stores_host_report_no_stall():
+    def body(rank):
+        pair = dist.new_group([1, 2])
+        train(2, pair) if rank else None
+        time.sleep(0.7)
+        if rank == 0:
+            return dist.destroy_process_group()
+        for _ in range(30):
+            time.sleep(0.1)
+            dist.all_reduce(torch.ones(1), group=pair)
+        return dist.destroy_process_group()
+
+    quiet(body, world=3, env={"STALL_SECONDS": "1.5"})
+
+
+def test_a_peer_whose_interpreter_lock_is_held_misses_no_surprise():
+    def body(rank):
+        for _ in range(20):
+            dist.all_reduce(torch.ones(64))
+        if rank:
+            ctypes.PyDLL(None).sleep(2)
+        dist.all_reduce(torch.ones(64 if rank else 1))
+
+    refused(body, "all_reduce #21", everywhere=True)
 
 
 def test_peers_stay_in_sight_after_a_dropped_connection():

@@ -13,7 +13,7 @@ import wrapt
 from . import aliases, compiler, guards, reports
 from .guards import Handler
 from .patch import Guard, NotNeeded, Patch, Target, Unsupported, fault, load_patches, logger
-from .settings import Settings
+from .settings import LIBRARIES, Settings
 from .upstream import C10D
 
 _lock = RLock()
@@ -122,7 +122,8 @@ def _patch_module(name: str, module: Any) -> None:
 
 def _is_needed(patch: Patch, name: str, module: Any) -> bool:
     try:
-        patch.probe_release(module)
+        if name.partition(".")[0] in LIBRARIES:  # one of Python's own may come before torch is there
+            patch.probe_release(module)
         patch.states[name] = "active", ""
     except NotNeeded as reason:
         patch.states[name] = "not needed", str(reason)

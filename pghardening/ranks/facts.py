@@ -76,12 +76,11 @@ def require_audit(module: Any) -> None:
 class Series:
     """Values that should be equal on a group's ranks, entry by entry. The audit compares them in the background.
 
-    Values must differ in `persistence` entries in a row. Series with one `cause` draw one warning between them.
+    While the job runs, values must differ in as many entries in a row as the detail "persistence" says.
+    Series with one `cause` draw one warning between them.
     """
 
-    def __init__(
-        self, patch: Patch, handle: Any, name: str, diagnose: Diagnosis, persistence: int = 1, cause: str = ""
-    ) -> None:
+    def __init__(self, patch: Patch, handle: Any, name: str, diagnose: Diagnosis, cause: str = "") -> None:
         now, self._groups = session.current, _channels_of(handle)
         self._channel: Channel | None = None
         if not now or not self._groups:
@@ -97,11 +96,11 @@ class Series:
             return found and {**found, **details, "is_error": patch.mode == "strict"}
 
         channel = self._channel = Channel(unique, VALUES, f"the values of {group.label}", group.members, now.node.rank)
-        channel.diagnose, channel.persistence = conclude, persistence
+        channel.diagnose = conclude
         with now.lock:
             older = [each for each in now.node.channels.values() if each.kind == VALUES]
             if len(older) >= _MOST_SERIES:
-                now.node.close_channel(min(older, key=lambda each: each.latest_time).name)
+                now.node.close_channel(min(older, key=lambda each: each.latest_time or monotonic()).name)
             now.node.channels[unique] = channel
 
     def is_of(self, now: session.Session) -> bool:

@@ -12,14 +12,16 @@ from typing import Any, Callable, Iterator
 from ..calls import groups, operators
 from ..calls.dispatch import checks
 from ..calls.table import ABORT, BACKWARD, DESTROY, INIT, NEW_GROUP, SPLIT_GROUP, WAIT
-from ..core import callsite
+from ..core import callsite, text
 from ..core.errors import HardeningError, HardeningWarning
 from ..core.guards import Invocation
 from ..core.patch import Patch, Target, Unsupported, contain
 from ..core.upstream import C10D, torch_release
 from . import launches, session, waits
 
-SPAWNED = Target("torch.multiprocessing.spawn", "_wrap", "fn", optional=True)
+# These processes end without the interpreter's exit hooks.
+_CHILD = Target("multiprocessing.process", "BaseProcess.run", "self", optional=True)
+_SPAWNED = Target("torch.multiprocessing.spawn", "_wrap", "fn", optional=True)
 
 # Told of an exception that is on its way when the session ends, with whether it is known to be uncaught.
 on_error: list[Callable[[BaseException, bool], None]] = []
@@ -35,8 +37,10 @@ def joins(patch: Patch) -> None:
     patch.tear_downs.append(_tear_down)
     patch.guard(INIT)(_on_init)
     patch.guard(NEW_GROUP, SPLIT_GROUP)(_on_group_made)
+    patch.guard(DESTROY)(_before_destroy)
     patch.guard(DESTROY, ABORT)(_on_destroy)
-    patch.guard(SPAWNED)(_on_spawned)
+    patch.guard(_SPAWNED)(_on_spawned)
+    patch.guard(_CHILD)(_on_child)
 
 
 def watches_launches(patch: Patch) -> None:
@@ -86,11 +90,15 @@ def _on_group_made(invocation: Invocation) -> Iterator[None]:
             session.current.routes.adopt(invocation.result)
 
 
+def _before_destroy(invocation: Invocation) -> None:
+    group = groups.look_up(invocation["group"])
+    if session.current and group and not group.is_default:
+        session.current.finish_audit(group)
+
+
 def _on_destroy(invocation: Invocation) -> Iterator[None]:
     now, group, passing = session.current, invocation["group"], sys.exc_info()[1]
     is_last = group is None or group is groups.default()
-    if now and not is_last:
-        now.finish_audit()
     yield
     if now and is_last:
         _end("has called destroy_process_group", passing, is_uncaught=False)
@@ -102,33 +110,43 @@ def _on_destroy(invocation: Invocation) -> Iterator[None]:
 
 def _end(how: str, error: BaseException | None, is_uncaught: bool) -> None:
     """Raises if the last audit finds a mismatch."""
-    for prepare in before_end:
+    for prepare in before_end if session.current else ():
         prepare()
     for tell in on_error if isinstance(error, Exception) else ():
         tell(error, is_uncaught)  # type: ignore[arg-type]
+    how += f" while handling {text.cause(error)}" if error and isinstance(error, Exception) and not is_uncaught else ""
     ended = session.stop(how, is_clean=not isinstance(error, Exception))
     if ended and not isinstance(error, Exception):
         ended.settle()
 
 
+def _on_child(invocation: Invocation) -> Iterator[None]:
+    yield
+    if session.current and session.current.node.about["pid"] == invocation["self"].pid:
+        _end_contained(invocation.error)
+
+
 def _on_spawned(invocation: Invocation) -> None:
-    """A process of torch.multiprocessing.spawn ends without the interpreter's exit hooks."""
+    """torch.multiprocessing.spawn catches the error before the process ends."""
     function = invocation["fn"]
 
-    def run_and_end(*args: Any) -> None:
+    def run(*args: Any) -> None:
         try:
             function(*args)
         except Exception as error:
             _end_contained(error)
             raise
-        _end_contained(None)
 
-    invocation["fn"] = run_and_end
+    invocation["fn"] = run
 
 
 def _end_contained(error: BaseException | None) -> None:
     try:
-        _end(f"has exited{f' with {type(error).__name__}' if error else ''}", error, is_uncaught=True)
+        _end(
+            f"has exited{f' with {type(error).__name__}' if isinstance(error, Exception) else ''}",
+            error,
+            is_uncaught=True,
+        )
     except Exception as raised:
         contain(session.active_users(), raised)
 

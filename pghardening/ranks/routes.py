@@ -24,7 +24,7 @@ class Route:
         self.lock = threading.RLock()  # so that threads launch in the order of their positions
         self.counter: Callable[[], int] | None = None  # the backend's own, which shows launches that we miss
         self.counted: int | None = 0  # after our last launch; None after a message, which it may or may not count
-        self.any_source_tags: set[int] = set()
+        self.any_source_tags: set[int | None] = set()  # None stands for all, once there are too many
 
 
 def _counter(backend: Any) -> Callable[[], int] | None:
@@ -99,15 +99,17 @@ class Routes:
             parent.counted = None
             return None
         if call.peer is None:  # from now on we can't count this tag's messages by their sender
-            parent.any_source_tags.add(tag)
+            parent.any_source_tags.add(tag if len(parent.any_source_tags) < _MOST_GLOO_STREAMS else None)
             for key, route in self._routes.items():
                 if route.parent is parent and key[3:] == (rank, tag):
-                    route.channel.is_compared = route.channel.is_audited = False
+                    route.channel.is_compared = False
             return self._unnumbered(parent, f"{group.label}, from any rank", group.members)
         ends = (rank, call.peer) if call.kind == "send" else (call.peer, rank)
         key = group.handle, call.backend, *ends, tag
         is_full = call.backend == "gloo" and self._gloo_streams >= _MOST_GLOO_STREAMS
-        if (call.kind == "recv" and tag in parent.any_source_tags) or (is_full and key not in self._routes):
+        if (call.kind == "recv" and not parent.any_source_tags.isdisjoint((tag, None))) or (
+            is_full and key not in self._routes
+        ):
             return self._unnumbered(parent, group.label, ends)
         if key not in self._routes:
             label = f"rank {ends[0]} to rank {ends[1]}{f' with tag {tag}' if tag else ''} in {group.title}"

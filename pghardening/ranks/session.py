@@ -124,9 +124,13 @@ class Session:
         """Then peers may be gone, and are not waited for."""
         return time.monotonic() - self.node.failed_at < _FAILING_SECONDS
 
-    def finish_audit(self) -> None:
-        if not self.is_failing:
-            self.attempt(audit.finish(self.node))
+    def finish_audit(self, group: groups.Group) -> None:
+        """For a group that is about to be destroyed."""
+        names = {each.name for each in self.routes.of_group(group)}
+        channels = [each for each in list(self.node.channels.values()) if each.group in names and each.position]
+        # On Gloo the gate has compared every call, unless it has stood aside.
+        if not self.is_failing and any(each.backend != "gloo" or self.node.unchecked for each in channels):
+            self.attempt(audit.finish(self.node, channels))
 
     def close(self, how: str, is_clean: bool) -> None:
         try:

@@ -123,8 +123,8 @@ def explain(now: Session, entry: Entry | None, error: BaseException) -> None:
     what = f"{entry.describe() if entry else 'a collective'} {failure} on rank {node.rank}"
     finding = _verdict_for(now, entry, failure)
     if not finding and session.is_on("first_failure"):
-        now.attempt(failures.look_up(node))
-        finding = node.failure and {**node.failure, "problem": f"{node.failure['problem']}\n  As a consequence, {what}"}
+        first = now.driver.run(failures.behind(node, entry or node.last))
+        finding = first and {**first, "problem": f"{first['problem']}\n  As a consequence, {what}"}
     if not finding and node.stall_seconds:
         outcome = now.driver.run(hangs.explain(node, entry, failure))
         problem = "\n".join([f"{what}{outcome['cause']}", *outcome["lines"]])

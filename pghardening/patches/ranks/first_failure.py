@@ -56,8 +56,8 @@ def _on_error(error: BaseException, is_uncaught: bool) -> None:
         return
     now, rank, is_first = session.current, reports.rank, not waits.is_consequence(error)
     if now and is_first and rank is not None:
-        now.attempt(failures.announce(now.node, _describe(error, rank, is_uncaught)))
-        _told[:] = [(id(error), now.node.failure or _describe(error, rank, is_uncaught))]
+        own = _describe(error, rank, is_uncaught)
+        _told[:] = [(id(error), now.attempt(failures.announce(now.node, own)) or own)]
     if not is_uncaught:
         return
     if _told and _told[0][0] == id(error) and rank is not None:

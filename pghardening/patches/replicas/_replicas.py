@@ -14,9 +14,11 @@ from . import _optimizers
 from ._diagnosis import diagnose
 from ._samples import Sample, can_sample, local
 
-_EACH_STEP = 32  # parameters. The others are sampled in three steps of every ninety.
-_STEPS_IN_A_ROW, _PERIOD = 3, 90  # a difference that passes sooner, such as a perturbation, is meant
-_FIRST_STEPS = 8
+_EACH_STEP = 32  # parameters. The others are sampled in a few steps in a row, the more seldom the more they are.
+_LONGEST_PERIOD = 90
+# A difference that passes sooner is meant, such as a perturbation, or a few local steps before an average.
+_STEPS_IN_A_ROW, _UNREDUCED_STEPS_IN_A_ROW = 3, 8
+_FIRST_STEPS = 10
 _PROBES = 8
 
 
@@ -40,9 +42,13 @@ class _Track:
     def __init__(self, patch: Patch, group: Any, slots: list[Slot], where: str, key: str) -> None:
         self.slots, self.step = slots, 0
         names = [slot.name for slot in slots]
-        self.series = facts.Series(
-            patch, group, f"{key}-{len(slots)}", partial(diagnose, names, where), _STEPS_IN_A_ROW, key
-        )
+        self.series = facts.Series(patch, group, f"{key}-{len(slots)}", partial(diagnose, names, where), key)
+
+
+class _Reading(NamedTuple):
+    track: _Track
+    sample: Sample
+    details: dict[str, Any] | None  # None under no_sync, of which ranks may take different numbers
 
 
 class Replicas:
@@ -50,22 +56,23 @@ class Replicas:
         key = f"{zlib.crc32(repr([slot.name for slot in slots]).encode()):x}"
         self._tracks = [_Track(patch, group, _evenly(slots, _EACH_STEP), where, key)]
         self._tracks += [_Track(patch, group, slots, where, key)] if len(slots) > _EACH_STEP else []
+        self._period = min(_LONGEST_PERIOD, max(len(slots) // 8, 4))
         self._probes = _evenly(slots, _PROBES)
         self.wrapper = weakref.ref(wrapper) if wrapper is not None else None  # DDP's
+        self.has_entered_no_sync = False  # since the last backward pass
         self._optimizer: weakref.ref[Any] | None = None
         self._before: tuple[list[int | None], int] = [], 0
         self._steps = self._updates = 0
-        self._details: dict[str, Any] = {"was_reduced": True, "rates": []}  # of the last step, which made these weights
-        self._pending: deque[tuple[_Track, Sample, dict[str, Any] | None]] = deque()
+        self._details: dict[str, Any] = {"was_reduced": True, "rates": []}  # of the step that made these weights
+        self._latest: list[_Reading] = []  # until the optimizer steps
+        self._pending: deque[_Reading] = deque()
         self._digests: list[int] = []
-        self._was_local = False
+        self._has_synced = True  # since the weights last changed
 
     @property
     def is_watched(self) -> bool:
-        is_alive = all(slot.module() is not None for slot in self._probes) and (
-            not self.wrapper or self.wrapper() is not None
-        )
-        return is_alive and self._tracks[0].series.is_open
+        owners = [*(slot.module for slot in self._probes), *filter(None, [self.wrapper])]
+        return all(owner() is not None for owner in owners) and self._tracks[0].series.is_open
 
     def give_up(self) -> None:
         for track in self._tracks:
@@ -82,39 +89,61 @@ class Replicas:
         (gradients, launches), wrapper = self._progress(), self.wrapper and self.wrapper()
         if gradients == self._before[0]:  # it was another model's
             return
-        if wrapper and not (wrapper.require_backward_grad_sync and wrapper.require_forward_param_sync):
-            return self._sample(self._tracks[0], None)  # under no_sync, of which ranks may take different numbers
+        self.enter_samples()
+        has_entered_no_sync, self.has_entered_no_sync = self.has_entered_no_sync, False
+        # The forward pass alone may have run under no_sync.
+        is_local = wrapper and has_entered_no_sync and not wrapper.require_forward_param_sync
+        if is_local or (wrapper and not wrapper.require_backward_grad_sync):
+            self._sample([(self._tracks[0], None)])
+            return
         self._steps += 1
-        details = {**self._details, "step": self._steps, "offset": launches}
-        for track in self._tracks if (self._steps - 1) % _PERIOD < _STEPS_IN_A_ROW else self._tracks[:1]:
-            self._sample(track, {**details, "step_before": track.step})
+        persistence = _STEPS_IN_A_ROW if self._details["was_reduced"] else _UNREDUCED_STEPS_IN_A_ROW
+        details = {**self._details, "step": self._steps, "offset": launches, "persistence": persistence}
+        tracks = self._tracks if (self._steps - 1) % self._period < _STEPS_IN_A_ROW else self._tracks[:1]
+        self._sample([(track, {**details, "step_before": track.step}) for track in tracks])
+        for track in tracks:
             track.step = self._steps
         self._details = {"was_reduced": not wrapper or launches > self._before[1], "rates": self._rates()}
 
+    def before_step(self) -> None:
+        """Weights that were perturbed for the passes have been put back by now."""
+        if self._latest and self.is_watched:
+            self._sample([(reading.track, reading.details) for reading in self._latest])
+        self.enter_samples()
+
     def _rates(self) -> list[float]:
-        if self._steps % _PERIOD in (1, 2):
+        if self._steps % _LONGEST_PERIOD in (1, 2):
             found = _optimizers.of(self._probes[-1].get())
             self._optimizer = weakref.ref(found) if found is not None else None
         optimizer = self._optimizer() if self._optimizer else None
         return _optimizers.rates(optimizer) if optimizer is not None else []
 
-    def _sample(self, track: _Track, details: dict[str, Any] | None) -> None:
-        tensors = [local(slot.get()) for slot in track.slots]
-        if not all(map(can_sample, tensors)) or len({each.device for each in tensors}) > 1:
-            return self.give_up()
-        self._pending.append((track, Sample(tensors), details))
-        return self.read_samples()
+    def _sample(self, wanted: list[tuple[_Track, dict[str, Any] | None]]) -> None:
+        self._latest = []
+        for track, details in wanted:
+            tensors = [local(slot.get()) for slot in track.slots]
+            if all(map(can_sample, tensors)) and len({each.device for each in tensors}) == 1:
+                self._latest.append(_Reading(track, Sample(tensors), details))
+            else:
+                self.give_up()
 
-    def read_samples(self) -> None:
-        while self._pending and self._pending[0][1].is_ready:
+    def enter_samples(self) -> None:
+        self._pending += self._latest
+        self._latest = []
+        while self._pending and self._pending[0].sample.is_ready:
             track, sample, details = self._pending.popleft()
             digests = sample.digests()
             if track is self._tracks[0]:
-                has_changed = bool(self._digests) and digests != self._digests
-                if has_changed and self._was_local:  # a step on gradients that were not reduced, as in local SGD
-                    self.give_up()
-                self._digests, self._was_local, self._updates = digests, details is None, self._updates + has_changed
+                self._follow_updates(digests, is_synced=details is not None)
             if details:
-                track.series.add(
-                    digests, {**details, "updates": self._updates}, _STEPS_IN_A_ROW <= details["step"] <= _FIRST_STEPS
-                )
+                is_early = _STEPS_IN_A_ROW <= details["step"] <= _FIRST_STEPS
+                track.series.add(digests, {**details, "updates": self._updates}, is_early)
+
+    def _follow_updates(self, digests: list[int], is_synced: bool) -> None:
+        if self._digests and digests != self._digests:
+            if not self._has_synced:  # a step on gradients from no_sync alone, as in local SGD
+                self.give_up()
+            self._updates, self._has_synced = self._updates + 1, False
+            _optimizers.count_step(self)
+        self._has_synced = is_synced or (self._has_synced and bool(self._digests))
+        self._digests = digests

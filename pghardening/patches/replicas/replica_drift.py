@@ -1,10 +1,12 @@
 from __future__ import annotations
 
+import inspect
 import sys
 import time
 import warnings
 import weakref
-from typing import Any, Iterator
+from functools import partial
+from typing import Any, Callable, Iterator
 
 from ...calls.table import BACKWARD
 from ...core import callsite
@@ -31,7 +33,7 @@ PATCH = Patch(
 )
 lifetime.watches_launches(PATCH)
 PATCH.probe(facts.require_audit)
-PATCH.guard(_optimizers.CREATION)(_optimizers.note)
+_optimizers.watched_by(PATCH)
 
 _DDP = "torch.nn.parallel.distributed"
 # These leave every rank with the same gradients. Of any other hook we can't tell.
@@ -65,7 +67,8 @@ def watch_ddp(invocation: Invocation) -> Iterator[None]:
     yield
     wrapper = invocation["self"]
     if invocation.error is None and session.current:
-        slots = [each for each in _slots(wrapper.module) if each.name not in wrapper.parameters_to_ignore]
+        ignored = set(wrapper.parameters_to_ignore)  # the reducer spells the root's own with a dot
+        slots = [each for each in _slots(wrapper.module) if ignored.isdisjoint((each.name, f".{each.name}"))]
         where = f"{type(wrapper.module).__name__} (wrapped by DDP at {callsite.user_line()})"
         if slots and not getattr(wrapper, "_comm_hooks", None):
             _watched.append(Replicas(PATCH, wrapper.process_group, slots, where, wrapper))
@@ -73,11 +76,28 @@ def watch_ddp(invocation: Invocation) -> Iterator[None]:
 
 @PATCH.guard(Target(_DDP, "DistributedDataParallel.register_comm_hook", "self state hook"))
 def check_hook(invocation: Invocation) -> None:
-    hook = invocation["hook"]
-    if not (getattr(hook, "__name__", "") in _REDUCING_HOOKS and hook.__module__.startswith("torch.")):
-        for replicas in _watched:
-            if replicas.wrapper and replicas.wrapper() is invocation["self"]:
-                replicas.give_up()
+    if not _reduces(invocation["hook"]):
+        for replicas in _wrapped_by(invocation["self"]):
+            replicas.give_up()
+
+
+def _reduces(hook: Any) -> bool:
+    name = (
+        hook.__name__ if str(getattr(hook, "__module__", "")).startswith("torch.") and inspect.isfunction(hook) else ""
+    )
+    if name.endswith("_compress_wrapper_hook"):
+        return _reduces(inspect.getclosurevars(hook).nonlocals.get("hook"))
+    return name in _REDUCING_HOOKS
+
+
+def _wrapped_by(wrapper: Any) -> list[Replicas]:
+    return [each for each in _watched if each.wrapper and each.wrapper() is wrapper]
+
+
+@PATCH.guard(Target(_DDP, "DistributedDataParallel.no_sync", "self"))
+def note_no_sync(invocation: Invocation) -> None:
+    for replicas in _wrapped_by(invocation["self"]):
+        replicas.has_entered_no_sync = True
 
 
 @PATCH.guard(
@@ -115,9 +135,7 @@ def _watch_dtensors() -> None:
 
 @PATCH.guard(BACKWARD)
 def sample(invocation: Invocation) -> Iterator[None]:
-    if _in_backward or not (_watched or _with_dtensors) or not session.current:
-        return
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+    if _in_backward or not (_watched or _with_dtensors) or not session.current or _is_capturing():
         return
     _watched[:] = [each for each in _watched if each.is_watched]
     for replicas in _watched:
@@ -135,9 +153,17 @@ def sample(invocation: Invocation) -> Iterator[None]:
         session.current.settle()
 
 
-def _read_last_samples() -> None:
-    while _watched:
-        _watched.pop().read_samples()
+def _for_each(act: Callable[[Replicas], None]) -> None:
+    """In an optimizer's hook, or at the end, where no guard contains a fault."""
+    try:
+        for replicas in _watched if session.current and not _is_capturing() else ():
+            act(replicas)
+    except Exception as error:
+        PATCH.contain(error)
+
+
+def _is_capturing() -> bool:
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
 def _set_up() -> None:
@@ -155,7 +181,9 @@ def _tear_down() -> None:
 
 PATCH.set_ups.append(_set_up)
 PATCH.tear_downs.append(_tear_down)
-lifetime.before_end.append(_read_last_samples)
+_optimizers.before_step.append(partial(_for_each, Replicas.before_step))
+_optimizers.after_step.append(partial(_for_each, Replicas.enter_samples))
+lifetime.before_end.append(partial(_for_each, Replicas.enter_samples))
 
 
 @PATCH.reproduction

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import warnings
 from typing import Any, Sequence
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from ...calls.table import BACKWARD
 from ...core import callsite
@@ -30,7 +30,7 @@ PATCH = Patch(
 )
 lifetime.watches_launches(PATCH)
 PATCH.probe(facts.require_audit)
-PATCH.guard(_optimizers.CREATION)(_optimizers.note)
+_optimizers.watched_by(PATCH)
 
 _FIXES = {
     "dataset lengths": "give every rank the whole dataset; the sampler takes this rank's share.",
@@ -43,7 +43,10 @@ _series: list[facts.Series] = []
 _passes: WeakKeyDictionary[Any, _Pass] = (
     WeakKeyDictionary()
 )  # by a loader's iterator, until it is seen to feed training
-_last_orders: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # by sampler, until its next set_epoch
+_batches = [0]  # of all loaders
+_told_their_epoch: WeakSet[Any] = WeakSet()  # samplers, since their last pass
+_last_orders: dict[tuple[int, str], tuple[list[Any], set[int]]] = {}  # by dataset and line, with who was trained
+_MOST_ORDERS = 64
 
 
 class _Pass:
@@ -53,15 +56,16 @@ class _Pass:
         shuffled = [sampler.seed, sampler.epoch] if sampler.shuffle else [None, None]
         self.values = [len(sampler.dataset), *map(str, shuffled)]
         self.offset, self.batches = offset, 0
-        self._backward_passes, self._writes = _backward_passes[0], _optimizers.writes()
+        self.has_set_epoch = sampler in _told_their_epoch
+        _told_their_epoch.discard(sampler)
+        self.last_launch = session.current and session.current.node.last
+        self._backward_passes, self._batches, self._steps = _backward_passes[0], _batches[0], _optimizers.steps.copy()
 
-    def trainers(self) -> list[int] | None:
-        """The optimizers that its batches have fed. None unless it feeds training, as validation doesn't."""
-        if not self.batches / 2 <= _backward_passes[0] - self._backward_passes <= 4 * self.batches:
-            return None
-        writes = _optimizers.writes()
-        stepped = [key for key in writes if writes[key] != self._writes.get(key, writes[key])]
-        return stepped if stepped or not writes else None
+    def trainers(self) -> set[int]:
+        """The optimizers and models that its batches have fed. None if it is validation, or another loader's turn."""
+        is_alone = _batches[0] - self._batches == self.batches
+        is_fed = self.batches / 2 <= _backward_passes[0] - self._backward_passes <= 4 * self.batches
+        return set(_optimizers.steps - self._steps) if is_alone and is_fed else set()
 
 
 @PATCH.guard(BACKWARD)
@@ -71,11 +75,12 @@ def count(invocation: Invocation) -> None:
 
 @PATCH.guard(Target("torch.utils.data.distributed", "DistributedSampler.set_epoch", "self epoch"))
 def note_epoch(invocation: Invocation) -> None:
-    _last_orders.pop(invocation["self"], None)
+    _told_their_epoch.add(invocation["self"])
 
 
 @PATCH.guard(Target("torch.utils.data.dataloader", "_BaseDataLoaderIter.__next__", "self"))
 def watch_batches(invocation: Invocation) -> None:
+    _batches[0] += 1
     iterator, plain = invocation["self"], torch.utils.data.DistributedSampler
     sampler = getattr(getattr(iterator, "_index_sampler", None), "sampler", getattr(iterator, "_index_sampler", None))
     # A subclass may draw its order in its own way.
@@ -89,18 +94,23 @@ def watch_batches(invocation: Invocation) -> None:
         current = _passes[iterator]
         current.batches += 1
         trainers = current.trainers()
-        if trainers is not None:
+        if trainers:
             del _passes[iterator]
             _check(sampler, current, trainers)
 
 
-def _check(sampler: Any, current: _Pass, trainers: list[int]) -> None:
+def _check(sampler: Any, current: _Pass, trainers: set[int]) -> None:
     node = session.current and session.current.node
     # With fewer replicas than ranks, we don't know which ranks share a dataset.
-    if node and _series and (sampler.num_replicas, sampler.rank) == (node.world, node.rank):
+    is_together = node and node.last is not current.last_launch  # unlike the members of an ensemble
+    if node and _series and is_together and (sampler.num_replicas, sampler.rank) == (node.world, node.rank):
         _series[0].add(current.values, {"offset": current.offset}, is_urgent=True)
-    is_repeat = sampler.shuffle and _last_orders.get(sampler) == (current.values, trainers)
-    _last_orders[sampler] = current.values, trainers
+    key = id(sampler.dataset), callsite.user_line()
+    order, trained = _last_orders.pop(key, (None, set()))
+    is_repeat = sampler.shuffle and not current.has_set_epoch and order == current.values and trained & trainers
+    if len(_last_orders) >= _MOST_ORDERS:
+        _last_orders.clear()
+    _last_orders[key] = current.values, trainers
     if is_repeat and sampler.num_replicas > 1 and (sampler.rank == 0 or PATCH.mode == "strict"):
         PATCH.doubt(
             f"the DistributedSampler at {callsite.user_line()} feeds training again in the same order: its epoch is "

@@ -60,7 +60,7 @@ class Driver:
             else:
                 try:
                     result = self.store.request(action, retry=in_background)
-                    if in_background and self.node.slow_requests:
+                    if self.node.slow_requests or not in_background:
                         gate.note_latency(self.node, self.store.seconds)
                 except StoreDown as reason:
                     result = reason

@@ -6,7 +6,7 @@ from typing import Sequence
 
 from . import disputes, mail
 from .actions import Message, Procedure, Sleep, put
-from .channel import MESSAGES, Channel
+from .channel import Channel
 from .node import Node
 
 
@@ -32,7 +32,7 @@ def _is_audited(node: Node, channel: Channel) -> bool:
 
 
 def audit(node: Node) -> Procedure[None]:
-    active = [each for each in node.channels.values() if each.position and each.is_compared]
+    active = [each for each in node.channels.values() if each.position and each.is_compared and not each.is_gloo_stream]
     neighbours = {rank for each in active for rank in each.neighbours}
     # Rank 0 may host the store, and once that is gone nobody can say where it was.
     yield from node.read_states(sorted(neighbours | ({0} - set(node.states)) - {node.rank}))
@@ -52,7 +52,7 @@ def audit(node: Node) -> Procedure[None]:
 def _progress(node: Node, channel: Channel) -> object:
     """Values that differ for a moment need no second look until a rank has moved on."""
     peers = [node.position_of(channel, rank) for rank in channel.neighbours]
-    return channel.position, peers, None if channel.diagnose else node.now // node.patience
+    return channel.position, peers, "is_leaving" in node.about if channel.diagnose else node.now // node.patience
 
 
 def _suspects(node: Node, channel: Channel) -> Sequence[int]:
@@ -66,15 +66,13 @@ def on_publish(node: Node, question: Message) -> Procedure[None]:
     yield from publish(node)
 
 
-def finish(node: Node) -> Procedure[None]:
-    """Before this rank leaves: stays, for a bounded time, until its neighbours have seen its last calls."""
+def finish(node: Node, channels: Sequence[Channel]) -> Procedure[None]:
+    """Before these channels close: stays, for a bounded time, until the neighbours have made the last calls too."""
     deadline, pause = node.now + node.patience, 0.0005
     while True:
         yield from audit(node)
-        # On Gloo a message need never be received, and the gate has seen to those that were.
-        channels = [each for each in node.channels.values() if (each.kind, each.backend) != (MESSAGES, "gloo")]
         behind = {rank for each in channels if _is_audited(node, each) for rank in node.behind(each)}
-        awaited = sorted(rank for rank in behind if "left" not in node.states[rank])
+        awaited = sorted(rank for rank in behind if not {"left", "is_leaving"} & set(node.states[rank]))
         if not (awaited or node.open_inquiries) or node.due or node.now > deadline:
             return
         yield from mail.ask(node, awaited, {"subject": "publish"}, deadline - node.now)

@@ -82,7 +82,10 @@ class Channel:
         self.digest = self.balance = 0
         self.has_splits = False
         self.is_compared = True
-        self.is_audited = kind in (COLLECTIVES, MESSAGES, VALUES)
+        # Gloo's messages may have any number of tags, and need never be received. The gate sees to those that are.
+        self.is_gloo_stream = (kind, backend) == (MESSAGES, "gloo")
+        self.is_audited = kind in (COLLECTIVES, MESSAGES, VALUES) and not self.is_gloo_stream
+        self.unjoined: tuple[int, Entry] | None = None  # a neighbour's position, and the call that it has not made
         self.predictor = Predictor()
         self.known_lines: set[object] = set()
         self.group = name  # for messages: the channel of their group's collectives
@@ -91,7 +94,6 @@ class Channel:
         self.published: Counter[str] = Counter()  # how often, by topic
         self.patched: dict[str, bool] = {}  # by patch: whether all members run it
         self.diagnose: Diagnosis | None = None
-        self.persistence = 1  # in how many entries in a row values must differ
         self._marks: dict[int, tuple[int, int]] = {}  # that have left the log
 
     def append(self, entry: Entry) -> None:
@@ -118,7 +120,7 @@ class Channel:
 
     @property
     def latest_time(self) -> float:
-        return self.log[self.position - 1].time if self.position - 1 in self.log else float("inf")
+        return self.log[self.position - 1].time if self.position - 1 in self.log else 0.0
 
     def entry_at(self, position: int) -> Entry | None:
         return self.held if self.held and self.held.position == position else self.log.get(position)

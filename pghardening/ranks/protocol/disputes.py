@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import groupby
 from typing import Sequence
 
 from ...core import text
@@ -179,8 +180,16 @@ def _trace_values(node: Node, channel: Channel, suspects: Sequence[int]) -> mail
     last = first = max(differences, default=0)
     while differences.get(first - 1):
         first -= 1
+    # Values that have differed for as long before, and then agreed again, may do so on purpose.
+    healed = [
+        len(list(run)) for differs, run in groupby(each for at, each in differences.items() if at < first) if differs
+    ]
+    entry = channel.log.get(last)
+    needed = max([*healed, 0]) + 1
+    if entry and "is_leaving" not in node.about:
+        needed = max(needed, entry.signature.facts.get("persistence", 1))
     outcome: Message = {"channel": channel.name, "ranks": []}
-    if not differences.get(last) or last - first + 1 < channel.persistence or not channel.diagnose:
+    if not differences.get(last) or last - first + 1 < needed or not channel.diagnose:
         return outcome, []
     peers = yield from node.present(channel.members)
     witnesses = sorted({*peers[:_MOST_WITNESSES], *suspects})

@@ -13,10 +13,10 @@ from .channel import CREATIONS, Channel, Entry
 from .node import Node
 
 _PAIRWISE_RANKS = 64  # up to here every pair's all-to-all splits are compared; beyond, those with the first rank
-_ASYNC_SECONDS = 0.4
+_ASYNC_SECONDS, _PAUSE_SECONDS = 0.4, 0.3
 _SILENT_SECONDS = 10
 _MOST_LINES = 1024
-_SLOW_SECONDS, _SLOW_REQUESTS = 0.008, 8
+_SLOW_SECONDS, _SLOW_REQUESTS = 0.015, 8
 _SLOTS_BEFORE_TIDYING, _MOST_SLOTS = 128, 65_536
 
 
@@ -48,7 +48,9 @@ def _must_ask(node: Node, entry: Entry) -> bool:
     if channel.kind == CREATIONS or entry.position <= node.must_ask_until.get(channel.name, -1):
         return True
     if channel.backend == "gloo":  # it aborts on a mismatch, so only calls that must be equal go straight through
-        return signature.has_splits or signature.pattern != channel.predictor.expected
+        # After a pause, native code may have kept our thread from hearing of a peer's surprise.
+        has_paused = entry.time - channel.latest_time > _PAUSE_SECONDS
+        return has_paused or signature.has_splits or signature.pattern != channel.predictor.expected
     if entry.site in channel.known_lines or len(channel.known_lines) >= _MOST_LINES:
         return False
     channel.known_lines.add(entry.site)
@@ -76,9 +78,7 @@ def ask(node: Node, entry: Entry, is_async: bool) -> Procedure[Message | None]:
         node.slots.append((channel.name, entry.position, f"{slot}/{node.rank}"))
         requests.append(put(f"{slot}/{node.rank}", text))
         requests += [read(f"{slot}/{rank}") for rank in channel.members if rank != node.rank]
-    started = node.now
     holder, *others = yield requests
-    note_latency(node, node.now - started)
 
     first, seconds = node.decode(holder), _ASYNC_SECONDS if is_async else node.patience
     if holder == text:

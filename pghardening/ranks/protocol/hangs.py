@@ -28,7 +28,9 @@ def _unjoined(node: Node) -> list[Entry]:
         behind = node.behind(channel) if channel.log and _expects_peers(node, channel) else []
         if behind:
             slowest = min(node.position_of(channel, rank) or 0 for rank in behind)
-            found.append(channel.log.get(slowest) or next(iter(channel.log.values())))
+            if not channel.unjoined or channel.unjoined[0] != slowest:  # it may leave the log meanwhile
+                channel.unjoined = slowest, channel.log.get(slowest) or next(iter(channel.log.values()))
+            found.append(channel.unjoined[1])
     return found
 
 
@@ -41,9 +43,10 @@ class Stalls:
         self._logged: dict[Entry, float] = {}
         self._outcome: Message | None = None
 
-    def check(self) -> Procedure[None]:
+    def check(self, is_fresh: bool) -> Procedure[None]:
+        """Unless their states are fresh, nothing is known of how far the neighbours are."""
         node = self._node
-        waits = {entry: entry.time for entry in _unjoined(node)}
+        waits = {entry: entry.time for entry in _unjoined(node) if is_fresh or entry in self._reported}
         waits.update(list(node.blocked.values()))
         yield from self.note_ended(waits)
         self._reported &= set(waits)

@@ -30,15 +30,17 @@ def watch(node: Node, stalls: hangs.Stalls) -> Procedure[None]:
         try:
             yield from audit.audit(node)
             yield from gate.tidy(node)
+            is_fresh = True
         except StoreDown:
-            node.published = ""
+            node.published, is_fresh = "", False
         if node.stall_seconds:
-            yield from stalls.check()
+            yield from stalls.check(is_fresh)
 
 
 def leave(node: Node, stalls: hangs.Stalls, how: str, is_clean: bool) -> Procedure[None]:
     if is_clean:
-        yield from audit.finish(node)
+        node.about["is_leaving"] = True
+        yield from audit.finish(node, list(node.channels.values()))
         yield from stalls.note_ended(dict(list(node.blocked.values())))
     node.about["left"] = how
     yield from audit.publish(node)

@@ -47,7 +47,7 @@ class Node:
         self.due: list[Message] = []  # verdicts to raise or warn of, on the job's own thread
         self.doubts: set[str] = set()  # that some rank has warned of
         self.failed_at = float("-inf")  # when a wait last failed
-        self.failure: Message | None = None  # the job's first
+        self.failures: dict[str, Message] = {}  # the job's first that was uncaught, and that was being handled
 
     @property
     def period(self) -> float:
