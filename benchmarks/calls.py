@@ -76,7 +76,7 @@ def compare(make_step, mode, calls, rank):
     return against_stock(make_step(rank), SECONDS, calls, others)
 
 
-ROWS = 1024  # for a step of about 100 ms
+ROWS = 1300  # for a step of about 100 ms
 CASES = [
     ("a DDP step", ddp_step, "on", 2, 1.02),
     ("an FSDP2 step", fsdp_step, "on", 2, 1.02),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import zlib
 from collections import Counter
 from functools import cached_property
@@ -28,7 +27,7 @@ Diagnosis = Callable[[Sequence[Message], Sequence[Message]], Optional[Message]]
 
 
 def _checksum(value: object) -> int:
-    return zlib.crc32(json.dumps(value).encode())
+    return zlib.crc32(repr(value).encode())
 
 
 class Signature:
