@@ -33,7 +33,7 @@ PATCH = Patch(
 )
 PATCH.probe(lifetime.require_store)
 
-_DELAY_SECONDS = 0.5
+_DELAY_SECONDS, _CERTAIN_SECONDS = 0.5, 5
 _calls: list[_RollCall] = []
 
 
@@ -56,10 +56,13 @@ class _RollCall:
             yield Sleep(_DELAY_SECONDS)
             session.remarks[:] = attendance.summary["lines"] if attendance.summary else []
             waited = time.monotonic() - self.started
-            speaks = (
-                attendance.node.rank == 1 if self.driver.store.down else attendance.summary and attendance.is_leading
-            )
-            if speaks and waited > PATCH.settings.stall_seconds and not (attendance.has_joined or has_logged):
+            # Ranks that are missing may only be late. Those that contradict each other will never meet.
+            is_certain = attendance.summary and attendance.summary["is_certain"]
+            limit = min(PATCH.settings.stall_seconds, _CERTAIN_SECONDS if is_certain else float("inf"))
+            speaks = bool(attendance.summary) and (attendance.is_leading or attendance.node.rank == 0)
+            if self.driver.store.down:
+                speaks = attendance.node.rank == 1
+            if speaks and waited > limit and not (attendance.has_joined or has_logged):
                 has_logged = True
                 PATCH.log(*self.describe(f"has waited {waited:.0f} s", "stall"))
 

@@ -98,4 +98,5 @@ def summarise(seats: dict[tuple[int, int], Message]) -> Message:
     nobody: tuple[list[int], str, str] = [], "every rank has come", "look at the network between the hosts."
     suspects, cause, fix = next((each for each in causes if each[0]), nobody)
     hosts = {str(rank): seats[rank, 0]["host"] for rank in suspects[:64] if (rank, 0) in seats}
-    return {"cause": cause, "lines": lines, "fix": fix, "suspects": suspects[:64], "hosts": hosts}
+    finding = {"suspects": suspects[:64], "hosts": hosts, "is_certain": bool(twice or odd)}
+    return {"cause": cause, "lines": lines, "fix": fix, **finding}
