@@ -1,4 +1,5 @@
 import os
+import pickle
 import sys
 from importlib import import_module
 from importlib.util import find_spec
@@ -23,4 +24,7 @@ pytest.register_assert_rewrite("jobs")
 
 
 def pytest_collection_finish(load=torch.storage._load_from_bytes):
-    torch.storage._load_from_bytes = load  # with Megatron-Core 0.21's replacement, torch 2.16 unpickles no tensor
+    """With Megatron-Core 0.21's replacements, torch 2.16 unpickles no tensor and no checkpoint's metadata."""
+    torch.storage._load_from_bytes = load
+    if "megatron.core.safe_globals" in sys.modules:
+        import_module("torch.distributed.checkpoint.filesystem").pickle = pickle
