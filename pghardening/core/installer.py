@@ -90,12 +90,16 @@ def install(settings: Settings) -> None:
         patch.reset()
         patch.mode, patch.settings = settings.modes[patch.name], settings
     _enabled[:] = [patch for patch in patches if patch.mode != "off"]
-    for name in dict.fromkeys(module for patch in _enabled for module in patch.modules):
-        if sys.modules.get(name) is not None:
-            _patch_module(name, sys.modules[name])
-        elif name not in _hooked:
+    names = list(dict.fromkeys(module for patch in _enabled for module in patch.modules))
+    _patch_modules({name: sys.modules[name] for name in names if sys.modules.get(name) is not None})
+    for name in names:
+        if sys.modules.get(name) is None and name not in _hooked:
             _hooked.add(name)
-            wrapt.register_post_import_hook(functools.partial(_patch_module, name), name)
+            wrapt.register_post_import_hook(functools.partial(_on_import, name), name)
+
+
+def _on_import(name: str, module: Any) -> None:
+    _patch_modules({name: module})
 
 
 def uninstall() -> None:
@@ -111,13 +115,23 @@ def uninstall() -> None:
         _sites.clear()
 
 
-def _patch_module(name: str, module: Any) -> None:
+def _patch_modules(modules: dict[str, Any]) -> None:
     with _lock:
-        patches = [patch for patch in _enabled if name in patch.modules and name not in patch.states]
-        try:
-            _wrap_targets(name, module, [patch for patch in patches if _is_needed(patch, name, module)])
-        except Exception as error:  # it would fail the user's import
-            fault(patches, error)
+        first = len(_sites)
+        for name, module in modules.items():
+            _patch_module(name, module)
+        try:  # once for all, since it looks at every module
+            aliases.rebind({id(site.original): site.wrapper for site in _sites[first:] if inspect.ismodule(site.owner)})
+        except Exception as error:
+            fault(_enabled, error)
+
+
+def _patch_module(name: str, module: Any) -> None:
+    patches = [patch for patch in _enabled if name in patch.modules and name not in patch.states]
+    try:
+        _wrap_targets(name, module, [patch for patch in patches if _is_needed(patch, name, module)])
+    except Exception as error:  # it would fail the user's import
+        fault(patches, error)
 
 
 def _is_needed(patch: Patch, name: str, module: Any) -> bool:
@@ -154,11 +168,9 @@ def _wrap_targets(name: str, module: Any, patches: list[Patch]) -> None:
                 logger.warning("pghardening[%s]: %s, so it runs unguarded", ", ".join(active), reason)
             for patch, _ in pairs:
                 patch.states[name] = "failed", str(reason)
-    first = len(_sites)
     for attribute, pairs in watchers.items():
         steps = guards.merged(sorted(pairs, key=lambda pair: pair[0].order))
         _sites.append(Site(*attribute, guards.handler(steps, places[attribute])))
-    aliases.rebind({id(site.original): site.wrapper for site in _sites[first:] if inspect.ismodule(site.owner)})
     for patch in patches:
         for set_up in patch.set_ups:
             set_up()
