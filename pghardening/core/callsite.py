@@ -71,7 +71,7 @@ def calling_file_of_torch() -> str:
     """The name of the file that has called the guarded function, if it is one of torch's."""
     files = (frame.f_code.co_filename for frame in _outwards(sys._getframe(1)))
     file = next((each for each in files if _owner(each) != _OURS), "")
-    return os.path.basename(file) if _owner(file) == _PLUMBING else ""
+    return os.path.basename(file) if _owner(file) == _PLUMBING and f"{os.sep}torch{os.sep}" in file else ""
 
 
 def user_place(frame: FrameType) -> str:

@@ -219,7 +219,8 @@ class Patch:
         if self.fault:
             return "failed", self.fault
         required = {target.module for target, _ in self.guards if not target.optional}
-        states = [self.states.get(module) or _unimported(module, module in required) for module in self.modules]
+        watched = [module for module in self.modules if module.partition(".")[0] in settings.LIBRARIES]
+        states = [self.states.get(module) or _unimported(module, module in required) for module in watched]
         state, reason = min(states, key=lambda each: ("failed", "active", "not needed", "waiting").index(each[0]))
         if state == "waiting" and self.proviso:
             return state, f"{reason}; {self.proviso}"

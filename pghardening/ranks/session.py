@@ -143,7 +143,7 @@ class Session:
 
 def unchecked() -> str:
     if not current:
-        group = groups.look_up(groups.default())
+        group = groups.look_up(groups.default()) if active_users() else None
         is_shrunk = group and group.size > 1 and group.is_known
         return (_why_none or "the default group was not made by init_process_group") if is_shrunk else ""
     reasons = [current.driver.store.down, *list(current.node.unchecked.values())[:3]]

@@ -113,7 +113,7 @@ def _pronounce(node: Node, outcome: Message, peers: Sequence[int], is_certain: b
 
 
 def _digests(channel: Channel, length: int) -> Message:
-    entries = list(channel.log.values())[-length:] if channel.is_audited else []
+    entries = list(channel.log.values())[-length:] if channel.is_compared else []
     return {str(each.position): [each.digest, each.balance] for each in entries}
 
 
@@ -210,6 +210,8 @@ def _trace_values(node: Node, channel: Channel, suspects: Sequence[int]) -> mail
 def on_verdict(node: Node, outcome: Message) -> Procedure[None]:
     verdict = node.outcomes["verdict"] = {**outcome, "heard_at": node.now}
     channel = node.channels.get(verdict["channel"])
+    if channel and verdict.get("ends_audit") and not channel.is_audited:  # another rank's inquiry came first
+        return
     if channel and verdict.get("is_misaligned"):
         node.stop_comparing(channel, f"the ranks' counts for {channel.label} are out of step")
     elif channel and verdict.get("ends_audit"):  # the digests will differ from now on
