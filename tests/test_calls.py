@@ -241,7 +241,8 @@ def test_a_dataloader_worker_raises_and_the_rank_goes_on():
             list(torch.utils.data.DataLoader(Reducing(), num_workers=1))
         return [each.item() for each in torch.utils.data.DataLoader([1, 2], num_workers=1)]
 
-    assert quiet(body) == [[1, 2]] * 2
+    # The failed loader's worker may still be alive at the end, and it has the descriptors of a TCPStore's server.
+    assert quiet(body, tcp=False) == [[1, 2]] * 2
 
 
 def test_a_forked_child_may_make_its_own_group():

@@ -40,9 +40,9 @@ def _note_meta(call: Call, invocation: Invocation) -> None:
         channel.note = f"(its earlier {call.name} at {callsite.user_line()} was on a meta tensor, and did nothing)"
 
 
-def _wrapped_launch(call: Call, invocation: Invocation) -> Iterator[None] | None:
-    invocation.steps += [(session.active_users(), waits.remember_handle)] if call.is_async else []
-    return on_launch(call, invocation)
+def _wrapped_launch(call: Call, invocation: Invocation) -> None:
+    guards: list[Guard] = [waits.remember_handle] if call.is_async else []
+    invocation.steps += [(session.active_users(), guard) for guard in (*guards, partial(on_launch, call))]
 
 
 def is_capturing(call: Call) -> bool:

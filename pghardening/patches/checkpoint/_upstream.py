@@ -55,6 +55,8 @@ def is_dtensor(value: Any) -> bool:
 
 
 def local(tensor: Any) -> Any:
+    if hasattr(type(tensor), "local_shards"):  # a ShardedTensor, which warns of any operation
+        return tensor
     return (tensor._local_tensor if is_dtensor(tensor) else tensor).detach()
 
 

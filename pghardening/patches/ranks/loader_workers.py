@@ -14,7 +14,7 @@ from ...core import callsite, reports, text
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch, Target
 from ...core.upstream import dist, torch
-from ...ranks import session
+from ...ranks import lifetime, session
 
 PATCH = Patch(
     __name__,
@@ -23,11 +23,12 @@ PATCH = Patch(
     cause="The work is in the loader's worker processes.",
     remedy="A hang report says that the rank waits for its loader, and shows where the workers are. On Linux each "
     "worker notes its own stack once a second, in memory.",
-    affected="Every torch release.",
+    affected="Every torch release. The patch needs torch 1.10 or later.",
     link="https://docs.pytorch.org/docs/stable/data.html#multi-process-data-loading",
     needs="hang_report",
     seconds=30,
 )
+PATCH.probe(lifetime.require_store)
 
 _FILE_NAME, _FILE_SIZE = "pghardening-stack", 4096
 _STALE_SECONDS = 3

@@ -1,5 +1,7 @@
 """Wrong on purpose: the message must give the line here, not the framework's. It also shows that the net can see."""
 
+import torch.distributed as dist
+
 from . import accelerate, lightning, transformers
 
 
@@ -29,7 +31,8 @@ class ForgetsTheWrapper(transformers.Trainer):
 
 
 def forgotten_wrapper(rank, world):
-    return transformers.trainer(rank, world, ForgetsTheWrapper)
+    yield from transformers.trainer(rank, world, ForgetsTheWrapper)
+    dist.destroy_process_group()  # the job has only four steps, so its last audit finds it
 
 
 forgotten_wrapper.planted = "their gradients were never reduced"
