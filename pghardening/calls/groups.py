@@ -75,7 +75,7 @@ class Group:
         return any(getattr(each, "enable_reconfigure", False) for each in options)
 
     def backend_object(self, backend: str) -> Any:
-        if not hasattr(self.handle, "_get_backend"):
+        if not hasattr(self.handle, "_device_types"):  # before torch 2.1
             return self.handle
         devices = [each for each in self.handle._device_types if self.backends.get(each.type) == backend]
         return self.handle._get_backend(devices[0]) if devices else self.handle

@@ -1,7 +1,5 @@
 """Wrong on purpose: the message must give the line here, not the framework's. It also shows that the net can see."""
 
-import torch.distributed as dist
-
 from . import accelerate, lightning, transformers
 
 
@@ -26,13 +24,13 @@ def lightning_ragged(model, step, batch):
 
 
 class ForgetsTheWrapper(transformers.Trainer):
-    def compute_loss(self, model, inputs, **options):
-        return self.model(**inputs).loss
+    def compute_loss(self, model, inputs, return_outputs=False, **options):
+        outputs = self.model(**inputs)
+        return (outputs.loss, outputs) if return_outputs else outputs.loss
 
 
 def forgotten_wrapper(rank, world):
-    yield from transformers.trainer(rank, world, ForgetsTheWrapper)
-    dist.destroy_process_group()  # the job has only four steps, so its last audit finds it
+    return transformers.trainer(rank, world, ForgetsTheWrapper)
 
 
 forgotten_wrapper.planted = "their gradients were never reduced"
