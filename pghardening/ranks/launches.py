@@ -42,7 +42,8 @@ def _note_meta(call: Call, invocation: Invocation) -> None:
 
 def _wrapped_launch(call: Call, invocation: Invocation) -> None:
     guards: list[Guard] = [waits.remember_handle] if call.is_async else []
-    invocation.steps += [(session.active_users(), guard) for guard in (*guards, partial(on_launch, call))]
+    guards.append(partial(on_launch, call))
+    invocation.steps += [(session.active_users(), guard) for guard in guards]
 
 
 def is_capturing(call: Call) -> bool:
