@@ -91,6 +91,7 @@ def _column(title: str, outcome: Outcome) -> list[str]:
 
 def show(names: list[str]) -> int:
     chosen = [load_patches()[name] for name in dict.fromkeys(names or settings.patch_names())]
+    chosen.sort(key=lambda patch: patch.folder == "megatron")  # its import can keep torch from loading a checkpoint
     print(", ".join(f"{name} {version}" for name, version in libraries.versions().items() if version))
     words = []
     for number, patch in enumerate(chosen, 1):
