@@ -7,6 +7,7 @@ import signal
 import socket
 import threading
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -130,6 +131,18 @@ def test_a_store_that_is(fate, server):
     assert quiet(body, init=False) == [({2}, True)] * 2
 
 
+@contextmanager
+def between_requests(rank):
+    """A request that crosses a change of the file still writes to it, as docs/ranks.md says."""
+    dist.barrier()
+    with session.current.driver.store._lock:
+        Path(f"quiet{rank}").touch()
+        until(Path(f"quiet{1 - rank}").exists)
+        yield
+        Path(f"done{rank}").touch()
+        until(Path("done0").exists)
+
+
 def leaves_a_file():
     pghardening.disable()
     dist.barrier()
@@ -138,10 +151,9 @@ def leaves_a_file():
 
 def test_a_file_store_that_is_removed():
     def body(rank):
-        dist.barrier()
-        if rank == 0:
-            os.remove("store")
-        dist.barrier()
+        with between_requests(rank):
+            if rank == 0:
+                os.remove("store")
         return train(), leaves_a_file()
 
     assert quiet(body, tcp=False) == [({2}, False)] * 2
@@ -149,11 +161,10 @@ def test_a_file_store_that_is_removed():
 
 def test_another_jobs_file_in_the_same_place_is_left_alone():
     def body(rank):
-        dist.barrier()
-        if rank == 0:
-            Path("theirs").write_bytes(b"")
-            os.replace("theirs", "store")
-        dist.barrier()
+        with between_requests(rank):
+            if rank == 0:
+                Path("theirs").write_bytes(b"")
+                os.replace("theirs", "store")
         totals, size = train(), os.path.getsize("store")
         return totals, size, has(record("rank_agreement").reason, "replaced")
 

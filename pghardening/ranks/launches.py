@@ -109,6 +109,11 @@ def _admit(now: Session, route: Route, entry: Entry, is_async: bool) -> Entry:
     if must_ask:
         try:
             verdict = now.attempt(gate.ask(node, entry, is_async))
+            if not verdict and now.driver.store.down:  # its host may have exited with a verdict on this very call
+                place = channel.name, entry.position
+                verdict = next(
+                    (each for each in list(node.verdicts) if (each["channel"], each["position"]) == place), None
+                )
             if verdict:
                 now.pronounce(verdict)
             if node.due:
