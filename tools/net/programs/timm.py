@@ -1,9 +1,14 @@
 import argparse
+from functools import partial
 
 import torch
-from timm import create_model, optim, utils
+from timm import create_model, optim, scheduler, utils
 
-from . import jobs, published
+from . import jobs, join, network, published
+from ._resumes import SAVED_AT, Trainer, resumed
+
+RATE = 0.05
+OPTIMIZERS = "adamw", "lamb", "lars", "lion", "adan", "adabelief", "adamp", "madgrad", "novograd", "rmsproptf"
 
 
 def training(rank, world):
@@ -20,4 +25,42 @@ def training(rank, world):
         yield utils.reduce_tensor(loss.detach(), world), list(model.buffers())
 
 
-PROJECT, JOBS = published("timm"), jobs(training)
+class Scheduled(Trainer):
+    """timm's schedulers keep no count. They are told the epoch."""
+
+    def __init__(self, name, has_schedule=True):
+        model = torch.nn.parallel.DistributedDataParallel(network())
+        super().__init__(model, optim.create_optimizer_v2(model, name, lr=RATE, weight_decay=0.01))
+        self.cosine = scheduler.CosineLRScheduler(self.optimizer, 10) if has_schedule else None
+
+    def schedule(self, rate):
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
+        self.cosine = scheduler.CosineLRScheduler(self.optimizer, 10)
+
+    def step(self, at):
+        self.cosine.step(at)
+        return super().step(at)
+
+
+def resuming(rank, world):
+    join()
+    for name in OPTIMIZERS:
+        yield from resumed(partial(Scheduled, name))
+
+
+def scheduling_after_the_load(rank, world):
+    """From the rate that the job sets: the old one, or a fiftieth of it for a new phase."""
+    join()
+    for rate in (RATE, RATE / 50):
+        old, new = Scheduled("adamw"), Scheduled("adamw", has_schedule=False)
+        old.train(range(SAVED_AT))
+        new.load(old.save())
+        for group in old.optimizer.param_groups:
+            del group["initial_lr"]
+        for trainer in (old, new):
+            trainer.schedule(rate)
+        yield new.goes_on_as(old)
+
+
+PROJECT, JOBS = published("timm"), jobs(training, resuming, scheduling_after_the_load)
