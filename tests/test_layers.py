@@ -5,7 +5,7 @@ from importlib.util import resolve_name
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "pghardening"
-LAYERS = ["core", "ranks.protocol", "calls", "ranks.io", "ranks", "testbed", "patches", "cli"]
+LAYERS = ["core", "ranks.protocol", "calls", "ranks.io", "ranks", "patches", "testbed", "reproductions", "cli"]
 FILES = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
 
 

@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-from importlib.util import find_spec
 from typing import Any
 
-from ..core.patch import NotNeeded, Unsupported
+from ..core.patch import NotNeeded
 from .call import Call
 
 
 def probe(module: Any) -> None:
     if not any(name.endswith("_object_list") for name in vars(module)):
         raise NotNeeded("this release has no object calls")
-
-
-def require_numpy() -> None:
-    """For reproductions, which would otherwise fail for that reason."""
-    if not find_spec("numpy"):
-        raise Unsupported("torch's object calls need NumPy, which is not installed")
 
 
 def only_sends(call: Call) -> bool:

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import os
 import textwrap
+import warnings
 from functools import partial
+from importlib import import_module
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import disable, enable, status
 from ..core import settings
+from ..core.errors import HardeningWarning
 from ..core.patch import Patch, Unsupported, load_patches
 from ..core.upstream import dist, torch
+from ..reproductions._declaring import Reproduction
 from ..testbed.ranks import Outcome, join, run_ranks
 from . import libraries
 
@@ -36,23 +40,38 @@ def _switch_on(*names: str) -> None:
     enable()
 
 
-def _rank(patch: Patch, is_patched: bool, rank: int, folder: Path) -> Any:
+def _reproduction_of(patch: Patch) -> Reproduction | None:
+    return getattr(import_module(f"..reproductions.{patch.folder}", __package__), patch.name, None)
+
+
+def _rank(patch: Patch, reproduction: Reproduction, is_patched: bool, rank: int, folder: Path) -> Any:
     _switch_on(patch.needs, patch.name if is_patched else "")
     torch.set_num_threads(1)
-    join(rank, patch.world, folder, 60)
+    join(rank, reproduction.world, folder, 60)
     dist.barrier()
-    assert patch.reproduce
-    result = patch.reproduce(rank)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", HardeningWarning)
+        try:
+            result = reproduction.program(rank)
+        finally:
+            said = [each.message for each in caught if isinstance(each.message, HardeningWarning)]
+            if said and not reproduction.must_work:  # the result is as wrong as upstream's, but the job knows
+                raise said[0]
     dist.barrier()
     for record in status():
         assert record.state != "failed" or record.name != patch.name, record.reason
     return result
 
 
-def _attempt(patch: Patch, is_patched: bool) -> Outcome:
-    """The most telling of the ranks' outcomes."""
-    outcomes = run_ranks(partial(_rank, patch, is_patched), world=patch.world, seconds=patch.seconds)
-    order = ("died", "wrong", "refused", "raised", "hung", "returned")
+def _attempt(patch: Patch, reproduction: Reproduction, is_patched: bool) -> Outcome:
+    """The most telling of the ranks' outcomes. With the patch, a rank that hangs outweighs a peer's clear message."""
+    body, seconds = partial(_rank, patch, reproduction, is_patched), reproduction.seconds
+    if is_patched:
+        outcomes = run_ranks(body, reproduction.world, seconds, grace=seconds)
+        order = ("died", "hung", "refused", "wrong", "raised", "returned")
+    else:
+        outcomes = run_ranks(body, reproduction.world, seconds)
+        order = ("died", "wrong", "refused", "raised", "hung", "returned")
     return min(outcomes, key=lambda each: (order.index(each.ending), "by peer" in str(each.value)))
 
 
@@ -61,19 +80,19 @@ def judge(patch: Patch) -> Verdict:
     missing = libraries.load(patch)
     record = next(each for each in status() if each.name == patch.name)
     disable()
-    if missing or patch.unsupported or not patch.reproduce:
+    reproduction = _reproduction_of(patch)
+    if missing or patch.unsupported or not reproduction:
         return Verdict("can't run", missing or record.reason or "it has no reproduction")
     if record.state != "active":
         return Verdict("not needed" if record.state == "not needed" else "FAILS", record.reason)
-    unpatched = _attempt(patch, False)
+    unpatched = _attempt(patch, reproduction, False)
     if unpatched.error_class == Unsupported.__name__:
         return Verdict("can't run", unpatched.value)
-    patched = _attempt(patch, True)
-    if patched.ending not in ("returned", "refused"):
+    patched = _attempt(patch, reproduction, True)
+    if unpatched.ending == patched.ending == "returned":
+        return Verdict("not needed", "upstream gets this right by itself", unpatched, patched)
+    if unpatched.ending == "returned" or patched.ending != ("returned" if reproduction.must_work else "refused"):
         return Verdict("FAILS", "", unpatched, patched)
-    if unpatched.ending == "returned":
-        word = "not needed" if patched.ending == "returned" else "FAILS"
-        return Verdict(word, "upstream gets this right by itself", unpatched, patched)
     return Verdict("holds", "", unpatched, patched)
 
 

@@ -23,6 +23,8 @@ _USER, _FRAMEWORK, _PLUMBING, _OURS = range(4)
 
 @lru_cache(maxsize=4096)
 def _owner(file: str) -> int:
+    if file.startswith(f"{_PACKAGE}reproductions{os.sep}"):  # they stand for the user in `verify`
+        return _USER
     if file.startswith(_PACKAGE):
         return _OURS
     if any(f"{os.sep}{part}" in file for part in ("torch/distributed/", "torch/nn/", "torch/autograd/")):
@@ -50,8 +52,7 @@ def user_frame(frame: FrameType | None = None) -> FrameType:
     nearest = _OURS
     while frame:
         owner = _owner(frame.f_code.co_filename)
-        # A patch's reproduction stands for the user in `verify`.
-        if owner == _USER or (owner == _OURS and frame.f_code.co_name == "reproduce" and "PATCH" in frame.f_globals):
+        if owner == _USER:
             return frame
         if owner < nearest:
             best, nearest = frame, owner

@@ -108,6 +108,7 @@ def uninstall() -> None:
             for tear_down in patch.tear_downs:
                 tear_down()
             patch.mode = "off"
+            patch.drop_state()
         for site in reversed(_sites):
             site.retire()
         aliases.rebind({id(site.wrapper): site.original for site in _sites})

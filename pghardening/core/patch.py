@@ -9,7 +9,19 @@ from enum import Enum
 from functools import lru_cache
 from importlib import import_module
 from importlib.machinery import PathFinder
-from typing import TYPE_CHECKING, Any, Callable, Dict, Hashable, Iterator, Mapping, NamedTuple, Optional, Sequence
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Callable,
+    Dict,
+    Hashable,
+    Iterator,
+    Mapping,
+    NamedTuple,
+    Optional,
+    Sequence,
+    TypeVar,
+)
 
 from . import callsite, reports, settings, text
 from .errors import HardeningError, HardeningWarning, error_for, error_like, message
@@ -22,6 +34,8 @@ logger = logging.getLogger("pghardening")
 Guard = Callable[["Invocation"], Optional[Iterator[None]]]
 Finding = Mapping[str, Any]
 _PLAIN: Finding = {}
+Listener = TypeVar("Listener", bound=Callable[..., None])
+State = TypeVar("State")
 
 
 class Harm(Enum):
@@ -64,6 +78,22 @@ class Status(Dict[str, Any]):
         return self[name]
 
 
+class Event:
+    """Something that patches hear of through `on`. `attach` gives a listening patch the guards that emit it."""
+
+    def __init__(self, attach: Callable[[Patch], None]) -> None:
+        self.attach = attach
+        self.listeners: list[tuple[Patch, Callable[..., None]]] = []
+
+    def emit(self, *details: Any) -> None:
+        for patch, listener in self.listeners:
+            if patch.mode != "off":
+                try:
+                    listener(*details)
+                except Exception as error:
+                    contain([patch], error)
+
+
 class Patch:
     """Each file in patches/ holds one, as PATCH. docs/adding-a-patch.md explains the parts."""
 
@@ -79,8 +109,6 @@ class Patch:
         link: str,
         order: int = 0,
         proviso: str = "",
-        seconds: float = 15,
-        world: int = 2,
         needs: str = "",
     ) -> None:
         self.folder, self.name = module_name.split(".")[-2:]
@@ -94,18 +122,17 @@ class Patch:
         )
         self.order = order  # among the patches of one function, the lowest sees the call first
         self.proviso = proviso  # what `status` adds while the patch is waiting
-        self.seconds = seconds  # after which its reproduction counts as a hang
-        self.world = world  # the ranks of its reproduction
         self.needs = needs  # another patch, through whose message it speaks
         self.guards: list[tuple[Target, Guard]] = []
         self.probe_release: Callable[[Any], None] = lambda module: None
         self.set_ups: list[Callable[[], None]] = []  # after each of its modules is wrapped
         self.tear_downs: list[Callable[[], None]] = []
         self.find_unchecked: Callable[[], str] = str  # what it can't see just now, and why
-        self.reproduce: Callable[[int], object] | None = None
         self.fired = 0
         self.settings = settings.Settings({})
         self.mode = "off"
+        self._state: Any = None
+        self._attached: set[Callable[[Patch], None]] = set()
         self.reset()
 
     def reset(self) -> None:
@@ -114,6 +141,11 @@ class Patch:
         self.fault = ""
         self._has_announced = False
         self._warned: set[Hashable] = set()
+        self.drop_state()
+
+    def drop_state(self) -> None:
+        if self._state is not None:
+            self._state.__init__()
 
     # Declaring
 
@@ -126,15 +158,27 @@ class Patch:
 
         return declare
 
+    def on(self, event: Event) -> Callable[[Listener], Listener]:
+        """Runs each time that the event happens while the patch is on. Its faults are contained, as a guard's are."""
+
+        def declare(listener: Listener) -> Listener:
+            if event.attach not in self._attached:
+                self._attached.add(event.attach)
+                event.attach(self)
+            event.listeners.append((self, listener))
+            return listener
+
+        return declare
+
+    def keeps(self, kind: Callable[[], State]) -> State:
+        """The one object that holds what the patch remembers. `disable()` empties it."""
+        self._state = state = kind()
+        return state
+
     def probe(self, probe: Callable[[Any], None]) -> Callable[[Any], None]:
         """Runs on the target's module before wrapping, and may raise NotNeeded or Unsupported."""
         self.probe_release = probe
         return probe
-
-    def reproduction(self, reproduce: Callable[[int], object]) -> Callable[[int], object]:
-        """Meets the fault on one of `world` ranks. A wrong result is an AssertionError."""
-        self.reproduce = reproduce
-        return reproduce
 
     @property
     def modules(self) -> list[str]:
@@ -212,10 +256,10 @@ class Patch:
     # Reporting
 
     def status(self, mode: str) -> Status:
-        state, reason = ("off", "") if mode == "off" else self._state()
+        state, reason = ("off", "") if mode == "off" else self._state_and_reason()
         return Status(name=self.name, mode=mode, state=state, reason=reason, fired=self.fired)
 
-    def _state(self) -> tuple[str, str]:
+    def _state_and_reason(self) -> tuple[str, str]:
         if self.fault:
             return "failed", self.fault
         required = {target.module for target, _ in self.guards if not target.optional}

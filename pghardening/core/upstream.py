@@ -35,3 +35,8 @@ c10d: Any = _Module(C10D)
 def torch_release() -> tuple[int, ...]:
     """(2, 6) for 2.6.0, and for a vendor's 2.6.0a0+ecf3bae."""
     return tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+
+
+def own_rank() -> int:
+    """For messages, which a job without a process group gets too."""
+    return int(dist.get_rank()) if dist.is_initialized() else 0

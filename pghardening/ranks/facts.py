@@ -9,7 +9,7 @@ from typing import Any, Iterator, Sequence
 from ..calls import groups, threads
 from ..core import callsite
 from ..core.patch import Patch, Unsupported
-from ..core.upstream import torch_release
+from ..core.upstream import dist, torch_release
 from . import lifetime, session
 from .protocol import notes
 from .protocol.actions import Message
@@ -55,17 +55,17 @@ def label(text: str, fix: str) -> Iterator[None]:
         threads.state.label = before
 
 
-def is_on_everywhere(patch: Patch, handle: Any) -> bool:
-    """False if a member of the group is known to run without the patch. Ask after a collective on that group."""
+def is_on_everywhere(patch: Patch, handle: Any = None) -> bool:
+    """Whether every member of the group runs the patch. All who ask get the same answer, even if others never ask."""
+    if not dist.is_initialized() or dist.get_world_size(handle) == 1:
+        return True
     now, channel = session.current, _channel_of(handle)
     if not now or not channel:
-        return True
-    if patch.name not in channel.patched:
-        if now.attempt(now.node.present(channel.members)) is None:
-            return True
-        states = (now.node.states.get(rank, {}) for rank in channel.members if rank != now.node.rank)
-        channel.patched[patch.name] = all(patch.name in state.get("patches", ()) for state in states)
-    return channel.patched[patch.name]
+        return False
+    if channel.common_patches is None:
+        channel.common_patches = now.attempt(notes.agree_on_patches(now.node, channel))
+    # A rank that has just lost the store must not part from peers that have their answer, which is nearly always yes.
+    return channel.common_patches is None or patch.name in channel.common_patches
 
 
 def require_audit(module: Any) -> None:

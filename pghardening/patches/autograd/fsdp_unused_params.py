@@ -2,13 +2,11 @@ from __future__ import annotations
 
 import threading
 import zlib
-from importlib import import_module
 from typing import Iterator
 
 from ...core import text
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch, Target
-from ...core.upstream import torch
 from ...ranks import facts
 
 MODULE = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
@@ -57,20 +55,3 @@ def _describe(left_out: list[int]) -> str:
     if "..." in places:  # lists that begin alike must still differ
         places += f", checksum {zlib.crc32(str(left_out).encode()):08x}"
     return f"FSDP gradients, without the module's unused or frozen parameters at index {places}"
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    class Experts(torch.nn.Module):  # type: ignore[misc]
-        def __init__(self) -> None:
-            super().__init__()
-            self.left, self.right = (torch.nn.Parameter(torch.ones(2)) for _ in range(2))
-
-        def forward(self) -> object:
-            return (self.right if rank else self.left).sum()
-
-    mesh = import_module("torch.distributed.device_mesh").init_device_mesh("cpu", (2,))
-    model = import_module("torch.distributed.fsdp").fully_shard(Experts(), mesh=mesh)
-    model().backward()
-    gradients = [None if each.grad is None else each.grad.to_local().item() for each in model.parameters()]
-    assert gradients == [0.5, 0.5], f"two experts, one used by each rank, got the gradients {gradients}"

@@ -1,13 +1,13 @@
 from __future__ import annotations
 
-from importlib import import_module
-from typing import Any
+from time import monotonic
+from typing import Any, Iterator
 
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch
-from ...core.upstream import dist, torch
+from ...core.upstream import dist, torch, torch_release
 from ...ranks import facts
-from ._functional import MODULE, backward
+from ._functional import backward
 
 PATCH = Patch(
     __name__,
@@ -25,41 +25,60 @@ PATCH = Patch(
 facts.used_by(PATCH)
 
 _NAMES = "_Broadcast _Gather _Scatter _Reduce _Reduce_Scatter _AllGatherBase _AlltoAll _AllReduce"
+_LAG_SECONDS = 10  # by which a peer's host may be behind, on a backend whose calls return at once
+
+# By group and layout: when this rank first packed such a gradient, or None once it is known whether all have.
+packed: dict[tuple[int, str], float | None] = PATCH.keeps(dict)
 
 
 def _is_strided(gradient: Any) -> bool:
     return gradient is not None and gradient.layout == torch.strided and not gradient.is_contiguous()
 
 
-@PATCH.guard(*map(backward, _NAMES.split()))
-def pack(invocation: Invocation) -> None:
-    """Says nothing: upstream is right if all ranks have the same strides, and one rank can't tell."""
+def _order(gradient: Any) -> list[int]:
+    """Of its dimensions in memory, as upstream's copy has them. Empty for the usual one."""
+    like = torch.empty_like(gradient, device="meta") if _is_strided(gradient) else None
+    if like is None or like.is_contiguous():
+        return []
+    return sorted((dim for dim in range(like.dim()) if like.shape[dim] > 1), key=like.stride, reverse=True)
+
+
+@PATCH.guard(*map(backward, _NAMES.split()), backward("_AllGather"))
+def pack(invocation: Invocation) -> Iterator[None]:
     ctx, *gradients = invocation.args
-    if any(map(_is_strided, gradients)) and facts.is_on_everywhere(PATCH, ctx.group):
-        PATCH.fired += 1
-        invocation.args = (ctx, *(each.contiguous() if _is_strided(each) else each for each in gradients))
+    if not any(map(_is_strided, gradients)) or not facts.is_on_everywhere(PATCH, ctx.group):
+        return
+    PATCH.fired += 1
+    invocation.args = (ctx, *(each.contiguous() if _is_strided(each) else each for each in gradients))
+    name, orders = type(ctx).__name__[: -len("Backward")], [_order(each) for each in gradients]
+    if not any(orders) or dist.get_world_size(ctx.group) == 1:
+        return
+    is_gloo = dist.get_backend(ctx.group) is dist.Backend.GLOO
+    if name == "_AllGather" and is_gloo:  # upstream sends contiguous copies into buffers with these gradients' order
+        _announce()
+    elif name in ("_Broadcast", "_Gather", "_Reduce") or (name == "_AllReduce" and torch_release() < (2, 6)):
+        yield from _announce_unless_all_agree(ctx.group, f"{name}{sorted(set(map(tuple, orders)))}", is_gloo)
 
 
-@PATCH.guard(backward("_AllGather"))
-def pack_and_announce(invocation: Invocation) -> None:
-    ctx, *gradients = invocation.args
-    # On Gloo upstream sends contiguous copies, and receives them into buffers with these gradients' order.
-    is_permuted = any(_is_strided(each) and not torch.empty_like(each).is_contiguous() for each in gradients)
-    if (
-        is_permuted
-        and len(gradients) > 1
-        and dist.get_backend(ctx.group) is dist.Backend.GLOO
-        and facts.is_on_everywhere(PATCH, ctx.group)
-    ):
-        PATCH.announce(
-            f"on rank {dist.get_rank()}, the gradient of torch.distributed.nn.functional.all_gather is permuted in "
-            "memory. It is now made contiguous first, since PyTorch would mix up its elements."
-        )
-    pack(invocation)
+def _announce_unless_all_agree(group: Any, layout: str, is_gloo: bool) -> Iterator[None]:
+    """Upstream is right if every member has this layout. Those that do say so before their collective."""
+    key, topic = (id(group), layout), f"{PATCH.name}{layout}"
+    if key not in packed:
+        packed[key] = monotonic()
+        facts.publish(group, topic, True)
+    yield
+    since = packed[key]
+    if since is None:
+        return
+    if len(facts.collect(group, topic)) < dist.get_world_size(group):
+        if not is_gloo and monotonic() - since < _LAG_SECONDS:
+            return
+        _announce()
+    packed[key] = None
 
 
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    x, weights = torch.ones(2, 2, requires_grad=True), torch.tensor([[0.0, 1.0], [0.0, 0.0]])
-    import_module(MODULE).broadcast(x, 0).backward(weights.t().contiguous().t() if rank else weights)
-    assert rank or x.grad.tolist() == [[0, 2], [0, 0]], f"twice [[0, 1], [0, 0]] added up to {x.grad.tolist()}"
+def _announce() -> None:
+    PATCH.announce(
+        f"on rank {dist.get_rank()}, the gradient of a torch.distributed.nn.functional collective is permuted in "
+        "memory. It is now made contiguous first, since PyTorch would mix up its elements."
+    )

@@ -1,102 +1,83 @@
 from __future__ import annotations
 
-from functools import partial
-from importlib import import_module
+from collections import Counter
 from typing import Any, Iterator
 
+from ...core import callsite, text
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch
-from ...core.upstream import dist, torch
-from ._functional import MODULE, backward, forward
+from ...core.upstream import dist, own_rank
+from ...ranks import facts
+from ._functional import backward, forward
 
 PATCH = Patch(
     __name__,
     harm=Harm.WRONG,
     symptom="`all_reduce`, `reduce` and `reduce_scatter` of `torch.distributed.nn.functional` give wrong gradients "
-    "for MAX, MIN and PRODUCT. The last two do so for AVG and PREMUL_SUM as well.",
+    "for MAX, MIN, PRODUCT and PREMUL_SUM. The last two do so for AVG as well.",
     cause="The backward of `all_reduce` applies the op to the gradients. The other two treat every op as a sum.",
-    remedy="Gives the gradient that `amax`, `amin`, `prod` or `mean` would in one process. For MAX, MIN and PRODUCT "
-    "it keeps the input, and backward takes up to two more collectives.",
+    remedy="Scales the gradients of `reduce` and `reduce_scatter` for AVG and PREMUL_SUM. The others would take "
+    "further collectives, so it warns when backward reaches MAX, MIN or PRODUCT, or an `all_reduce` whose ranks gave "
+    "PREMUL_SUM different factors.",
     affected="torch 1.10, 2.4, 2.13 and 2.16.",
     link="https://github.com/pytorch/pytorch/issues/152131",
 )
+facts.used_by(PATCH)
 
-_NONLINEAR = ("MAX", "MIN", "PRODUCT")
-_LINEAR = ("AVG", "PREMUL_SUM")
+_FOLDS = {"MAX": "amax", "MIN": "amin", "PRODUCT": "prod"}
+_CALLS = {"_AllReduce": "all_reduce", "_Reduce": "reduce", "_Reduce_Scatter": "reduce_scatter"}
 
-
-@PATCH.guard(forward("_AllReduce"))
-def note_all_reduce(invocation: Invocation) -> Iterator[None]:
-    return _note(invocation, "all_reduce", _NONLINEAR, invocation.args[3:])
+premultiplied: Counter[int] = PATCH.keeps(Counter)  # by the id of a group, its calls of all_reduce with PREMUL_SUM
 
 
-@PATCH.guard(forward("_Reduce"))
-def note_reduce(invocation: Invocation) -> Iterator[None]:
-    return _note(invocation, "reduce", _NONLINEAR + _LINEAR, invocation.args[4:])
-
-
-@PATCH.guard(forward("_Reduce_Scatter"))
-def note_reduce_scatter(invocation: Invocation) -> Iterator[None]:
-    return _note(invocation, "reduce_scatter", _NONLINEAR + _LINEAR, invocation.args[4:])
-
-
-def _note(invocation: Invocation, call: str, wrong_ops: tuple[str, ...], inputs: Any) -> Iterator[None]:
-    ctx, op = invocation["ctx"], invocation["op"]
-    if op == dist.ReduceOp.SUM or not any(ctx.needs_input_grad):
+@PATCH.guard(*map(forward, _CALLS))
+def note_the_op(invocation: Invocation) -> None:
+    ctx, op, group = invocation["ctx"], invocation["op"], invocation["group"]
+    if op == dist.ReduceOp.SUM:
         return
-    name = next((each for each in wrong_ops if hasattr(dist.ReduceOp, each) and op == getattr(dist.ReduceOp, each)), "")
-    if name == "PREMUL_SUM" or (name and dist.get_world_size(invocation["group"]) > 1):
-        yield
-        if name in _NONLINEAR:
-            ctx.save_for_backward(*inputs)
-        ctx.pghardening_reduction = call, name, op, len(inputs)
+    known = (*_FOLDS, "AVG", "PREMUL_SUM")
+    name = next((each for each in known if hasattr(dist.ReduceOp, each) and op == getattr(dist.ReduceOp, each)), "")
+    call, size = _CALLS[type(ctx).__name__[: -len("Backward")]], dist.get_world_size(group)
+    factor = op.__getstate__()[1] if name == "PREMUL_SUM" else 1 / size
+    if call == "all_reduce" and name == "PREMUL_SUM" and size > 1:
+        premultiplied[id(group)] += 1
+        if premultiplied[id(group)] in (1, 2, 4, 8):  # each takes a request, and for a tensor a host sync
+            facts.publish(group, PATCH.name, float(factor))
+            ctx.pghardening_reduction = call, name, None, callsite.user_line()
+    elif (name in _FOLDS and size > 1) or (call != "all_reduce" and name in ("AVG", "PREMUL_SUM")):
+        ctx.pghardening_reduction = call, name, factor, callsite.user_line()
 
 
-@PATCH.guard(backward("_AllReduce"), backward("_Reduce"), backward("_Reduce_Scatter"))
-def differentiate_the_op(invocation: Invocation) -> None:
-    noted = getattr(invocation["ctx"], "pghardening_reduction", None)
-    if noted:
-        call, name, op, count = noted
-        PATCH.announce(
-            f"on rank {dist.get_rank()}, torch.distributed.nn.functional.{call} with ReduceOp.{name} now gives "
-            "the gradient of that op. PyTorch's own backward is not right for it."
+@PATCH.guard(*map(backward, _CALLS))
+def mend_or_report(invocation: Invocation) -> Iterator[None]:
+    ctx = invocation["ctx"]
+    if not hasattr(ctx, "pghardening_reduction"):
+        return
+    call, name, factor, line = ctx.pghardening_reduction
+    what = f"on rank {own_rank()}, torch.distributed.nn.functional.{call} with ReduceOp.{name} at {line}"
+    yield
+    if invocation.error:
+        return
+    if name in _FOLDS:
+        PATCH.doubt(
+            f"{what} has a backward that is not the gradient of that op",
+            "if no gradient should pass, as for the shift in a softmax, call `.detach()` on the result. Otherwise "
+            f"write `torch.stack(all_gather(x)).{_FOLDS[name]}(0)`, with the `all_gather` of the same module.",
+            once=line,
         )
-        invocation.function = partial(_backward, invocation.function, name, op, count)
+    elif factor is None:
+        _compare_factors(ctx.group, what, line)
+    elif not isinstance(factor, float) or factor != 1:
+        invocation.result = tuple(each if each is None else each * factor for each in invocation.result)
+        PATCH.announce(f"{what} now gives the gradient of that op. PyTorch's own backward takes it for a sum.")
 
 
-def _backward(upstream: Any, name: str, op: Any, count: int, ctx: Any, gradient: Any) -> Any:
-    """The gradient of a sum, times the op's derivative by this rank's input."""
-    ctx.op = dist.ReduceOp.SUM
-    results = upstream(ctx, gradient)
-    if name in _LINEAR:
-        slopes = [1 / dist.get_world_size(ctx.group) if name == "AVG" else op.__getstate__()[1]] * count
-    else:
-        inputs = ctx.saved_tensors
-        flat = torch.cat([each.reshape(-1) for each in inputs])
-        slope = _of_product(flat, ctx.group) if name == "PRODUCT" else _of_extreme(flat.detach(), op, ctx.group)
-        slopes = [part.view(each.shape) for part, each in zip(slope.split([each.numel() for each in inputs]), inputs)]
-    return (*results[:-count], *(total * slope for total, slope in zip(results[-count:], slopes)))
-
-
-def _of_product(own: Any, group: Any) -> Any:
-    """The product of the others. Dividing the result by `own` would fail at zero."""
-    factors = list(import_module(MODULE)._AllGather.apply(group, own))
-    del factors[dist.get_rank(group)]
-    return torch.stack(factors).prod(0).conj()
-
-
-def _of_extreme(own: Any, op: Any, group: Any) -> Any:
-    """Ranks that tie share the gradient evenly."""
-    extreme = own.clone()
-    dist.all_reduce(extreme, op, group)
-    holds = own == extreme
-    holders = holds.int()
-    dist.all_reduce(holders, group=group)
-    return holds.to(own.dtype) / holders
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    x = torch.tensor([1.0 + rank], requires_grad=True)
-    import_module(MODULE).all_reduce(x, dist.ReduceOp.MAX).backward()
-    assert x.grad.item() == 2 * rank, f"rank {rank} got the gradient {x.grad.item()} from a maximum that rank 1 holds"
+def _compare_factors(group: Any, what: str, line: str) -> None:
+    factors = facts.collect(group, PATCH.name) if dist.get_rank(group) == 0 else {}
+    if len(set(factors.values())) > 1:
+        PATCH.doubt(
+            f"{what} has the factors {text.listing(list(factors.values()))}, and its gradient is right only if "
+            "they are equal",
+            "multiply first, as in `all_reduce(x * factor)`.",
+            once=line,
+        )

@@ -1,12 +1,11 @@
 from __future__ import annotations
 
-from importlib import import_module
 from typing import Any
 
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch
 from ...core.upstream import c10d, dist, torch
-from ._functional import MODULE, backward, forward
+from ._functional import backward, forward
 
 PATCH = Patch(
     __name__,
@@ -18,7 +17,6 @@ PATCH = Patch(
     "Calls on which both numberings agree are left to upstream.",
     affected="torch 1.10, 2.4, 2.13 and 2.16; `broadcast` only in 2.4 and 2.13, and the last two only on Gloo.",
     link="https://github.com/pytorch/pytorch/issues/130515",
-    world=3,
 )
 
 
@@ -98,13 +96,3 @@ def _receive(output: Any, parts: Any, root: int, group: Any) -> Any:
     packed = output.contiguous()
     dist.scatter(packed, [part.contiguous() for part in parts] if dist.get_rank() == root else None, root, group)
     return output if packed is output else output.copy_(packed)
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    functional, group = import_module(MODULE), dist.new_group([1, 2])
-    if rank:
-        x = torch.ones(1, requires_grad=True)
-        functional.broadcast(x, 1, group).backward()
-        assert rank == 2 or x.grad.item() == 2, f"the source of a broadcast to 2 ranks got the gradient {x.grad.item()}"
-        functional.gather(x, 1, group)

@@ -5,21 +5,32 @@ from __future__ import annotations
 import io
 import struct
 import zlib
-from functools import lru_cache
-from typing import Any, Mapping
+from typing import Any, Mapping, Sequence
 
 from ...core.upstream import torch
-from ._upstream import is_plain, local
+from .._tensors import is_plain, local, on_host
 
 _WHOLE_BYTES = 8192  # a generator's state fits
 _SAMPLES = 128
 _ITEMS = 1024
 
 
-def digest(value: Any, depth: int = 0) -> int:
-    """0 for what we can't compare. Pickles won't do: those of equal objects differ."""
+def digests(values: Sequence[Any]) -> list[int]:
+    """0 for what we can't compare. The samples of all tensors come to the host together."""
+    samples = {at: _sample(local(each)) for at, each in enumerate(values) if _is_readable(each)}
+    read = dict(zip(samples, on_host(list(samples.values()))))
+    return [_of_sample(read[at], local(each).shape) if at in read else _digest(each) for at, each in enumerate(values)]
+
+
+def _is_readable(value: Any) -> bool:
+    is_tensor = isinstance(value, torch.Tensor) and is_plain(local(value))
+    return is_tensor and "float4" not in str(value.dtype) and "bits" not in str(value.dtype)
+
+
+def _digest(value: Any, depth: int = 0) -> int:
+    """Pickles won't do: those of equal objects differ."""
     if isinstance(value, torch.Tensor):
-        return _tensor(local(value)) if is_plain(local(value)) else 0
+        return digests([value])[0] if _is_readable(value) else 0
     if isinstance(value, io.BytesIO):
         value = value.getvalue()
     if isinstance(value, (bytes, bytearray)):
@@ -32,33 +43,30 @@ def digest(value: Any, depth: int = 0) -> int:
     if depth > 4:
         return 0
     if isinstance(value, (list, tuple)):
-        parts = [digest(each, depth + 1) for each in (*value[:: len(value) // _ITEMS + 1], *value[-1:])]
+        parts = [_digest(each, depth + 1) for each in (*value[:: len(value) // _ITEMS + 1], *value[-1:])]
     elif isinstance(value, (Mapping, set, frozenset)) and len(value) <= _ITEMS:
-        parts = sorted(digest(each, depth + 1) for each in (value.items() if isinstance(value, Mapping) else value))
+        parts = sorted(_digest(each, depth + 1) for each in (value.items() if isinstance(value, Mapping) else value))
     else:
         return 0
     return zlib.crc32(struct.pack(f"<{len(parts)}I", *parts), len(value) + 1)
 
 
-@lru_cache(maxsize=256)
-def _places(count: int) -> Any:
-    """Spread by the golden ratio, which falls in step with no row length."""
-    places = [0, count - 1, *(int(at * 0.6180339887498949 % 1 * count) for at in range(_SAMPLES))]
-    return torch.tensor(places, device="cpu")
-
-
-def _tensor(tensor: Any) -> int:
-    if "float4" in str(tensor.dtype) or "bits" in str(tensor.dtype):
-        return 0
-    shape = zlib.crc32(repr(tuple(tensor.shape)).encode())
+def _sample(tensor: Any) -> Any:
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
     if not tensor.is_floating_point() or tensor.element_size() == 1:  # take() lacks the rarer types
         tensor = tensor.view(getattr(torch, f"int{8 * tensor.element_size()}"))
-    if tensor.numel() * tensor.element_size() > _WHOLE_BYTES:
-        tensor = tensor.take(_places(tensor.numel()).to(tensor.device))
-    tensor = tensor.cpu()
-    if tensor.is_floating_point():
-        tensor = (tensor.double() + 0.0).nan_to_num_()  # one zero, and one NaN
-    values = tensor.flatten().tolist()
-    return zlib.crc32(struct.pack(f"<{len(values)}{'d' if tensor.is_floating_point() else 'q'}", *values), shape)
+    count = tensor.numel()
+    if count * tensor.element_size() <= _WHOLE_BYTES:
+        return tensor
+    # The last, the first, and others spread by the golden ratio, which falls in step with no row length.
+    places = torch.arange(-1, _SAMPLES, device=tensor.device).mul_(int(count * 0.6180339887498949) | 1)
+    return tensor.take(places.clamp_(min=-1).remainder_(count))
+
+
+def _of_sample(sample: Any, shape: Any) -> int:
+    if sample.is_floating_point():
+        sample = (sample.double() + 0.0).nan_to_num_()  # one zero, and one NaN
+    values = sample.flatten().tolist()
+    packed = struct.pack(f"<{len(values)}{'d' if sample.is_floating_point() else 'q'}", *values)
+    return zlib.crc32(packed, zlib.crc32(repr(tuple(shape)).encode()))

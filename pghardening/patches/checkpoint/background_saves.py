@@ -1,15 +1,13 @@
 from __future__ import annotations
 
 import threading
-import time
 from concurrent.futures import Future, wait
 from typing import Any, Iterator
 
 from ...core.guards import Invocation
-from ...core.patch import Harm, Patch, Target, Unsupported
+from ...core.patch import Harm, Patch, Target
 from ...core.upstream import dist
 from ...ranks import facts
-from . import _toy as toy
 from . import _upstream as upstream
 
 PATCH = Patch(
@@ -25,9 +23,6 @@ PATCH = Patch(
 )
 PATCH.probe(upstream.probe)
 
-_READ = Target(
-    upstream.LOAD.module, "_load_state_dict", "state_dict storage_reader process_group coordinator_rank no_dist"
-)
 _EXECUTORS = [
     Target(upstream.SAVE.module, f"_{kind}BasedAsyncCheckpointExecutor.execute_save", "self", optional=True)
     for kind in ("Thread", "Process")
@@ -45,7 +40,7 @@ def _group(invocation: Invocation) -> Any:
     return group if dist.get_world_size(group) > 1 else None
 
 
-@PATCH.guard(upstream.SAVE, _READ)
+@PATCH.guard(upstream.SAVE, upstream.READ)
 def wait_for_the_background(invocation: Invocation) -> None:
     if _latest and not hasattr(_thread, "is_saving"):
         _wait_for(_latest.get(_group(invocation)))
@@ -93,26 +88,3 @@ def name_the_save(invocation: Invocation) -> Iterator[None]:
         'process_group=dist.new_group(backend="gloo"), made once.',
     ):
         yield
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    dcp = toy.dcp()
-    if not hasattr(dcp.state_dict_saver, "_ThreadBasedAsyncCheckpointExecutor"):
-        raise Unsupported("this release starts its saving thread where it can't be held back")
-
-    class Slow(dcp.DefaultSavePlanner):  # type: ignore[misc, name-defined]
-        def create_local_plan(self) -> Any:
-            time.sleep(0.5)
-            return super().create_local_plan()
-
-    with toy.folder() as path:
-        savings = [
-            dcp.async_save(
-                {f"step{step}.rank{rank}": 0}, checkpoint_id=f"{path}/{step}", planner=Slow() if step == rank else None
-            )
-            for step in range(2)
-        ]
-        wait(savings)
-        keys = sorted(savings[0].result().state_dict_metadata)
-    assert keys == ["step0.rank0", "step0.rank1"], f"the first checkpoint holds {keys}"

@@ -5,8 +5,6 @@ from typing import Any, Iterator
 
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch
-from ...core.upstream import torch
-from . import _toy as toy
 from . import _upstream as upstream
 
 PATCH = Patch(
@@ -40,7 +38,11 @@ def match_by_position(invocation: Invocation) -> Iterator[None]:
         return
     invocation.function = lambda *args, **kwargs: split(*args[:at], view, *args[at + 1 :], **kwargs)
     yield
-    if not invocation.error and len(invocation.result["param_groups"]) == len(view.param_groups):
+    if (
+        not invocation.error
+        and invocation.result is not nested
+        and len(invocation.result["param_groups"]) == len(view.param_groups)
+    ):
         PATCH.fired += 1
         for place in empty:
             invocation.result["param_groups"].insert(place, {**saved[place], "params": []})
@@ -56,12 +58,3 @@ def _saved_groups(groups: list[Any], saved: list[Any], info: Any) -> list[Any]:
             if at >= place and any(name in each.get("params", ()) for name in names):
                 return saved[at - place : at - place + len(groups)]
     return []
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    model, _ = toy.fresh()
-    optimizer = torch.optim.Adam([{"params": []}, {"params": model.parameters()}])
-    toy.train(model, optimizer)
-    toy.helpers().set_optimizer_state_dict(model, optimizer, toy.helpers().get_optimizer_state_dict(model, optimizer))
-    toy.train(model, optimizer)

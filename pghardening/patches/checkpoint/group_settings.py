@@ -1,133 +1,117 @@
 from __future__ import annotations
 
-import math
-from typing import Any, Iterator
-from weakref import WeakKeyDictionary, WeakSet
+from typing import Any, Iterator, NamedTuple
+from weakref import WeakKeyDictionary
 
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch, Target
-from ...core.upstream import dist, torch
-from . import _optimizers as optimizers
-from . import _toy as toy
+from ...core.upstream import dist, own_rank, torch
+from .. import _steps as steps
+from . import _templates as templates
 from . import _upstream as upstream
-from . import full_optimizer_state
 
 PATCH = Patch(
     __name__,
     harm=Harm.WRONG,
     symptom="A scheduler made after a resume takes the decayed learning rate for its base, or raises for `initial_lr`.",
-    cause="`initial_lr` and other settings that a group gains later are saved, but only keys that the fresh optimizer "
-    "has are loaded.",
-    remedy="Loads them. A new scheduler gets the saved base if it goes on with the saved schedule: if it is given "
-    "`last_epoch`, or arrives at the saved rate before the optimizer steps. Any other starts as it does unpatched.",
+    cause="`initial_lr` is saved, but only the settings that the fresh optimizer has are loaded. With "
+    "`broadcast_from_rank0`, rank 0 alone gets the others.",
+    remedy="Warns if one of torch's schedulers is made after such a resume, and moves the rate before the first step. "
+    "It changes nothing, since the job may mean to start a new schedule.",
     affected="torch 2.4, 2.13 and 2.16.",
     link="https://github.com/pytorch/pytorch/issues/126881",
-    order=1,  # after full_optimizer_state
 )
 PATCH.probe(upstream.probe)
-PATCH.guard(upstream.GET)(optimizers.remember)
 
-_SCHEDULERS = "torch.optim.lr_scheduler"
-_grown: WeakSet[Any] = WeakSet()
-# By optimizer, the `lr` and `initial_lr` of each group as we loaded them; and the same until its next step.
-_loaded: WeakKeyDictionary[Any, list[tuple[Any, Any]]] = WeakKeyDictionary()
-_resuming: WeakKeyDictionary[Any, list[tuple[Any, Any]]] = WeakKeyDictionary()
+_FIX = (
+    "to go on with the saved schedule, make the scheduler before `get_state_dict` and the load, and load its state too."
+)
 
 
-@PATCH.guard(upstream.SET_UP_LOAD)
-def make_room(invocation: Invocation) -> None:
-    for template in optimizers.templates(invocation):
-        if not full_optimizer_state.can_grow(template):
-            continue
-        names = dict(template.members)
-        own = {names[each]: group for group in template.optimizer.param_groups for each in group["params"]}
-        if template.is_flat:
-            groups = {f"param_groups.{name}": group for name, group in own.items()}
-        else:
-            listed = [group.get("params") or [None] for group in template.node["param_groups"]]
-            groups = {f"param_groups.{at}": own[each[0]] for at, each in enumerate(listed) if each[0] in own}
-        for key, (path, stored) in template.saved.items():
-            prefix, _, setting = key.rpartition(".")
-            if prefix in groups and setting not in groups[prefix]:
-                size = getattr(stored, "size", None)
-                holder = template.node if template.is_flat else template.node["param_groups"][path[1]]
-                holder.setdefault(path[-1], None if size is None else torch.zeros(size, dtype=stored.properties.dtype))
-                _grown.add(template.optimizer)
+class _Resume(NamedTuple):
+    """Of an optimizer without `initial_lr`, from a checkpoint with it."""
+
+    own_rates: list[float]
+    saved_rates: list[float]
+    is_broadcast: bool
+    has_scheduler: bool = False
 
 
-@PATCH.guard(upstream.UNFLATTEN)
-def keep_settings(invocation: Invocation) -> Iterator[None]:
-    if invocation["info"].full_state_dict and not full_optimizer_state.is_completing():
-        return
-    yield
-    saved = optimizers.settings_by_name(invocation["state_dict"])
-    for group in invocation.result["param_groups"] if invocation.result else ():
-        settings = saved.get(group["params"][0], {}) if group["params"] else {}
-        for key in settings.keys() - group.keys():
-            group[key] = settings[key]
-            _grown.add(invocation["optim"])
+resumes: WeakKeyDictionary[Any, _Resume] = PATCH.keeps(WeakKeyDictionary)  # by optimizer, until its next step
+
+
+def _rates(groups: Any) -> list[float]:
+    """To read a tensor could be a host sync."""
+    return [group["lr"] for group in groups if isinstance(group.get("lr"), float)]
+
+
+def _groups(node: Any) -> list[Any]:
+    """A flattened dict gives one for each setting."""
+    return node["param_groups"] if "state" in node else [{str(key).rpartition(".")[2]: node[key]} for key in node]
+
+
+def _note(optimizers: Any, node: Any, is_broadcast: bool = False) -> None:
+    for optimizer in optimizers:
+        if not any("initial_lr" in group for group in optimizer.param_groups):
+            resume = _Resume(_rates(optimizer.param_groups), _rates(_groups(node)), is_broadcast)
+            resumes[steps.unwrapped(optimizer)] = resume
+
+
+@PATCH.on(templates.LOADED)
+def note_a_load(load: templates.Load) -> None:
+    for template in load.templates:
+        if any(
+            key.endswith(".initial_lr") and template.prefix + key not in load.planner.state_dict
+            for key in template.saved
+        ):
+            _note({each.optimizer for each in template.members}, template.node)
 
 
 @PATCH.guard(upstream.SET)
-def note_the_rates(invocation: Invocation) -> Iterator[None]:
-    every = invocation["optimizers"]
-    unscheduled = [each for each in every if not any("initial_lr" in group for group in each.param_groups)]
-    # Then the settings come from rank 0, and every rank must treat them alike.
-    is_sent = invocation["info"].broadcast_from_rank0 and full_optimizer_state.is_completing()
-    yield
-    for optimizer in unscheduled:
-        if optimizer in _grown or (is_sent and dist.get_world_size() > 1):
-            PATCH.fired += optimizer in _grown
-            _grown.discard(optimizer)
-            _loaded[optimizer] = [(group.get("lr"), group.get("initial_lr")) for group in optimizer.param_groups]
+def note_a_given_dict(invocation: Invocation) -> None:
+    given = invocation["state_dict"]
+    is_broadcast = invocation["info"].broadcast_from_rank0 and dist.get_world_size() > 1
+    if (is_broadcast or "state" not in given) and any("initial_lr" in group for group in _groups(given)):
+        _note(invocation["optimizers"], given, is_broadcast)
 
 
-@PATCH.guard(Target(_SCHEDULERS, "LRScheduler.__init__", "self optimizer last_epoch"))
-def start_as_unpatched(invocation: Invocation) -> None:
-    """The job may want a new schedule, from the rate that it has now."""
-    optimizer = invocation["optimizer"]
-    rates = _loaded.pop(optimizer, None) if isinstance(optimizer, torch.optim.Optimizer) else None
-    if rates and invocation["last_epoch"] in (None, -1):
-        for group, (_, base) in zip(optimizer.param_groups, rates):
-            if group.get("initial_lr") is base:
-                group.pop("initial_lr", None)
-        if all(isinstance(each, float) for pair in rates for each in pair) and any(a != b for a, b in rates):
-            _resuming[optimizer] = rates
-            upstream.StepHook(PATCH, optimizer, _stop_resuming)
-
-
-def _stop_resuming(optimizer: Any) -> bool:
-    _resuming.pop(optimizer, None)
-    return True
-
-
-@PATCH.guard(Target(_SCHEDULERS, "LRScheduler.step", "self"))
-def watch_the_schedule(invocation: Invocation) -> Iterator[None] | None:
-    return _go_on(invocation["self"]) if _resuming else None
-
-
-def _go_on(scheduler: Any) -> Iterator[None]:
-    yield
-    groups, rates = scheduler.optimizer.param_groups, _resuming.get(scheduler.optimizer)
-    if not rates or getattr(scheduler, "base_lrs", None) != [rate for rate, _ in rates]:
+@PATCH.guard(Target("torch.optim.lr_scheduler", "LRScheduler.__init__", "self optimizer last_epoch"))
+def check_the_base(invocation: Invocation) -> Iterator[None]:
+    given = invocation["optimizer"]
+    optimizer = steps.unwrapped(given) if resumes and isinstance(given, torch.optim.Optimizer) else None
+    if optimizer is None or optimizer not in resumes or resumes[optimizer].has_scheduler:
         return
-    # It has scaled the saved rate by just the factor that led from the saved base to that rate.
-    if all(rate and math.isclose(group["lr"] * base, rate**2) for group, (rate, base) in zip(groups, rates)):
-        del _resuming[scheduler.optimizer]
-        scheduler._last_lr, scheduler.base_lrs = map(list, zip(*rates))
-        for group, (rate, base) in zip(groups, rates):
-            group.update(lr=rate, initial_lr=base)
-        PATCH.announce(
-            f"on rank {upstream.rank()}, {type(scheduler).__name__} goes on from the saved initial_lr="
-            f"{rates[0][1]:g}. Unpatched, it takes the decayed rate {rates[0][0]:g} for its base."
+    resume, groups = resumes.pop(optimizer), optimizer.param_groups
+    rates, has_base = _rates(groups), any("initial_lr" in group for group in groups)
+    if resume.is_broadcast and rates and any(group.get("initial_lr", group["lr"]) != group["lr"] for group in groups):
+        PATCH.doubt(
+            "set_state_dict with broadcast_from_rank0 gave the saved initial_lr to rank 0 alone, so the other ranks' "
+            "schedulers take the decayed learning rate for their base",
+            _FIX,
         )
+    yield
+    if isinstance(invocation.error, KeyError) and "initial_lr" in str(invocation.error):
+        PATCH.replace(invocation.error, f"the resume on rank {own_rank()} did not load the saved initial_lr", _FIX)
+    # Otherwise the rate had not decayed, or the job has chosen the rate or the base itself.
+    if not has_base and rates != resume.own_rates and set(rates) <= set(resume.saved_rates):
+        resumes[optimizer] = resume._replace(saved_rates=rates, has_scheduler=True)
+        _check_the_rate(optimizer)
 
 
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    old, new = toy.fresh(), toy.fresh()
-    torch.optim.lr_scheduler.LambdaLR(old[1], lambda epoch: 0.5)
-    toy.resume(old, new)
-    torch.optim.lr_scheduler.LambdaLR(new[1], lambda epoch: 0.5)
-    rate = new[1].param_groups[0]["lr"]
-    assert rate == 0.05, f"the learning rate is {rate} after the resume, and was 0.05"
+@PATCH.on(steps.BEFORE_STEP)
+def check_a_schedule_that_was_wound_forward(optimizer: Any) -> None:
+    if resumes and optimizer in resumes:
+        _check_the_rate(optimizer)
+        resumes.pop(optimizer, None)
+
+
+def _check_the_rate(optimizer: Any) -> None:
+    resume = resumes[optimizer]
+    moved = [pair for pair in zip(resume.saved_rates, _rates(optimizer.param_groups)) if pair[0] != pair[1]]
+    if resume.has_scheduler and moved:
+        del resumes[optimizer]
+        PATCH.doubt(
+            f"on rank {own_rank()}, a scheduler made after the resume has taken the saved learning rate "
+            f"{moved[0][0]:g} for its base, and moved it to {moved[0][1]:g}. The saved initial_lr was not loaded",
+            f"{_FIX} To start a new one from this rate, first set `group['initial_lr'] = group['lr']` in each group.",
+        )

@@ -5,8 +5,8 @@ from typing import Any, Iterator
 
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch, Target
-from ...core.upstream import torch
-from . import _toy as toy
+from ...core.upstream import own_rank, torch
+from .._tensors import is_plain, local
 from . import _upstream as upstream
 
 PATCH = Patch(
@@ -54,17 +54,17 @@ def watch_the_copies(invocation: Invocation) -> Iterator[None]:
     if damaged and not invocation.error:
         listed = "; ".join(f"{key!r}, {cast}" for key, cast in list(damaged.items())[:8])
         PATCH.doubt(
-            f"dcp.load on rank {upstream.rank()} cast saved values to a type that can't hold them: {listed}",
+            f"dcp.load on rank {own_rank()} cast saved values to a type that can't hold them: {listed}",
             "load into a tensor of the saved type.",
         )
 
 
 def _is_readable(tensor: Any) -> bool:
-    return isinstance(tensor, torch.Tensor) and upstream.is_plain(upstream.local(tensor))
+    return isinstance(tensor, torch.Tensor) and is_plain(local(tensor))
 
 
 def _address(tensor: Any) -> int:
-    return int(upstream.local(tensor).untyped_storage().data_ptr())
+    return int(local(tensor).untyped_storage().data_ptr())
 
 
 @lru_cache(maxsize=None)
@@ -97,9 +97,3 @@ def _loses(source: Any, dtype: Any) -> bool:
         return False
     # The ends of the saved type stand for infinity, as in a mask.
     return bool(((source.abs() > most) & (source.abs() < torch.finfo(source.dtype).max)).any())
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    state = toy.round_trip({"tokens": torch.tensor(5 * 10**9)}, {"tokens": torch.zeros((), dtype=torch.int32)})
-    assert state["tokens"].item() == 5 * 10**9, f"5000000000 tokens were loaded as {state['tokens'].item()}"

@@ -5,15 +5,16 @@ import threading
 import zlib
 from dataclasses import dataclass, field
 from typing import Any, Iterator
+from weakref import WeakValueDictionary
 
 from ...core import text
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch, Target
-from ...core.upstream import dist, torch
+from ...core.upstream import dist, own_rank, torch
 from ...ranks import facts
-from . import _toy as toy
+from .._tensors import is_dtensor, is_plain, local
 from . import _upstream as upstream
-from ._digests import digest
+from ._digests import digests
 
 PATCH = Patch(
     __name__,
@@ -21,7 +22,8 @@ PATCH = Patch(
     symptom="Ranks save different values under one key, such as a generator's state or a hand-made shard, and all "
     "resume with one rank's.",
     cause="`dcp.save` takes equal keys for replicas, and writes only one of them.",
-    remedy="Compares digests between ranks and warns, once the checkpoint is written. Modules' buffers may differ.",
+    remedy="Compares digests between ranks and warns, once the checkpoint is written. Modules' buffers may differ, "
+    "and so may any value but an optimizer's settings under `dedup_save_to_lowest_rank`.",
     affected="torch 2.4, 2.13 and 2.16.",
     link="https://github.com/pytorch/pytorch/issues/120356",
 )
@@ -32,8 +34,16 @@ _MOST_KEYS = 1024
 # Notes on the save itself, of which any rank's will do.
 _NOTE = re.compile(r"(^|[._])(time|timestamp|elapsed|seconds|date|at|host|hostname|pid|loss|rank|device)$", re.I)
 _WRAPPERS = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
-_buffers: set[tuple[str, ...]] = set()  # the ends of their names
 _now = threading.local()
+
+
+class _Buffers:
+    def __init__(self) -> None:
+        self.names: set[tuple[Any, ...]] = set()  # the last two parts of each name, and the shape
+        self.unnested: WeakValueDictionary[int, Any] = WeakValueDictionary()  # those whose name has one part
+
+
+buffers = PATCH.keeps(_Buffers)
 
 
 @dataclass
@@ -54,14 +64,36 @@ def report(invocation: Invocation) -> Iterator[None]:
     _now.save = None
     if save.keys is None:  # all must publish equally often
         facts.publish(save.group, PATCH.name, None)
-    if save.differing and not invocation.error:
-        keys, others = sorted(save.differing), {rank for ranks in save.differing.values() for rank in ranks}
+    if invocation.error:
+        return
+    settings = {key: ranks for key, ranks in save.differing.items() if _is_setting(key)}
+    _warn(
+        settings,
+        "These are an optimizer's settings, so the ranks are training differently",
+        "give every rank the same settings. For example, step the scheduler on every rank, with the same metric.",
+    )
+    _warn(
+        {key: ranks for key, ranks in save.differing.items() if key not in settings},
+        "Every rank will resume with the same",
+        "if they are meant to differ, put the rank in the key, as in f'rng{rank}', or make a sharded tensor a DTensor. "
+        "If they are weights or optimizer state, the replicas have drifted apart.",
+    )
+
+
+def _warn(differing: dict[str, list[int]], consequence: str, fix: str) -> None:
+    if differing:
+        keys, others = sorted(differing), {rank for ranks in differing.values() for rank in ranks}
         PATCH.warn(
-            f"dcp.save wrote only one rank's value for {text.listing(keys)}, but rank {upstream.rank()} and "
-            f"{text.ranks(others)} hold different ones. Every rank will resume with the same",
-            "put the rank in the key, as in f'rng{rank}', or make a sharded tensor a DTensor.",
+            f"dcp.save wrote only one rank's value for {text.listing(keys)}, but rank {own_rank()} and "
+            f"{text.ranks(others)} hold different ones. {consequence}",
+            fix,
             once=tuple(keys),
         )
+
+
+def _is_setting(key: str) -> bool:
+    """Pipeline stages list other parameters, which is another fault."""
+    return "param_groups." in key and not key.endswith((".params", ".param_names"))
 
 
 def _end(name: str) -> tuple[str, ...]:
@@ -71,14 +103,34 @@ def _end(name: str) -> tuple[str, ...]:
 @PATCH.guard(Target("torch.nn.modules.module", "Module._save_to_state_dict", "self destination prefix"))
 def note_buffers(invocation: Invocation) -> None:
     """A state dict doesn't tell them from weights. Running statistics differ by rank, and any rank's will do."""
-    for name in invocation["self"]._buffers.keys():  # noqa: SIM118 (a ScriptModule's has no __iter__)
-        _buffers.add(_end(f"{invocation['prefix']}{name}"))
+    for name, buffer in invocation["self"]._buffers.items():
+        if buffer is not None and not isinstance(buffer, torch.nn.UninitializedBuffer):
+            end = _end(f"{invocation['prefix']}{name}")
+            buffers.names.add((*end, buffer.shape))
+            if len(end) == 1:
+                buffers.unnested[id(buffer)] = buffer
 
 
-def _should_agree(key: str, value: Any) -> bool:
-    if _end(key) in _buffers or _end(key)[-1:] in _buffers:
+def _is_buffer(key: str, value: Any, planner: Any) -> bool:
+    if not isinstance(value, torch.Tensor) or hasattr(type(value), "local_shards"):
         return False
-    if upstream.is_dtensor(value):
+    # One part of a name, such as `weight`, says too little. It must be a whole key of its dict, or the very tensor.
+    innermost = str(planner.mappings.get(key, [key])[-1])
+    if (*_end(key), value.shape) in buffers.names or (*_end(innermost), value.shape) in buffers.names:
+        return True
+    if (*_end(key)[-1:], value.shape) not in buffers.names or not is_plain(local(value)):
+        return False
+    plain = (local(each) for each in list(buffers.unnested.values()) if is_plain(local(each)))
+    return any(each.data_ptr() == local(value).data_ptr() for each in plain)
+
+
+def _should_agree(key: str, planner: Any) -> bool:
+    value = planner.state_dict[key]
+    if getattr(planner, "dedup_save_to_lowest_rank", False):  # the job has said whose value to keep
+        return _is_setting(key)
+    if _is_buffer(key, value, planner):
+        return False
+    if is_dtensor(value):
         return any(each.is_replicate() or each.is_partial() for each in value.placements)
     if hasattr(value, "local_shards") or hasattr(value, "global_shape"):
         return False
@@ -92,37 +144,30 @@ def publish(invocation: Invocation) -> Iterator[None]:
     save, planner = getattr(_now, "save", None), invocation["self"]
     if not save or save.keys is not None or invocation.error:
         return
-    save.keys, digests = {}, {}
+    save.keys, found = {}, {}
     place, size = dist.get_rank(save.group), dist.get_world_size(save.group)
     # In a large job: neighbours, and ranks that lie apart along each dimension of a mesh.
     is_heard = place < 8 or place & (place - 1) == 0 or place == size - 1 or planner.is_coordinator
     has_own_items = not upstream.inherits(planner, "DefaultSavePlanner", "create_local_plan", "lookup_object")
     try:
         items = planner.plan.items if is_heard and not has_own_items else []
-        items = [item for item in items if _should_agree(item.index.fqn, planner.state_dict[item.index.fqn])]
+        items = [item for item in items if _should_agree(item.index.fqn, planner)]
         # Objects first, and an optimizer last.
         items.sort(key=lambda item: (".state." in item.index.fqn, item.tensor_data is not None))
         for item in items[:_MOST_KEYS]:
-            key = item.index.fqn
-            short = f"{zlib.crc32(ascii((key, tuple(item.index.offset or ()))).encode()):x}"
-            save.keys[short], digests[short] = key, digest(planner.state_dict[key])
+            short = f"{zlib.crc32(ascii((item.index.fqn, tuple(item.index.offset or ()))).encode()):x}"
+            save.keys[short] = item.index.fqn
+        found = dict(zip(save.keys, digests([planner.state_dict[key] for key in save.keys.values()])))
     finally:
-        facts.publish(save.group, PATCH.name, digests)
+        facts.publish(save.group, PATCH.name, found)
 
 
 @PATCH.guard(Target(upstream.PLANNERS, "DefaultSavePlanner.create_global_plan", "self"))
 def compare(invocation: Invocation) -> None:
     save = getattr(_now, "save", None)
     found = facts.collect(save.group, PATCH.name) if save and save.keys else {}
-    own = found.get(upstream.rank()) or {}
-    for rank, digests in found.items():
-        for short, value in (digests or {}).items():
+    own = found.get(own_rank()) or {}
+    for rank, theirs in found.items():
+        for short, value in (theirs or {}).items():
             if save and value and own.get(short) not in (None, 0, value):
                 save.differing.setdefault(save.keys[short], []).append(rank)
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    with toy.folder() as path:
-        toy.dcp().save({"seed": torch.tensor(1 - rank)}, checkpoint_id=path)
-    assert rank, "the ranks saved the seeds 1 and 0 under one key, and one of them is lost"

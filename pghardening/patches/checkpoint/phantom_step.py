@@ -1,14 +1,17 @@
 from __future__ import annotations
 
-import inspect
-from functools import partial
 from typing import Any, Iterator
+from weakref import WeakKeyDictionary
 
+from ...core import callsite
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch, Target
-from ...core.upstream import torch
-from . import _toy as toy
-from . import _undo as undo
+from ...core.upstream import own_rank, torch
+from ...ranks import facts
+from .. import _steps as steps
+from .._tensors import any_nonzero, is_plain, local
+from . import _starting_state as starting_state
+from . import _templates as templates
 from . import _upstream as upstream
 
 PATCH = Patch(
@@ -16,101 +19,128 @@ PATCH = Patch(
     harm=Harm.WRONG,
     symptom="Asking a fresh optimizer for its state, as a checkpoint at step 0 does, changes the rest of the run.",
     cause="`get_state_dict` makes the state by a real step with zero gradients and a learning rate of 0. That step is "
-    "counted, leaves weight decay in the momentum, runs the step hooks, and lets some optimizers move the weights.",
-    remedy="Gives torch's optimizers their starting state without a step. Any other optimizer takes the step, but gets "
-    "its weights back at once, and the rest at its first real step unless a checkpoint was loaded by then.",
+    "counted, leaves weight decay in the momentum, and lets some optimizers move the weights.",
+    remedy="Gives torch's own optimizers their starting state without a step. Any other takes upstream's step, and "
+    "so do Rprop, ASGD, dampened SGD and an optimizer with step hooks. If that step has left a trace and training "
+    "begins without a load, the patch warns.",
     affected="torch 2.4, 2.13 and 2.16.",
     link="https://github.com/pytorch/pytorch/issues/164929",
 )
+facts.used_by(PATCH)
 PATCH.probe(upstream.probe)
-PATCH.guard(upstream.SET)(undo.keep_what_was_loaded)
+
+
+class _State:
+    def __init__(self) -> None:
+        # Optimizers that we spared the step, with the parameters that no load has filled, once that is known.
+        self.spared: WeakKeyDictionary[Any, list[Any] | None] = WeakKeyDictionary()
+        # Those that took it, with their groups, which load_state_dict replaces, and the line that asked.
+        self.stepped: WeakKeyDictionary[Any, tuple[Any, str]] = WeakKeyDictionary()
+
+
+state = PATCH.keeps(_State)
 
 
 @PATCH.guard(Target(upstream.HELPERS, "_init_optim_state", "optim"))
-def make_state(invocation: Invocation) -> Iterator[None]:
+def make_state(invocation: Invocation) -> Iterator[None] | None:
     optimizer = invocation["optim"]
-    if optimizer.state:
+    if not upstream.is_fresh(optimizer):
+        return None
+    # A replica that was spared would part from an unpatched peer's.
+    if not (starting_state.is_known(optimizer) and facts.is_on_everywhere(PATCH)):
+        return _watch_the_step(steps.unwrapped(optimizer), invocation)
+    trained = [each for each in steps.parameters(optimizer) if each.requires_grad]
+    optimizer.state.update(starting_state.of(optimizer, trained))
+    optimizer._opt_called = True  # as after upstream's step; a scheduler warns without it
+    invocation.function = lambda *args, **kwargs: None
+    state.spared[optimizer] = None
+    return None
+
+
+def _is_changed_by_a_step(optimizer: Any, group: dict[str, Any]) -> bool:
+    """For torch's own. Most count their steps, and some only gather the weight decay."""
+    name = type(optimizer).__name__
+    if name == "SGD":
+        return bool(group["momentum"] and (group["weight_decay"] or group["dampening"]))
+    return bool(group["weight_decay"]) if name in ("RMSprop", "Adadelta") else name != "Muon"
+
+
+def _watch_the_step(optimizer: Any, invocation: Invocation) -> Iterator[None]:
+    state.stepped.pop(optimizer, None)
+    groups, is_foreign = optimizer.param_groups, not starting_state.is_torchs(optimizer)
+    weights = [local(group["params"][0]) for group in groups[:4] if group["params"] and is_foreign]
+    corners = [each[(slice(4),) * each.dim()] for each in weights if is_plain(each)]
+    copies, before = [each.clone() for each in corners], _integers(groups)
+    yield
+    if invocation.error:
         return
-    if any(parameter.grad is not None for parameter in upstream.parameters(optimizer)):
-        invocation.function = _skip  # as upstream does, though torch 2.4 raises
-    elif str(getattr(optimizer.step, "__module__", "")).startswith("torch.optim."):
-        optimizer.state.update(_starting_state(optimizer))
-        optimizer._opt_called = True  # as after upstream's step; a scheduler warns without it
-        invocation.function = _skip
-        _watch(optimizer)
+    if is_foreign:
+        has_moved = not all(map(torch.equal, corners, copies))
+        has_trace = has_moved or _integers(groups) != before or _shows_a_step(optimizer)
     else:
-        yield from undo.around_the_step(PATCH, optimizer, _announce)
+        has_trace = any(_is_changed_by_a_step(optimizer, group) for group in groups)
+    if has_trace:
+        state.stepped[optimizer] = groups, callsite.user_line()
 
 
-def _skip(optim: Any) -> None:
-    pass
+def _integers(groups: list[Any]) -> list[Any]:
+    return [[value for value in group.values() if type(value) is int] for group in groups]
 
 
-def _starting_state(optimizer: Any) -> dict[Any, Any]:
-    """LBFGS and SparseAdam get none. Upstream's step raises for them."""
-    try:
-        for group in optimizer.param_groups:
-            for parameter in (each for each in group["params"] if each.requires_grad):
-                if isinstance(optimizer, torch.optim.SGD):
-                    if group["momentum"]:
-                        optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-                elif hasattr(optimizer, "_init_group"):
-                    _init_group(optimizer, group, parameter)
-        return dict(optimizer.state)
-    finally:
-        optimizer.state.clear()  # upstream would take half a state for a whole one
+def _shows_a_step(optimizer: Any) -> bool:
+    """A count of 1, or weight decay in its state. Other values may just be where it starts."""
+    entry = next((each for each in optimizer.state.values() if isinstance(each, dict) and each), {})
+    tensors = [each for each in entry.values() if torch.is_tensor(each)]
+    counts = [value for key, value in entry.items() if type(value) is int or "step" in str(key)]
+    if any(each == 1 for each in counts if not getattr(each, "ndim", 0)):
+        return True
+    return any(group.get("weight_decay") for group in optimizer.param_groups) and any(any_nonzero(tensors))
 
 
-def _init_group(optimizer: Any, group: dict[str, Any], parameter: Any) -> None:
-    """It makes the state of parameters that have a gradient, and appends it to the lists that follow the group."""
-    _, *names = inspect.signature(optimizer._init_group).parameters
-    # torch 2.4's AdamW has a setting among them.
-    lists: list[Any] = [group[name] if name == "amsgrad" else [] for name in names]
-    parameter.grad = torch.empty_like(parameter, dtype=getattr(parameter, "grad_dtype", None))
-    try:
-        optimizer._init_group({**group, "params": [parameter]}, *lists)
-    finally:
-        parameter.grad = None
+@PATCH.on(templates.LOADED)
+def forget_after_a_load(load: templates.Load) -> None:
+    state.stepped.clear()
 
 
-def _watch(optimizer: Any) -> None:
-    optim, groups = torch.optim, optimizer.param_groups
-    if not optimizer.state:
-        return
-    # These start from the first gradient, or from the learning rate of that moment.
-    if isinstance(optimizer, (optim.Rprop, optim.ASGD)) or any(group.get("dampening") for group in groups):
-        undo.at_the_first_step(PATCH, optimizer, [], _announce)
-        return
-    if isinstance(optimizer, (optim.SGD, optim.RMSprop, optim.Adadelta)):  # they don't use the count of steps
-        matters = any(group["weight_decay"] for group in groups)
-    else:
-        matters = not isinstance(optimizer, getattr(optim, "Muon", ()))
-    if matters:
-        parameter, entry = next(iter(optimizer.state.items()))
-        first = upstream.local(next(iter(entry.values())))
-        upstream.StepHook(PATCH, optimizer, partial(_announce_unless_loaded, groups, parameter, first._version))
+@PATCH.guard(upstream.SET)
+def forget_after_a_resume(invocation: Invocation) -> Iterator[None]:
+    yield
+    for optimizer in invocation["optimizers"]:
+        state.stepped.pop(steps.unwrapped(optimizer), None)
 
 
-def _announce_unless_loaded(groups: Any, parameter: Any, version: int, optimizer: Any) -> bool:
-    """load_state_dict makes new groups, and dcp.load writes in place."""
-    entry = optimizer.state.get(parameter)
-    if optimizer.param_groups is groups and entry:
-        first = upstream.local(next(iter(entry.values())))
-        if first._version == version and not (first.is_cpu and first.any()):  # no host sync
-            _announce(optimizer)
-    return True
+@PATCH.on(steps.BEFORE_STEP)
+def warn_of_the_step(optimizer: Any) -> None:
+    groups, line = state.stepped.pop(optimizer, (None, "")) if state.stepped else (None, "")
+    if groups is optimizer.param_groups:
+        PATCH.doubt(
+            f"on rank {own_rank()}, get_state_dict at {line} made the state of {type(optimizer).__name__} by a step "
+            "with zero gradients. Training goes on from that step, so it differs from a run that never asked",
+            "leave a fresh optimizer out of a checkpoint, as in `if optimizer.state: state['optim'] = "
+            "get_optimizer_state_dict(model, optimizer)`, and ask for its state only when there is one to load.",
+        )
 
 
-def _announce(optimizer: Any) -> None:
-    PATCH.announce(
-        f"rank {upstream.rank()} asked for the state of {type(optimizer).__name__} before it had any. Unpatched, that "
-        "counts as a step; here it did not, so the run equals one that never asked."
-    )
+@PATCH.on(steps.BEFORE_STEP)
+@PATCH.on(steps.AFTER_STEP)  # a closure makes the gradients in between
+def announce(optimizer: Any) -> None:
+    unfilled = state.spared.pop(optimizer, []) if state.spared else []
+    unfilled = _unfilled(optimizer) if unfilled is None else unfilled
+    if any(each.grad is not None for each in unfilled):
+        PATCH.announce(
+            f"rank {own_rank()} asked for the state of {type(optimizer).__name__} before it had any. Unpatched, that "
+            "counts as a step; here it did not, so the run equals one that never asked."
+        )
+    elif unfilled:
+        state.spared[optimizer] = unfilled
 
 
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    pair = toy.fresh()
-    toy.helpers().get_optimizer_state_dict(*pair)
-    got, want = toy.train(*pair), toy.train(*toy.fresh())
-    assert got == want, f"trained to {got} after asking, and to {want} without"
+def _unfilled(optimizer: Any) -> list[Any]:
+    """The parameters that still have their starting state, where upstream's step would have left another."""
+    groups = [group for group in optimizer.param_groups if _is_changed_by_a_step(optimizer, group)]
+    every = [each for group in groups for each in group["params"] if optimizer.state.get(each)]
+    has_stepped = any_nonzero([starting_state.witness(optimizer.state[each]) for each in every])
+    found = [each for each, stepped in zip(every, has_stepped) if not stepped]
+    if isinstance(optimizer, torch.optim.SGD):  # a weight of zero leaves no decay in the momentum
+        return [each for each, is_nonzero in zip(found, any_nonzero(found)) if is_nonzero]
+    return found

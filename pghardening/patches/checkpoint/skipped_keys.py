@@ -7,8 +7,7 @@ from typing import Any, Iterator, Mapping
 from ...core import text
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch, Target
-from ...core.upstream import torch
-from . import _toy as toy
+from ...core.upstream import own_rank, torch
 from . import _upstream as upstream
 
 PATCH = Patch(
@@ -38,7 +37,7 @@ def report(invocation: Invocation) -> Iterator[None]:
     _now.load = outer
     if skipped and not invocation.error:
         PATCH.doubt(
-            f"dcp.load on rank {upstream.rank()} skipped the saved keys {text.listing(skipped)}, because the object "
+            f"dcp.load on rank {own_rank()} skipped the saved keys {text.listing(skipped)}, because the object "
             "that it loads into does not have them yet",
             "let state_dict() return every key from the start, and get an optimizer's with get_state_dict. If you "
             "mean to skip them, pass planner=DefaultLoadPlanner(allow_partial_load=True).",
@@ -68,8 +67,6 @@ def _is_lazy(root: Any, path: tuple[Any, ...], objects: set[str], shapes: dict[i
         outer, node, depth = node, _children(node)[path[depth]], depth + 1
     if not 0 < depth < len(path):
         return False
-    if path[depth - 1] == "state" and "param_groups" in _children(outer):  # a fresh optimizer's own state_dict()
-        return not node and str(path[depth]).isdigit()
     if path[0] not in objects or any(str(part).startswith("param_groups") for part in path):
         return False
     if "state" in path[:depth] and _is_optimizer(root, path[: path.index("state")]):
@@ -109,14 +106,3 @@ def _is_record(node: Any) -> bool:
 
 def _shape(key: Any) -> str:
     return re.sub(r"\d+", "0", str(key))
-
-
-class _Reader(dict):  # type: ignore[type-arg]
-    state_dict, load_state_dict = dict.copy, dict.update
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    reader = _Reader(epoch=0)
-    toy.round_trip({"reader": _Reader(epoch=2, cursor=70)}, {"reader": reader})
-    assert rank or "cursor" in reader, f"the reader resumed as {reader}, without its cursor"

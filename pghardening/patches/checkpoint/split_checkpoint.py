@@ -7,9 +7,8 @@ from typing import Any, Iterator
 from ...core import text
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch, Target
-from ...core.upstream import dist, torch
+from ...core.upstream import dist, own_rank
 from ...ranks import facts
-from . import _toy as toy
 from . import _upstream as upstream
 
 PATCH = Patch(
@@ -47,7 +46,7 @@ def report(invocation: Invocation) -> Iterator[None]:
     yield
     _now.save = None
     if strays and not invocation.error:
-        lines = [f"  rank {rank}  {each}" for rank, each in {upstream.rank(): folder, **strays}.items()]
+        lines = [f"  rank {rank}  {each}" for rank, each in {own_rank(): folder, **strays}.items()]
         PATCH.warn(
             "\n".join(
                 [
@@ -83,10 +82,3 @@ def _is_here(writer: Any, folder: str, name: str) -> bool:
         return True
     ours, theirs = os.stat(here), os.stat(there)  # ours may be left from an earlier save
     return (ours.st_size, ours.st_mtime_ns) == (theirs.st_size, theirs.st_mtime_ns)
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    with toy.folder() as path:
-        toy.dcp().save({f"part{rank}": torch.ones(1)}, checkpoint_id=f"{path}/run-{rank}")
-        assert rank or os.path.exists(f"{path}/run-0/__1_0.distcp"), "the save succeeded, without rank 1's file"

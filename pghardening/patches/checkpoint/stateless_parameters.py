@@ -1,13 +1,19 @@
 from __future__ import annotations
 
+import copy
+import sys
 from typing import Any, Iterator
 
 from ...core import text
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch
-from . import _optimizers as optimizers
-from . import _toy as toy
+from ...core.upstream import own_rank, torch
+from .. import _steps as steps
+from .._tensors import any_nonzero
+from . import _starting_state as starting_state
+from . import _templates as templates
 from . import _upstream as upstream
+from ._templates import Load, Member, Template
 
 PATCH = Patch(
     __name__,
@@ -16,87 +22,112 @@ PATCH = Patch(
     "or if one of several optimizers keeps no state.",
     cause="The load and `set_state_dict` expect saved state for every parameter, and take a dict without any for one "
     "that needs no splitting.",
-    remedy="A parameter that the saved optimizer lists without state resumes without state. Where a job hands in a "
-    "flattened dict that lacks some, the error names the parameter.",
+    remedy="If the saved optimizer lists a parameter without state, a fresh optimizer of torch's own keeps its "
+    "starting state for it. Otherwise the load fails as it does unpatched, and a warning says what to write. Plain "
+    "SGD needs no saved state.",
     affected="torch 2.4, 2.13 and 2.16.",
     link="https://github.com/pytorch/pytorch/issues/192202",
+    needs="phantom_step",
 )
 PATCH.probe(upstream.probe)
-PATCH.guard(upstream.GET)(optimizers.remember)
 
 
-@PATCH.guard(upstream.SET_UP_LOAD)
-def ask_for_less(invocation: Invocation) -> None:
-    for template in optimizers.templates(invocation):
-        saved, node = template.saved_state, template.node
-        names = [name for _, name in template.members if isinstance(name, str) and name not in saved]
-        template.asked.stateless = set(names)
-        if invocation["self"].allow_partial_load:  # the job keeps what it has
+@PATCH.on(templates.PLANNING)
+def ask_for_less(load: Load) -> None:
+    if not load.templates or not load.is_default or load.planner.allow_partial_load:
+        return
+    for template in load.templates:
+        wanted = templates.state_keys(template.node)
+        lacking = [each for each in template.members if not each.saved and wanted.get(str(each.offer.name))]
+        names = [each.offer.name for each in lacking]
+        # A renamed parameter lacks state too. Only the saved groups tell it from one that never had a gradient.
+        if not lacking or not all(isinstance(each, str) for each in names) or not _are_listed(load, template, names):
             continue
-        if template.is_flat:
-            dropped = optimizers.keys_by_name(node, names)
-            for key in (key for keys in dropped.values() for key in keys):
-                del node[key]
-        else:
-            dropped = {name: [] for name in names if node["state"].pop(name, None)}
-        if dropped:
-            PATCH.announce(
-                f"the checkpoint has no optimizer state for {text.listing(list(dropped))}, as for parameters that had "
-                f"no gradient yet. Rank {upstream.rank()} loads none for them; unpatched, the load fails."
+        problem = (
+            f"the saved optimizer lists {text.listing(names)} without state, as it does before their first gradient"
+        )
+        if not _have_starting_state(lacking):
+            PATCH.warn(
+                f"{problem}. So dcp.load on rank {own_rank()} will miss their keys",
+                "load with `planner=DefaultLoadPlanner(allow_partial_load=True)`. After `set_state_dict`, call "
+                "`optimizer.state.pop(parameter)` for each of them.",
             )
+            continue
+        prefixes = tuple(f"{template.prefix}state.{name}." for name in names)
+        for key in [key for key in load.planner.state_dict if key.startswith(prefixes)]:
+            del load.planner.state_dict[key]
+        PATCH.announce(f"{problem}. Rank {own_rank()} loads none for them; unpatched, the load fails.")
 
 
-def _may_lack_state(optimizer: Any, name: str) -> bool:
-    """Any other gap is for the option `strict` to judge."""
-    last = optimizers.asked.get(optimizer)
-    return not any(optimizer.state.values()) or (last is not None and name in last.stateless)
+def _are_listed(load: Load, template: Template, names: list[str]) -> bool:
+    listed = _saved_names(load, template)
+    # State under a name that no saved group lists may be theirs, after a job has renamed only half of it.
+    has_strays = any(key.startswith("state.") and not templates.owner(key, listed) for key in template.saved)
+    return set(names) <= listed and not has_strays
+
+
+def _saved_names(load: Load, template: Template) -> set[str]:
+    if "state" not in template.node:
+        return set(templates.listings(dict.fromkeys(template.saved)))
+    if type(load.reader).read_data is not sys.modules[upstream.PACKAGE].FileSystemReader.read_data:
+        return set()  # another reader may need the other ranks
+    # The job is about to read these lists anyway.
+    lists: dict[str, Any] = {
+        template.prefix + key: None
+        for key in template.saved
+        if key.startswith("param_groups.") and key.split(".")[2:] == ["params"]
+    }
+    try:
+        sys.modules[upstream.READ.module]._load_state_dict(lists, copy.copy(load.reader), no_dist=True)
+    except sys.modules[upstream.PACKAGE].CheckpointException:
+        return set()
+    return {name for each in lists.values() for name in each}
+
+
+def _have_starting_state(members: list[Member]) -> bool:
+    if not all(each.is_certain for each in members):
+        return False
+    entries = [each.optimizer.state.get(each.offer.parameter) for each in members]
+    if not all(entries) or not all(map(starting_state.is_known, {each.optimizer for each in members})):
+        return False
+    return not any(any_nonzero([starting_state.witness(each) for each in entries]))
 
 
 @PATCH.guard(upstream.SPLIT)
-def split_without_state(invocation: Invocation) -> Iterator[None]:
+def split_for_plain_sgd(invocation: Invocation) -> Iterator[None]:
+    """Beside another optimizer it is refused for lack of state. Beside its like it gets the groups of both."""
     optimizer, given, info = invocation["optim"], invocation["optim_state_dict"], invocation["info"]
-    members, state = optimizers.listed_members(optimizer, given, info), given["state"]
-    if not state and len(members) != len(upstream.parameters(optimizer)):
-        return  # upstream goes by position
-    blank = [name for _, name in members if name not in state and (not state or _may_lack_state(optimizer, name))]
-    if not blank or (not state and len(given["param_groups"]) == len(optimizer.param_groups)):
+    if type(optimizer) is not torch.optim.SGD or len(given["param_groups"]) == len(optimizer.param_groups):
         return
-    invocation["optim_state_dict"] = {**given, "state": {**state, **{name: {} for name in blank}}}
+    groups = templates.listings(given)
+    every = [
+        [name for name in info.fqn_param_mapping.get(each, ()) if name in groups]
+        for each in steps.parameters(optimizer)
+    ]
+    names = [name for aliases in every for name in aliases]
+    if not all(every) or any(groups[name].get("momentum") != 0 or name in given["state"] for name in names):
+        return
+    invocation["optim_state_dict"] = {**given, "state": {**given["state"], **{name: {} for name in names}}}
     yield
-    _drop(invocation, blank)
+    if not invocation.error:
+        PATCH.fired += 1
+        invocation.result["state"].clear()
 
 
 @PATCH.guard(upstream.UNFLATTEN)
-def unflatten_without_state(invocation: Invocation) -> Iterator[None]:
-    optimizer, given, info = invocation["optim"], invocation["state_dict"], invocation["info"]
-    members = optimizers.listed_members(optimizer, given, info)
-    saved = optimizers.keys_by_name(given, (name for _, name in members))
-    blank = {name: each for each, name in members if name not in saved and each.requires_grad}
-    missing = [name for name in blank if optimizer.state.get(blank[name]) and not _may_lack_state(optimizer, name)]
-    if missing and info.strict:
-        PATCH.refuse(
-            f"Missing optimizer state for parameter {', '.join(map(repr, missing[:8]))} in the flattened dict that "
-            f"rank {upstream.rank()} gave to set_state_dict",
-            "if it had no gradient before the save, pass StateDictOptions(strict=False).",
-        )
-    # Upstream looks up whatever the optimizer has now.
-    hidden = {each: optimizer.state.pop(each) for each in blank.values() if each in optimizer.state}
+def name_what_a_flat_dict_lacks(invocation: Invocation) -> Iterator[None]:
+    """Before torch 2.16, upstream puts an empty dict in place of each missing tensor, and fails on that later."""
     yield
-    optimizer.state.update(hidden)
-    _drop(invocation, list(blank) if hidden else [])
-
-
-def _drop(invocation: Invocation, names: list[str]) -> None:
-    if names and not invocation.error:
+    state, info = invocation.result["state"] if invocation.result else {}, invocation["info"]
+    empty = [name for name, entry in state.items() if entry and all(type(v) is dict and not v for v in entry.values())]
+    own = invocation["optim"].state
+    names = [name for name in empty if any(map(torch.is_tensor, own.get(info.fqn_param_mapping[name], {}).values()))]
+    if names and info.strict:
+        PATCH.refuse(
+            f"Missing optimizer state for the parameters {text.listing(names)} in the flattened dict that rank "
+            f"{own_rank()} gave to set_state_dict",
+            "if they had no gradient before the save, pass StateDictOptions(strict=False).",
+        )
+    for name in names:
         PATCH.fired += 1
-        for name in names:
-            invocation.result["state"].pop(name, None)
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    old, new = toy.fresh(), toy.fresh()
-    toy.train(*old, "trunk")
-    toy.resume(old, new)
-    got, want = toy.train(*new), toy.train(*old)
-    assert got == want, f"the resumed run trained to {got}, the unbroken one to {want}"
+        del state[name]

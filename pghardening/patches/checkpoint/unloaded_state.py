@@ -1,17 +1,19 @@
 from __future__ import annotations
 
-import sys
-from functools import partial
+from collections import defaultdict
 from typing import Any, Iterator
+from weakref import WeakKeyDictionary
 
 from ...core import text
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch
-from ...core.upstream import torch
-from . import _optimizers as optimizers
-from . import _toy as toy
+from ...core.upstream import dist, own_rank, torch
+from ...ranks import facts
+from .. import _steps as steps
+from . import _starting_state as starting_state
+from . import _templates as templates
 from . import _upstream as upstream
-from . import full_optimizer_state
+from ._templates import Load, Member, Template
 
 PATCH = Patch(
     __name__,
@@ -20,117 +22,128 @@ PATCH = Patch(
     "stepped, if a parameter is frozen just then, or if `dcp.load` is given the fresh optimizer itself.",
     cause="`dcp.load` reads only the state that the optimizer already has, and `set_state_dict` drops a frozen "
     "parameter's.",
-    remedy="Loads the state that the checkpoint has for each of the optimizer's parameters. Keys that the job took out "
-    "of the dict stay out.",
+    remedy="Gives torch's own optimizers their starting state for such a parameter, so that the load fills it. Warns "
+    "for other optimizers and planners, full state dicts and FSDP1. A frozen parameter gets no state, and a warning "
+    "only if it is trained later. Keys that the job took out of the dict stay out.",
     affected="torch 2.4, 2.13 and 2.16.",
     link="https://github.com/pytorch/pytorch/issues/192202",
 )
+facts.used_by(PATCH)
 PATCH.probe(upstream.probe)
-PATCH.guard(upstream.GET)(optimizers.remember)
+
+# By optimizer and name, the frozen parameters whose saved state was dropped.
+frozen: WeakKeyDictionary[Any, dict[Any, Any]] = PATCH.keeps(WeakKeyDictionary)
 
 
-@PATCH.guard(upstream.LOAD)
-def remember_bare_optimizers(invocation: Invocation) -> Iterator[None]:
-    """Their own state_dict() numbers the parameters."""
-    given = invocation["state_dict"]
-    values = given.values() if isinstance(given, dict) else ()
-    bare = [each for each in values if getattr(type(each), "state_dict", None) is torch.optim.Optimizer.state_dict]
-    bare = [each for each in bare if "state_dict" not in vars(each)]
-    for optimizer in bare:
-        optimizers.asked[optimizer] = optimizers.Asked([[at] for at in range(len(upstream.parameters(optimizer)))])
+def _can_repair(optimizer: Any) -> bool:
+    """State that only some ranks have would part the replicas, and hang the next gather of a full state dict."""
+    return starting_state.is_known(optimizer) and facts.is_on_everywhere(PATCH)
+
+
+@PATCH.on(templates.PLANNING)
+def make_room(load: Load) -> None:
+    for template in load.templates:
+        if not load.is_default or not (template.prefix or "state" in template.node):
+            continue  # dcp.load hands back no new key at the top level
+        lacking: dict[Any, dict[Any, Member]] = defaultdict(dict)
+        for member in template.members:
+            optimizer, offer = member.optimizer, member.offer
+            is_lost = member.saved and not offer.keys and member.is_certain and offer.is_live
+            if is_lost and offer.parameter.requires_grad and not optimizer.state.get(offer.parameter):
+                lacking[optimizer][offer.parameter] = member
+        for optimizer, members in lacking.items():
+            entries = starting_state.of(optimizer, list(members)) if _can_repair(optimizer) else {}
+            added = [members[each] for each, entry in entries.items() if _add(load, template, members[each], entry)]
+            _announce(optimizer, [each.offer.name for each in added])
+
+
+def _add(load: Load, template: Template, member: Member, entry: dict[str, Any]) -> bool:
+    """Only if the checkpoint holds just these tensors."""
+    flat = {f"state.{member.offer.name}.{key}": value for key, value in entry.items()}
+    stored = load.planner.metadata.state_dict_metadata
+    if entry.keys() != member.saved or not all(torch.is_tensor(each) and not each.is_meta for each in entry.values()):
+        return False
+    if any(getattr(stored.get(template.prefix + key), "size", None) != value.shape for key, value in flat.items()):
+        return False
+    member.optimizer.state[member.offer.parameter] = entry
+    load.planner.state_dict.update({template.prefix + key: value for key, value in flat.items()})
+    if "state" in template.node:
+        template.node["state"][member.offer.name] = entry
+    else:
+        template.node.update(flat)
+    return True
+
+
+@PATCH.on(templates.LOADED)
+def report_what_was_not_read(load: Load) -> None:
+    for template in load.templates:
+        gaps = [each for each in template.members if each.saved - each.offer.keys]
+        unread = (key for key in template.saved if gaps and template.prefix + key not in load.planner.state_dict)
+        lost = templates.by_parameter(unread, (each.offer.name for each in gaps))
+        gaps = [each for each in gaps if lost.get(str(each.offer.name), set()) - each.offer.keys]
+        _report([(each.optimizer, each.offer.name, each.offer.parameter) for each in gaps], "dcp.load")
+
+
+@PATCH.guard(upstream.SET)
+def keep_what_is_given(invocation: Invocation) -> Iterator[None]:
+    """From a flattened or a full dict, upstream takes only the state that the optimizer has already."""
+    info, given = invocation["info"], invocation["state_dict"]
+    saved, is_flat = templates.state_keys(given), bool(given) and "state" not in given
+    # Only rank 0 has the dict. But with `strict`, upstream raises unless it has state for all that is trained.
+    is_sent = info.broadcast_from_rank0 and dist.get_world_size() > 1
+    has_all = is_sent and info.strict and not info.flatten_optimizer_state_dict
+    members = []
+    for optimizer in invocation["optimizers"]:
+        every = steps.parameters(optimizer)
+        names = {each: name for each in every for name in info.fqn_param_mapping.get(each, ()) if saved.get(name)}
+        members += [(optimizer, name, each) for each, name in names.items()]
+        wanted = every if has_all else names if (is_flat or info.full_state_dict) and not is_sent else []
+        lacking = [each for each in wanted if each.requires_grad and not optimizer.state.get(each)]
+        if lacking and not (info.fsdp_modules or upstream.is_fresh(optimizer)) and _can_repair(optimizer):
+            entries = starting_state.of(optimizer, lacking).items()
+            added = {each: entry for each, entry in entries if has_all or entry.keys() == saved[names[each]]}
+            optimizer.state.update(added)
+            _announce(optimizer, [names[each] for each in added if each in names])
     yield
-    for optimizer in bare:
-        optimizers.asked.pop(optimizer, None)
+    droppable = [each for each in members if not invocation.error and (is_flat or not each[2].requires_grad)]
+    _report([each for each in droppable if not each[0].state.get(each[2])], "set_state_dict")
 
 
-@PATCH.guard(upstream.SET_UP_LOAD)
-def make_room(invocation: Invocation) -> None:
-    for template in optimizers.templates(invocation):
-        if not full_optimizer_state.can_grow(template):
-            continue
-        saved, grown = template.saved_state, []
-        for parameter, name in template.members:
-            has = set(map(str, template.optimizer.state.get(parameter, ())))
-            keys = [key for key in saved.get(str(name), ()) if key[len(f"state.{name}.") :].split(".")[0] not in has]
-            if keys and all(_fits(template, parameter, name, template.saved[key][1]) for key in keys):
-                _add(template, parameter, name, keys)
-                grown.append((parameter, name))
-        _report(template.optimizer, grown)
-
-
-def _fits(template: optimizers.Template, parameter: Any, name: Any, stored: Any) -> bool:
-    size = getattr(stored, "size", None)
-    if size is None:  # upstream would put it under the parameter's number as a string
-        return isinstance(name, str)
-    if not size or size == parameter.shape:
-        return True
-    is_factor = len(size) == parameter.dim() and all(part in (1, whole) for part, whole in zip(size, parameter.shape))
-    return not upstream.is_dtensor(parameter) and (is_factor or isinstance(template.optimizer, torch.optim.LBFGS))
-
-
-def _add(template: optimizers.Template, parameter: Any, name: Any, keys: list[str]) -> None:
-    if not template.is_flat:  # a copy: the entry is the optimizer's own
-        entry = template.node["state"][name] = dict(template.node["state"].get(name, {}))
-    for key in keys:
-        path, stored = template.saved[key]
-        value = _blank(template.asked, parameter, stored) if hasattr(stored, "size") else None
-        if template.is_flat:
-            template.node[key] = value
-        else:
-            sys.modules[upstream.PLANNERS].set_element(entry, path[2:], value)
-
-
-def _blank(asked: optimizers.Asked, parameter: Any, stored: Any) -> Any:
-    dtype = stored.properties.dtype
-    if stored.size and stored.size == parameter.shape and not asked.is_full:
-        blank = torch.zeros_like(parameter, dtype=dtype, requires_grad=False)
-        return blank.to("cpu") if asked.on_cpu else blank
-    return torch.zeros(stored.size, dtype=dtype, device="cpu")
-
-
-@PATCH.guard(upstream.SPLIT, upstream.UNFLATTEN)
-def keep_state(invocation: Invocation) -> Iterator[None]:
-    optimizer, info = invocation["optim"], invocation["info"]
-    given = invocation["optim_state_dict"] or invocation["state_dict"]
-    yield
-    if invocation.error or invocation.result is given:
-        return
-    if info.full_state_dict and not full_optimizer_state.is_completing():
-        return  # nothing would shard it, or give it to the other ranks
-    members, state, kept = optimizers.listed_members(optimizer, given, info), invocation.result["state"], []
-    flat = {} if "state" in given else optimizers.keys_by_name(given, (name for _, name in members))
-    for parameter, name in members:
-        entry = dict(given.get("state", {}).get(name, {}))
-        for key in flat.get(name, ()):
-            sys.modules[upstream.PLANNERS].set_element(entry, key[len(f"state.{name}.") :].split("."), given[key])
-        if entry.keys() - state.get(name, {}).keys():
-            state[name] = {**entry, **state.get(name, {})}
-            kept.append((parameter, name))
-    _report(optimizer, kept)
-
-
-def _report(optimizer: Any, members: list[tuple[Any, Any]]) -> None:
-    if members and not _announce(members, optimizer):
-        upstream.StepHook(PATCH, optimizer, partial(_announce, members))
-
-
-def _announce(members: list[tuple[Any, Any]], optimizer: Any) -> bool:
-    """A frozen parameter's state changes nothing until it thaws."""
-    names = [name for parameter, name in members if parameter.requires_grad]
+def _announce(optimizer: Any, names: list[Any]) -> None:
     if names:
         PATCH.announce(
-            f"on rank {upstream.rank()}, {type(optimizer).__name__} got the saved state of the parameters "
+            f"on rank {own_rank()}, {type(optimizer).__name__} gets the saved state of the parameters "
             f"{text.listing(names)}. Unpatched, the resume drops it and they start afresh."
         )
-    return bool(names)
 
 
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    old, new = toy.fresh(), toy.fresh()
-    toy.train(*old)
-    new[0]["expert"].requires_grad_(False)
-    toy.resume(old, new)
-    new[0].requires_grad_(True)
-    got, want = toy.train(*new), toy.train(*old)
-    assert got == want, f"the resumed run trained to {got}, the unbroken one to {want}"
+def _report(lost: list[tuple[Any, Any, Any]], call: str) -> None:
+    """Each is an optimizer, a name and its parameter. A frozen one's state is not missed until it is trained."""
+    names = []
+    for optimizer, name, parameter in lost:
+        if parameter is None or parameter.requires_grad:
+            names.append(name)
+        else:
+            frozen.setdefault(steps.unwrapped(optimizer), {})[name] = parameter
+    if names:
+        PATCH.doubt(
+            f"{call} on rank {own_rank()} skipped saved optimizer state of the parameters {text.listing(names)}, "
+            "because the optimizer does not have that state yet",
+            "resume before any backward pass, or after `optimizer.zero_grad(); optimizer.state.clear()`, and load "
+            "into the dict from `get_optimizer_state_dict(model, optimizer)`. State that an optimizer makes only in "
+            "a later step must be added to that dict by hand.",
+        )
+
+
+@PATCH.on(steps.BEFORE_STEP)
+def report_thawed_parameters(optimizer: Any) -> None:
+    dropped = frozen.get(optimizer, {}) if frozen else {}
+    thawed = {name: dropped.pop(name) for name, each in list(dropped.items()) if each.requires_grad}
+    names = [name for name, each in thawed.items() if not optimizer.state.get(each)]
+    if names:
+        PATCH.doubt(
+            f"on rank {own_rank()}, the parameters {text.listing(names)} are trained without their saved optimizer "
+            "state, which the resume dropped because they were frozen then",
+            "call `requires_grad_(True)` on them before `get_state_dict` and the load, and freeze them after "
+            "`set_state_dict`.",
+        )

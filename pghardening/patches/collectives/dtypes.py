@@ -13,7 +13,7 @@ from ...calls.table import WAIT
 from ...calls.threads import state
 from ...core.guards import Invocation
 from ...core.patch import Guard, Harm, Patch
-from ...core.upstream import dist, torch, torch_release
+from ...core.upstream import torch, torch_release
 
 PATCH = Patch(
     __name__,
@@ -98,8 +98,3 @@ def _explain(call: Call, error: BaseException | None) -> None:
             wider = "float32" if view.dtype.is_floating_point else "int64"
             fix = f"reduce a copy in {wider}, with SUM, PRODUCT, MIN or MAX."
         PATCH.replace(error, f"{call.where}: {call.backend} can't reduce {view.dtype_name} with {call.op}", fix)
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    dist.all_reduce(torch.ones(2, dtype=torch.int16))

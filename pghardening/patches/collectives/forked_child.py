@@ -1,13 +1,9 @@
 from __future__ import annotations
 
-import multiprocessing
-from typing import Any
-
 from ...calls import groups
 from ...calls.call import Call
 from ...calls.dispatch import checks
 from ...core.patch import Harm, Patch
-from ...core.upstream import dist, torch
 
 PATCH = Patch(
     __name__,
@@ -29,21 +25,3 @@ def check(call: Call) -> None:
             f"{call.where} runs in a forked child process, which lacks the threads of {call.group.label}",
             "make the call in the rank's main process, not in a DataLoader worker or another child.",
         )
-
-
-def _in_child(pipe: Any) -> None:
-    try:
-        dist.all_reduce(torch.ones(1))
-    except RuntimeError as error:
-        pipe.send(error)
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    context = multiprocessing.get_context("fork")
-    reader, writer = context.Pipe(duplex=False)
-    child = context.Process(target=_in_child, args=(writer,))
-    child.start()
-    answered = reader.poll(3)
-    child.kill()
-    raise reader.recv() if answered else TimeoutError("the child hangs")

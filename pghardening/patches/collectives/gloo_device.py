@@ -1,13 +1,12 @@
 from __future__ import annotations
 
 import os
-from importlib import import_module
 
 from ...calls.call import Call
 from ...calls.dispatch import checks
 from ...calls.groups import KNOWN_BACKENDS
-from ...core.patch import Harm, Patch, Unsupported
-from ...core.upstream import dist, torch, torch_release
+from ...core.patch import Harm, Patch
+from ...core.upstream import torch_release
 
 PATCH = Patch(
     __name__,
@@ -69,15 +68,3 @@ def _refuse(call: Call, argument: str, device: str) -> None:
         f"{', or '.join(fixes)}.",
         like=ValueError if backends == "nccl" and torch_release() < (2, 6) else RuntimeError,
     )
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    if torch_release() < (1, 9):
-        raise Unsupported("this release has no second device without a GPU")
-    if torch_release() < (2, 0):
-        return dist.all_reduce(torch.ones(2, device="meta"))  # type: ignore[no-any-return]
-    import_module("torch._lazy.ts_backend").init()
-    tensor = torch.ones(2, device="lazy")
-    dist.all_reduce(tensor)
-    assert tensor.cpu().tolist() == [2, 2], f"1 + 1 gave {tensor.cpu().tolist()}"

@@ -10,7 +10,6 @@ from ...calls.groups import KNOWN_BACKENDS
 from ...calls.views import overlap, repeats_memory
 from ...core.guards import Invocation
 from ...core.patch import Guard, Harm, Patch
-from ...core.upstream import dist, torch
 
 PATCH = Patch(
     __name__,
@@ -19,7 +18,8 @@ PATCH = Patch(
     "in-place `all_to_all_single`, gives wrong numbers or a segfault.",
     cause="Backends assume that each element of the output has its own memory, which nothing is still to be read from.",
     remedy="Refuses outputs that share memory. Chunks of one buffer, an input that is its own output slot, "
-    "repeated inputs, and spare slots that share a scratch tensor beside slots of their own pass.",
+    "repeated inputs, and spare slots that share a scratch tensor beside slots of their own pass. An in-place "
+    "`all_to_all_single` on NCCL whose rows keep their places may work, and draws a warning.",
     affected="Every torch release, on Gloo and NCCL.",
     link="https://github.com/pytorch/pytorch/blob/main/torch/csrc/distributed/c10d/ProcessGroupGloo.cpp",
     order=-1,
@@ -106,14 +106,9 @@ def _check_exchange(call: Call, invocation: Invocation) -> None:
     sent, expected = call.shares(splits)
     stays_here = sent == expected and sum(sent) == sum(sent[call.group.index :][:1])
     if distance or not stays_here:
-        PATCH.refuse(
-            f"{call.where}: `output` and `input` overlap in memory, so rows would be overwritten before they are sent",
+        may_work = call.backend != "gloo" and not distance and sent == expected  # NCCL does not promise it
+        (PATCH.doubt if may_work else PATCH.refuse)(
+            f"{call.where}: `output` and `input` overlap in memory, so rows {'may' if may_work else 'would'} be "
+            "overwritten before they are sent",
             "receive into another tensor, such as torch.empty_like(input).",
         )
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    outputs = [torch.zeros(1)] * 2
-    dist.all_gather(outputs, torch.tensor([rank + 1.0]))
-    raise AssertionError(f"gathering 1 and 2 gave {[each.item() for each in outputs]}")

@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import threading
-import time
 from functools import partial
 from typing import Any, Iterator
 from weakref import WeakSet
@@ -12,7 +11,7 @@ from ...calls.table import DESTROY, WAIT
 from ...calls.threads import state
 from ...core.guards import Invocation
 from ...core.patch import Guard, Harm, Patch, Unsupported
-from ...core.upstream import dist, torch, torch_release
+from ...core.upstream import dist, torch_release
 
 PATCH = Patch(
     __name__,
@@ -25,7 +24,6 @@ PATCH = Patch(
     affected="Every torch release, on Gloo. The patch needs torch 1.8 or later.",
     link="https://github.com/pytorch/pytorch/blob/main/torch/csrc/distributed/c10d/ProcessGroupGloo.cpp",
     order=4,
-    seconds=5,
 )
 
 MOST_HANDLES, MOST_BYTES = 4096, 256 << 20
@@ -107,15 +105,3 @@ def _release(handle: Any, invocation: Invocation) -> Iterator[None]:
 def destroy(invocation: Invocation) -> None:
     group = invocation["group"]
     _unawaited.release_group(None if group is dist.group.WORLD else group)
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    received = torch.zeros(1)
-    if rank == 0:
-        dist.isend(torch.ones(1), 1)
-    else:
-        time.sleep(0.3)
-        dist.recv(received, 0)
-        assert received.item() == 1, f"received {received.item()}"
-    dist.barrier()

@@ -8,7 +8,7 @@ from ...calls.dispatch import checks
 from ...core import callsite, text
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch, Target
-from ...core.upstream import C10D, dist, torch
+from ...core.upstream import C10D
 
 PATCH = Patch(
     __name__,
@@ -60,8 +60,3 @@ def check_operation(invocation: Invocation) -> Iterator[None]:
     if group:
         where = f"P2POp({invocation['op'].__name__}) on rank {group.rank} ({callsite.user_line()})"
         _check_peer(where, group, "peer", invocation["peer"], invocation["group_peer"])
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    dist.send(torch.ones(1), 2)

@@ -8,8 +8,7 @@ from ...calls.dispatch import checks
 from ...calls.groups import KNOWN_BACKENDS
 from ...core import text
 from ...core.guards import Invocation
-from ...core.patch import Guard, Harm, Patch, Unsupported
-from ...core.upstream import dist, torch, torch_release
+from ...core.patch import Guard, Harm, Patch
 
 PATCH = Patch(
     __name__,
@@ -104,12 +103,3 @@ def _doubt(call: Call, problem: str, fix: str) -> None:
 def _refuse(call: Call, problem: str, fix: str) -> None:
     # Upstream's class depends on the release and the backend.
     PATCH.refuse(f"{call.where}: {problem}", fix, like=ValueError)
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    if torch_release() < (1, 7):
-        raise Unsupported("Gloo lacks all_to_all_single in this release")
-    output = torch.zeros(3, 2)
-    dist.all_to_all_single(output, torch.arange(6.0).view(3, 2) + 10 * rank)
-    raise AssertionError(f"3 rows were cut in two: {output.tolist()}")

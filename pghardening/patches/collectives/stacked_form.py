@@ -7,8 +7,7 @@ from ...calls.call import Call
 from ...calls.dispatch import checks
 from ...calls.standins import substitute
 from ...core.guards import Invocation
-from ...core.patch import Guard, Harm, Patch, Unsupported
-from ...core.upstream import dist, torch, torch_release
+from ...core.patch import Guard, Harm, Patch
 
 PATCH = Patch(
     __name__,
@@ -35,12 +34,3 @@ def check(call: Call) -> Guard | None:
 def _stack(call: Call, part: str, invocation: Invocation) -> Iterator[None]:
     PATCH.fired += 1
     return substitute(invocation, call, lambda name, _, tensor: tensor.data.unsqueeze(0) if name == part else tensor)
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    if torch_release() < (2, 2):
-        raise Unsupported("Gloo lacks this call in this release")
-    output = torch.zeros(2, 3)
-    dist.all_gather_into_tensor(output, torch.full((3,), float(rank)))
-    assert output.tolist() == [[0, 0, 0], [1, 1, 1]], f"gathered {output.tolist()}"

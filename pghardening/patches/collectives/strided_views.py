@@ -9,7 +9,7 @@ from ...calls.standins import is_inference, outside_inference_mode, substitute
 from ...calls.views import View, repeats_memory
 from ...core.guards import Invocation
 from ...core.patch import Guard, Harm, Patch
-from ...core.upstream import dist, torch, torch_release
+from ...core.upstream import torch, torch_release
 
 PATCH = Patch(
     __name__,
@@ -84,6 +84,12 @@ def _pack(call: Call, misread: set[tuple[str, int]], invocation: Invocation) -> 
             return None
     output = invocation[call.output.name] if call.kind in ("scatter", "reduce_scatter") else None
 
+    if misread and call.group.size > 1 and call.kind not in ("send", "recv", "all_to_all_single"):  # those would raise
+        PATCH.announce(
+            f"{call.where}: Gloo would ignore the strides of `{min(misread)[0]}`, and give wrong numbers. Such views "
+            "now travel as packed copies."
+        )
+
     def stand_in(name: str, index: int, tensor: Any) -> Any:
         is_output = name == call.output.name and name != call.input.name and not tensor.is_contiguous()
         # Gloo fills the other outputs with copy_() on its own thread, which two kinds of tensor refuse.
@@ -101,10 +107,3 @@ def _pack(call: Call, misread: set[tuple[str, int]], invocation: Invocation) -> 
 
 def _may_fill_inference_tensors() -> bool:
     return torch_release() >= (2, 13) and bool(torch.is_inference_mode_enabled())
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    matrix = torch.tensor([[1.0, 7.0], [2.0, 7.0]])
-    dist.all_reduce(matrix[:, 0])
-    assert matrix.tolist() == [[2, 7], [4, 7]], f"summing column 0 of [[1, 7], [2, 7]] gave {matrix.tolist()}"

@@ -1,12 +1,9 @@
 from __future__ import annotations
 
-import warnings
 from functools import partial
-from importlib import import_module
 from typing import Iterator
 
 from ...core import callsite
-from ...core.errors import HardeningWarning
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch, Target
 from ...core.upstream import dist, torch
@@ -58,13 +55,3 @@ def check_that_it_is_whole(spelling: str, invocation: Invocation) -> Iterator[No
 
 for _method, _spelling in _SPELLINGS.items():
     PATCH.guard(Target(MODULE, f"DTensor.{_method}", "self"))(partial(check_that_it_is_whole, _spelling))
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    api = import_module("torch.distributed.tensor")
-    ones = api.distribute_tensor(torch.ones(4), api.init_device_mesh("cpu", (2,)), [api.Shard(0)])
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", HardeningWarning)
-        total = ones.sum().item()
-    assert total == 4, f"four ones added up to {total}"

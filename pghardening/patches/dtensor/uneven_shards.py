@@ -1,11 +1,9 @@
 from __future__ import annotations
 
 import sys
-from importlib import import_module
 from types import FrameType
 from typing import Any
 
-from ...core import callsite
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch, Target
 from ...core.upstream import dist, torch
@@ -18,8 +16,8 @@ PATCH = Patch(
     symptom="`DTensor.from_local` accepts shards of any size with a `shape`. Means, gathers and checkpoints of the "
     "result are then wrong.",
     cause="DTensor keeps no shard sizes: every later step assumes those that `torch.chunk` would give.",
-    remedy="Refuses a shard of another size, without asking other ranks. Only warns of a padded shard, or where an "
-    "installed library makes the call. PyTorch, Megatron and TorchRec, which keep their own offsets, are not checked.",
+    remedy="Warns of a shard of another size, without asking other ranks. Pointwise operators and sums do work on such "
+    "shards. Calls from PyTorch, Megatron and TorchRec, which keep their own offsets, are not checked.",
     affected="torch 2.13 and 2.16.",
     link="https://github.com/pytorch/pytorch/issues/144109",
 )
@@ -36,34 +34,32 @@ def check_the_shard(invocation: Invocation) -> None:
         return
     mesh, placements = invocation["device_mesh"], invocation["placements"]
     sizes = _chunk_sizes(shape, mesh, placements)
-    if not sizes or list(shard.shape) == sizes[0]:
+    if not sizes or list(shard.shape) == sizes:
         return
     caller = _caller()
     if not caller or _WITH_OWN_OFFSETS.intersection(caller.f_globals.get("__name__", "").split(".")):
         return
-    is_certain = caller is callsite.user_frame() and list(shard.shape) != sizes[1]
-    (PATCH.refuse if is_certain else PATCH.doubt)(
+    PATCH.doubt(
         f"on rank {dist.get_rank()}, DTensor.from_local got a shard of {list(shard.shape)}, but for the shape "
-        f"{list(shape)} and the placements {placements} DTensor will take it for one of {sizes[0]}",
+        f"{list(shape)} and the placements {placements} DTensor will take it for one of {sizes}",
         "cut the shards as torch.chunk does, with the short or empty ones last, or use distribute_tensor.",
     )
 
 
-def _chunk_sizes(shape: Any, mesh: Any, placements: Any) -> tuple[list[int], list[int]] | None:
-    """The shape of this rank's shard, and of the largest one. None if that is not for torch.chunk to say."""
+def _chunk_sizes(shape: Any, mesh: Any, placements: Any) -> list[int] | None:
+    """The shape of this rank's shard. None if that is not for torch.chunk to say."""
     coordinate = mesh.get_coordinate()
     if coordinate is None or len(placements) != len(coordinate):
         return None
-    own, largest = list(shape), list(shape)
+    own = list(shape)
     for dim, placement in enumerate(placements):
         if type(placement).__name__ == "Shard" and placement.dim < len(own):
             count, at = mesh.size(dim), placement.dim
             chunk = -(-own[at] // count)
             own[at] = max(0, min(chunk, own[at] - chunk * coordinate[dim]))
-            largest[at] = -(-largest[at] // count)
         elif not (placement.is_replicate() or placement.is_partial()):
             return None
-    return own, largest
+    return own
 
 
 def _caller() -> FrameType | None:
@@ -71,11 +67,3 @@ def _caller() -> FrameType | None:
     while frame and (frame.f_code.co_name, frame.f_globals.get("__name__")) != ("from_local", MODULE):
         frame = frame.f_back
     return frame and frame.f_back
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    api = import_module("torch.distributed.tensor")
-    shard, mesh = torch.tensor([0.0, 0.0, 0.0] if rank else [4.0]), api.init_device_mesh("cpu", (2,))
-    mean = api.DTensor.from_local(shard, mesh, [api.Shard(0)], shape=(4,), stride=(1,)).mean().full_tensor().item()
-    assert mean == 1, f"the mean of [4] and [0, 0, 0] came out as {mean}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from hashlib import sha256
 from typing import Any, Sequence
+from weakref import WeakKeyDictionary
 
 from ...core.patch import Target, Unsupported
 from ...core.upstream import C10D, c10d, dist, torch, torch_release
@@ -13,6 +14,13 @@ NAME = Target(C10D, "_process_group_name", "ranks use_hashed_name")
 CONNECT = Target(
     C10D, "_new_process_group_helper", "group_size group_rank global_ranks_in_group backend store group_name"
 )
+
+# By default group: the store that second_init has moved it to, in which its subgroups meet too.
+moved_stores: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+
+def default_store() -> Any:
+    return moved_stores.get(dist.group.WORLD) or c10d._get_default_store()
 
 
 def check_release() -> None:
@@ -46,7 +54,7 @@ def common_name(patch_name: str, ranks: Sequence[int], number: int, name: str) -
 
     Nobody waits. Where upstream gives all members one name that is free, this is that name, so unpatched ranks fit in.
     """
-    keys, rank = corner(c10d._get_default_store(), patch_name), dist.get_rank()
+    keys, rank = corner(default_store(), patch_name), dist.get_rank()
     if keys is None:
         return name
     group = sha256(f"{patch_name} {number} {list(map(int, ranks))}".encode()).hexdigest()[:40]

@@ -2,13 +2,12 @@ from __future__ import annotations
 
 import inspect
 from contextlib import suppress
-from datetime import timedelta
 from typing import Any, Iterator
 from weakref import WeakKeyDictionary
 
 from ...core.guards import Invocation
 from ...core.patch import Harm, NotNeeded, Patch
-from ...core.upstream import c10d, dist, torch
+from ...core.upstream import c10d, dist
 from . import _meeting as meeting
 
 PATCH = Patch(
@@ -20,7 +19,6 @@ PATCH = Patch(
     remedy="All members take the name of the first to arrive. A used name is replaced if every member is patched.",
     affected="torch 2.14 and 2.16; not 2.13.",
     link="https://github.com/pytorch/pytorch/pull/189073",
-    world=3,
 )
 
 # By default group: how much of the counter is due to calls that not every rank makes, if that is known.
@@ -62,10 +60,3 @@ def sign_at_the_start(invocation: Invocation) -> None:
         if keys is not None:
             with suppress(RuntimeError):
                 meeting.sign(keys, invocation["group_rank"])
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    if rank:
-        dist.new_group([1, 2], use_local_synchronization=True)
-    dist.all_reduce(torch.ones(1), group=dist.new_group(timeout=timedelta(seconds=4)))

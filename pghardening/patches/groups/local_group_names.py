@@ -2,13 +2,12 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from datetime import timedelta
 from typing import Any, Iterator
 from weakref import WeakKeyDictionary
 
 from ...core.guards import Invocation
-from ...core.patch import Harm, Patch, Unsupported
-from ...core.upstream import dist, torch, torch_release
+from ...core.patch import Harm, Patch
+from ...core.upstream import dist
 from . import _meeting as meeting
 
 PATCH = Patch(
@@ -21,7 +20,6 @@ PATCH = Patch(
     remedy="All members take the name of the first to arrive. A used name is replaced if every member is patched.",
     affected="torch 2.13, 2.14 and 2.16. In 2.4 only the name that comes round again. The patch needs 2.4 or later.",
     link="https://github.com/pytorch/pytorch/issues/173608",
-    world=3,
 )
 
 # By default group: how many local groups each list of ranks has made, if that is known.
@@ -58,13 +56,3 @@ def agree_on_the_name(invocation: Invocation) -> Iterator[None]:
         name = meeting.common_name(PATCH.name, members, made[members], invocation.result)
         PATCH.fired += name != invocation.result
         invocation.result = name
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    if torch_release() < (2, 5):
-        raise Unsupported("this release has only the race for a used name")
-    for pair in ([0, 1], [1, 2]):
-        if rank in pair:
-            group = dist.new_group(pair, timedelta(seconds=4), use_local_synchronization=True)
-            dist.all_reduce(torch.ones(1), group=group)

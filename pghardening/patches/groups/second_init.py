@@ -7,7 +7,7 @@ from typing import Any, Iterator
 
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch
-from ...core.upstream import c10d, dist, torch
+from ...core.upstream import dist
 from . import _meeting as meeting
 
 PATCH = Patch(
@@ -16,8 +16,8 @@ PATCH = Patch(
     symptom="`init_process_group` hangs or fails to connect on a store that was used before, "
     "as after `destroy_process_group` or a restart.",
     cause="Group names start again from 0, so a rank that is early reads its peers' old addresses.",
-    remedy="On a store that patched ranks have used, the ranks wait for each other and move to a new prefix. "
-    "If one does not answer in time, all go on as upstream does.",
+    remedy="On a store that patched ranks have used, the ranks wait for each other, and their groups meet under a "
+    "new prefix. If one does not answer in time, all go on as upstream does.",
     affected="torch 2.4, 2.13, 2.14 and 2.16. The patch needs 2.4 or later.",
     link="https://github.com/pytorch/pytorch/issues/119196",
     order=-1,  # other patches must see the new store
@@ -32,10 +32,13 @@ def probe(module: Any) -> None:
 
 
 @PATCH.guard(meeting.CONNECT)
-def leave_old_addresses_behind(invocation: Invocation) -> None:
+def leave_old_addresses_behind(invocation: Invocation) -> Iterator[None]:
     store, rank, size = invocation["store"], invocation["group_rank"], invocation["group_size"]
     # The ranks of a fake or a reconfigurable group don't start together.
     is_alone = size < 2 or "fake" in str(invocation["backend"]) or invocation["enable_reconfigure"]
+    if dist.group.WORLD in meeting.moved_stores and store is c10d._get_default_store():
+        invocation["store"] = meeting.default_store()
+        return
     if invocation["global_ranks_in_group"] or is_alone:
         return
     keys = meeting.corner(store, f"{PATCH.name}/{invocation['group_name']}")
@@ -44,9 +47,28 @@ def leave_old_addresses_behind(invocation: Invocation) -> None:
         token = _roll_call(keys, rank, size, wait) if keys is not None and _was_used(keys, rank, size) else None
     except RuntimeError:  # upstream reports a store that is down, if it needs it
         return
-    if token:
-        PATCH.fired += 1
-        invocation["store"] = dist.PrefixStore(token, store)
+    if not token:
+        return
+    PATCH.fired += 1
+    invocation["store"] = dist.PrefixStore(token, store)
+    yield
+    if not invocation.error:  # only the groups move: the job must find its own keys where it left them
+        group, meeting.moved_stores[invocation.result[0]] = invocation.result
+        _set_store(group, dist.PrefixStore(f"{invocation['group_name']}/", store))
+
+
+def _set_store(group: Any, store: Any) -> None:
+    if group in c10d._world.pg_map:
+        c10d._world.pg_map[group] = c10d._world.pg_map[group][0], store
+
+
+def _leave_the_move_to_upstream() -> None:
+    """After disable(), this rank's new groups must still meet its peers'."""
+    while meeting.moved_stores:
+        _set_store(*meeting.moved_stores.popitem())
+
+
+PATCH.tear_downs.append(_leave_the_move_to_upstream)
 
 
 def _was_used(keys: Any, rank: int, size: int) -> bool:
@@ -85,15 +107,3 @@ def _attempts(wait: timedelta, size: int) -> Iterator[None]:
     while time.monotonic() < deadline:
         yield
         time.sleep(max(0.01, size / 5000))
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    store, kept = dist.PrefixStore("again", c10d._get_default_store()), []
-    for session in range(10):  # an old address is harmless to the side that listens, and Gloo's choice of it varies
-        kept.append(dist.group.WORLD)  # so that no other program can take over the old ports
-        dist.barrier()
-        dist.destroy_process_group()
-        time.sleep(0.2 * (session % 2 == rank))
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=5))
-        dist.all_reduce(torch.ones(1))

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch, Target, Unsupported
-from ...core.upstream import C10D, c10d, dist, torch, torch_release
+from ...core.upstream import C10D, c10d, dist, torch_release
 from . import _meeting as meeting
 
 PATCH = Patch(
@@ -65,12 +65,3 @@ def lengthen_for_a_new_group(invocation: Invocation) -> None:
 @PATCH.guard(Target(C10D, "split_group", "parent_pg split_ranks timeout pg_options", optional=True))
 def lengthen_for_a_split(invocation: Invocation) -> None:
     _lengthen(invocation, invocation["parent_pg"] or dist.group.WORLD, invocation["pg_options"])
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    store = dist.PrefixStore("patient", c10d._get_default_store())
-    dist.destroy_process_group()
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(hours=3))
-    timeout = dist.new_group()._get_backend(torch.device("cpu")).options._timeout
-    assert timeout == timedelta(hours=3), f"the job's timeout is 3:00:00, and its subgroup's is {timeout}"

@@ -2,13 +2,13 @@ from __future__ import annotations
 
 import copy
 import sys
-from importlib import import_module
 from typing import Any, Dict, Iterator, Sequence
 
 from ...core import text
 from ...core.guards import Invocation
 from ...core.patch import Harm, NotNeeded, Patch, Target
-from ...core.upstream import dist
+from ...core.upstream import own_rank
+from ...ranks import facts
 
 MODULE = "megatron.core.optimizer.optimizer"
 SHARDED = "megatron.core.optimizer.distrib_optimizer"
@@ -18,11 +18,12 @@ PATCH = Patch(
     harm=Harm.WRONG,
     symptom="After a resume, a parameter group silently trains with another group's learning rate or other settings.",
     cause="Saved groups are looked up by a few of their keys. Groups that agree on those all get the last one's state.",
-    remedy="Pairs such groups by their other settings, or by their order if the settings were changed since the save.",
+    remedy="Pairs such groups by their other settings. If those have changed since the save, or don't tell the "
+    "groups apart, it warns.",
     affected="megatron-core 0.13 to 0.17. 0.21 tells rates apart, but not other overrides such as `eps`.",
     link="https://github.com/NVIDIA/Megatron-LM/pull/4705",
-    world=1,
 )
+facts.used_by(PATCH)
 
 Group = Dict[str, Any]
 _NOT_SETTINGS = ("params", "param_names", "lr", "weight_decay", "step")  # these change as a job runs
@@ -30,7 +31,7 @@ _NOT_SETTINGS = ("params", "param_names", "lr", "weight_decay", "step")  # these
 
 @PATCH.probe
 def probe(module: Any) -> None:
-    if not any("param_group_identifier" in name for name in vars(module)):
+    if module.__name__ in (MODULE, SHARDED) and not any("param_group_identifier" in name for name in vars(module)):
         raise NotNeeded("this release loads parameter groups in their order")
 
 
@@ -57,36 +58,35 @@ def _differences(one: Group, other: Group) -> list[str]:
 
 def _mix_ups(current: Sequence[Group], saved: Sequence[Group]) -> dict[int, tuple[Group, Group]]:
     """By a current group's place: its own saved group, and the one that upstream takes for it."""
-    found = {}
-    for identifier in map(_identifier, current):
-        places = [at for at, group in enumerate(current) if _identifier(group) == identifier]
-        candidates = [group for group in saved if _identifier(group) == identifier]
-        if len(candidates) < 2:
-            continue
-        free, pairs = dict(enumerate(candidates)), {}
-        for at in places:
-            match = next((key for key, group in free.items() if not _differences(current[at], group)), None)
-            if match is not None:
-                pairs[at] = free.pop(match)
-        if len(pairs) < len(places) == len(candidates):
-            pairs = dict(zip(places, candidates))
-        elif len(pairs) < len(places):
-            PATCH.warn(
-                f"rank {_rank()}: load_state_dict can't tell which of {len(candidates)} saved parameter groups "
-                f"belongs to the groups {[at for at in places if at not in pairs]}, and takes the last",
-                "resume with the overrides that the checkpoint was saved with.",
-            )
-        found.update({at: (own, candidates[-1]) for at, own in pairs.items() if own is not candidates[-1]})
-    return found
+    found: dict[int, tuple[Group, Group]] = {}
+    unclear = []
+    for at, group in enumerate(current):
+        candidates = [each for each in saved if _identifier(each) == _identifier(group)]
+        matches = [each for each in candidates if not _differences(group, each)]
+        free = [each for each in matches if not any(each is own for own, _ in found.values())]
+        if free and _are_alike(matches):  # then it makes no difference which
+            found[at] = free[0], candidates[-1]
+        elif not _are_alike(candidates):
+            unclear.append(at)
+    if unclear:
+        PATCH.doubt(
+            f"rank {own_rank()}: load_state_dict can't tell which saved parameter groups belong to the groups "
+            f"{unclear}, and gives them the settings of the last one that looks like them",
+            "resume with the overrides that the checkpoint was saved with, and change the groups' settings afterwards.",
+        )
+        return {}
+    found = {at: pair for at, pair in found.items() if pair[0] is not pair[1]}
+    return found if found and facts.is_on_everywhere(PATCH) else {}  # or replicas would train with different settings
 
 
-def _rank() -> int:
-    return int(dist.get_rank()) if dist.is_initialized() else 0
+def _are_alike(groups: list[Group]) -> bool:
+    rates = {repr((each.get("lr"), each.get("weight_decay"))) for each in groups}
+    return len(rates) <= 1 and all(_plain(each) == _plain(groups[0]) for each in groups)
 
 
 def _announce(at: int, what: str) -> None:
     PATCH.announce(
-        f"rank {_rank()}: load_state_dict would have given parameter group {at} the {what} of another group. "
+        f"rank {own_rank()}: load_state_dict would have given parameter group {at} the {what} of another group. "
         "Each group now keeps its own."
     )
 
@@ -121,14 +121,3 @@ def pair_groups(invocation: Invocation) -> Iterator[None]:
         invocation.result = [{**group, "params": ids} for group, ids in zip(groups, params)]
         for at, (own, taken) in mix_ups.items():
             _announce(at, f"state and the settings {text.listing(_differences(own, taken))}")
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    module = import_module(MODULE)
-    shared = dict.fromkeys(module.param_group_identifier_keys, 1.0)
-    key = "eps" if "max_lr" in shared else "max_lr"
-    groups = [{**shared, key: value, "params": [at]} for at, value in enumerate((0.1, 0.5))]
-    loaded = module.MegatronOptimizer._filter_and_reorder_param_groups(groups, copy.deepcopy(groups))
-    values = [group[key] for group in loaded]
-    assert values == [0.1, 0.5], f"groups saved with {key} 0.1 and 0.5 are loaded with {values}"

@@ -3,7 +3,6 @@ from __future__ import annotations
 import inspect
 import sys
 from contextlib import suppress
-from importlib import import_module
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
@@ -57,13 +56,3 @@ def return_the_sum(invocation: Invocation) -> None:
             f"rank {dist.get_rank()}: a tensor-parallel reduction got a tensor of shape {list(tensor.shape)} and "
             f"strides {list(tensor.stride())}, which Megatron leaves unreduced. Such tensors are now summed."
         )
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    mappings, groups = import_module(MODULE), [dist.group.WORLD]
-    if len(inspect.signature(mappings._reduce).parameters) == 1:
-        import_module("megatron.core.parallel_state").initialize_model_parallel(2)
-        groups.clear()
-    total = mappings.reduce_from_tensor_model_parallel_region(torch.ones(2, 3).t(), *groups)
-    assert total.eq(2).all(), f"the sum of two ranks' ones is {total.max():g}"

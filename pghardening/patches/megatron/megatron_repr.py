@@ -2,12 +2,10 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from importlib import import_module
 from typing import Any
 
 from ...core.guards import Invocation
 from ...core.patch import Harm, NotNeeded, Patch, Target
-from ...core.upstream import dist
 
 MODULE = "megatron.core.process_groups_config"
 
@@ -73,9 +71,3 @@ def print_every_field(invocation: Invocation) -> None:
             vars(printable)[field.name] = _Printable(_size(value))
             PATCH.fired += not hasattr(value, "size")
     invocation["self"] = printable
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> str:
-    collection = import_module(MODULE).ProcessGroupCollection
-    return repr(collection(pp=dist.new_group([1]), hcp=[dist.group.WORLD, dist.group.WORLD]))

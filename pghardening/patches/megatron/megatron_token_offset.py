@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import sys
-import tempfile
 from importlib import import_module
 from typing import Any
 
@@ -18,7 +17,6 @@ PATCH = Patch(
     remedy="Passes the offset as a Python integer, and reads such a slice one sequence at a time.",
     affected="megatron-core 0.9 to 0.21, with NumPy 2.",
     link="https://github.com/NVIDIA/Megatron-LM/pull/3306",
-    world=1,
 )
 
 
@@ -57,17 +55,3 @@ def read_a_long_slice(invocation: Invocation) -> None:
     if tokens >= 2**31:
         invocation.function = one_at_a_time
         PATCH.announce(f"a slice of an IndexedDataset has {tokens} tokens, which overflows. It is now read in parts.")
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    module, numpy, far = import_module(MODULE), import_module("numpy"), 2**30
-    with tempfile.TemporaryDirectory() as folder:
-        with module._IndexWriter(f"{folder}/corpus.idx", numpy.int32) as index:
-            index.write([far + 1], None, [0, 1])
-        with open(f"{folder}/corpus.bin", "wb") as data:  # sparse: one block on disk
-            data.seek(4 * far)
-            data.write(numpy.int32(7).tobytes())
-        dataset = module.IndexedDataset(f"{folder}/corpus")
-        token = int(dataset.get(0, numpy.int32(far), 1)[0])
-    assert token == 7, f"read the token {token} in place of 7"

@@ -7,9 +7,8 @@ from ...calls import threads
 from ...calls.call import Call
 from ...calls.dispatch import checks
 from ...core.guards import Invocation
-from ...core.machine import available_memory
-from ...core.patch import Guard, Harm, NotNeeded, Patch, Unsupported
-from ...core.upstream import dist, torch, torch_release
+from ...core.patch import Guard, Harm, NotNeeded, Patch
+from ...core.upstream import torch, torch_release
 
 PATCH = Patch(
     __name__,
@@ -20,7 +19,6 @@ PATCH = Patch(
     remedy="Makes that cast keep its 64 bits. Only receivers need the patch.",
     affected="torch 1.9.0 to 1.10.2.",
     link="https://github.com/pytorch/pytorch/pull/70336",
-    seconds=180,
 )
 
 
@@ -70,13 +68,3 @@ def _widen(invocation: Invocation) -> Iterator[None]:
     if invocation.error is None and sum(sizes.tolist()) >= 2**31:
         PATCH.fired += 1
         sizes.__class__ = _wide_sizes()
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> str:
-    if available_memory() < 14e9:
-        raise Unsupported("needs 14 GB of free memory")
-    objects = [None if rank else b"x" * (2**31 + 5)]
-    dist.broadcast_object_list(objects, 0)
-    assert objects[0] and objects[0].count(b"x") == 2**31 + 5, "the payload changed"
-    return "2 GiB arrived"

@@ -2,7 +2,6 @@ from __future__ import annotations
 
 import io
 import pickle
-import tracemalloc
 from functools import lru_cache
 from typing import Any, Callable
 
@@ -10,7 +9,7 @@ from ...calls import objects
 from ...calls.table import PICKLE, UNPICKLE
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch
-from ...core.upstream import C10D, c10d, dist, torch
+from ...core.upstream import C10D, c10d, torch
 
 PATCH = Patch(
     __name__,
@@ -118,15 +117,3 @@ def _to_object(tensor: Any, tensor_size: Any, *args: Any, **kwargs: Any) -> Any:
         return c10d._unpickler(io.BytesIO(memory)).load()
     PATCH.fired += 1
     return c10d._unpickler(io.BufferedReader(_Reader(memory))).load()
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> str:
-    objects.require_numpy()
-    size = 20_000_000
-    payload = [None if rank else b"x" * size]
-    tracemalloc.start()
-    dist.broadcast_object_list(payload, 0)
-    extra = round(tracemalloc.get_traced_memory()[1] / size) - rank
-    assert not extra, f"rank {rank} made {extra} needless copy of the payload"
-    return "no needless copy"

@@ -11,7 +11,7 @@ from ...core import text
 from ...core.guards import Invocation, Step
 from ...core.machine import total_memory
 from ...core.patch import Guard, Harm, Patch
-from ...core.upstream import c10d, dist, torch
+from ...core.upstream import c10d, torch
 from . import object_pickling
 
 PATCH = Patch(
@@ -124,9 +124,3 @@ def _check_sizes(call: Call, is_list: bool, invocation: Invocation) -> Iterator[
             "It is probably in another call",
             "make every rank of the group make the same calls in the same order.",
         )
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    objects.require_numpy()
-    dist.all_gather_object([None], rank)

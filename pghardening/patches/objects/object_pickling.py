@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import threading
 from functools import partial
 from typing import Any, Iterator
 
@@ -12,7 +11,7 @@ from ...core import text
 from ...core.errors import HardeningError, HardeningWarning
 from ...core.guards import Invocation
 from ...core.patch import Guard, Harm, Patch
-from ...core.upstream import dist, torch
+from ...core.upstream import torch
 
 PATCH = Patch(
     __name__,
@@ -111,14 +110,3 @@ def unpickle(invocation: Invocation) -> Iterator[None]:
                 f"{call.where} could not unpickle the object from rank {sender}",
                 "install the same code on every rank, or send plain data.",
             )
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    objects.require_numpy()
-    gathered = [None, None]
-    try:
-        dist.all_gather_object(gathered, threading.Lock() if rank else "step 0")
-    except TypeError:
-        return dist.all_gather_object(gathered, "step 1")  # type: ignore[no-any-return]
-    raise AssertionError(f"gathered {gathered}")

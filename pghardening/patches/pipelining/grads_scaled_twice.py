@@ -1,29 +1,48 @@
 from __future__ import annotations
 
-from typing import Any, Iterable, Iterator
+from typing import Any, Iterator
 from weakref import WeakKeyDictionary
 
 from ...core.guards import Invocation
 from ...core.patch import Harm, NotNeeded, Patch, Target
-from ...core.upstream import dist, torch
-from ._stages import SCHEDULES, STAGE, STEPS, local, sharded_parameters, stages_of, toy_pipeline
+from ...core.upstream import own_rank
+from .. import _steps as steps
+from .._tensors import any_nonzero
+from ._stages import SCHEDULES, STAGE, STEPS, sharded_parameters, stages_of
 
 PATCH = Patch(
     __name__,
     harm=Harm.WRONG,
     symptom="Gradients that are accumulated over several steps of a pipeline schedule come out too small.",
     cause="With `scale_grads`, the default, each stage divides the whole of `.grad` by the number of microbatches. "
-    "That takes in earlier steps, a weight that another stage has divided, and on some releases `eval()`.",
-    remedy="Divides each step's share once, by multiplying what is in `.grad` beforehand. Gradients that a step "
-    "left unscaled, as with `scale_grads=False`, are still divided by the step that scales.",
+    "That takes in earlier steps, a weight that another stage has divided, and `eval()`.",
+    remedy="Warns when gradients are divided once more. It changes nothing, since a job may make up for that itself, "
+    "and is silent if the job has changed the gradients in between.",
     affected="torch 2.13 and 2.16. torch 2.4 does not scale.",
     link="https://github.com/pytorch/torchtitan/issues/1733",
 )
 
-# By module: the stamp of its gradients after the last division, or None if a step has left them undivided.
-_divided: WeakKeyDictionary[Any, list[tuple[int, int]] | None] = WeakKeyDictionary()
-# By stage in a step: the step's stages that have yet to divide.
-_waiting: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()
+_FIX = "make the schedule with `scale_grads=False`, and divide the loss by the number of microbatches in `loss_fn`."
+_MOST_LOOKS = 3  # at the values of a module's gradients, each of which is a host sync
+
+
+class _Division:
+    """What the latest training step has done to a module's gradients."""
+
+    def __init__(self) -> None:
+        self.is_pending = False  # the step has left them undivided, for a later one
+        self.versions: dict[int, tuple[int, int]] = {}  # by parameter: its gradient's id and version afterwards
+        self.in_eval = 0  # by how much eval() has divided them since
+        self.looks = 0
+
+
+class _State:
+    def __init__(self) -> None:
+        self.divisions: WeakKeyDictionary[Any, _Division] = WeakKeyDictionary()  # by module
+        self.divided: set[int] | None = None  # during a step: the parameters whose gradients it has divided
+
+
+state = PATCH.keeps(_State)
 
 
 @PATCH.probe
@@ -32,88 +51,69 @@ def probe(module: Any) -> None:
         raise NotNeeded("this release does not scale gradients")
 
 
+def _with_gradients(module: Any) -> list[Any]:
+    return [each for each in (*module.parameters(), *sharded_parameters(module)) if each.grad is not None]
+
+
+def _version(parameter: Any) -> tuple[int, int]:
+    return id(parameter.grad), parameter.grad._version
+
+
+def _hold_values(division: _Division, parameters: list[Any]) -> bool:
+    if not parameters or division.looks >= _MOST_LOOKS:
+        return False
+    division.looks += 1
+    return any(any_nonzero([each.grad for each in parameters]))
+
+
 @PATCH.guard(*STEPS)
-def protect_earlier_gradients(invocation: Invocation) -> Iterator[None]:
+def look_for_earlier_gradients(invocation: Invocation) -> Iterator[None]:
     schedule = invocation["self"]
-    stages, count = stages_of(schedule), schedule._n_microbatches
-    is_scaling = schedule._has_backward and schedule.scale_grads and count > 1
-    protected = [stage for stage in stages if is_scaling and _will_divide_again(schedule, stage)]
-    if any(map(_holds_gradients, protected)):
-        _announce("the gradients from before this step", count)
-    _multiply(_gradients(protected).values(), count)
-    if schedule._has_backward:
-        _divided.update({stage.submod: [] if schedule.scale_grads and count == 1 else None for stage in stages})
-    waiting = list(stages)
-    _waiting.update(dict.fromkeys(stages, waiting))
+    count = schedule._n_microbatches if schedule.scale_grads else 1
+    for stage in stages_of(schedule) if schedule._has_backward else ():
+        is_new, division = stage.submod not in state.divisions, state.divisions.setdefault(stage.submod, _Division())
+        # A subclass may never divide.
+        is_known = not is_new or (type(schedule).__module__, type(stage).__module__) == (SCHEDULES, STAGE)
+        if count > 1 and is_known and not division.is_pending:
+            # The job has changed a gradient whose version has moved on, by zeroing it or by making up for this.
+            found = [(each, division.versions.get(id(each), (0, 0))) for each in _with_gradients(stage.submod)]
+            earlier = [each for each, then in found if then == _version(each) or then[0] != id(each.grad)]
+            if _hold_values(division, earlier):
+                _warn("the gradients from before this step", count)
+        division.is_pending, division.in_eval = True, 0
+    state.divided = set()
     yield
-    for stage in stages:
-        del _waiting[stage]
-    if invocation.error:  # the job may go on with the gradients that it had
-        undone = [stage for stage in protected if stage in waiting]
-        _multiply(_gradients(undone).values(), 1 / count)
-        _divided.update({stage.submod: [] for stage in undone})
+    state.divided = None
 
 
 @PATCH.guard(Target(STAGE, "_PipelineStageBase.scale_grads", "self grad_scale_factor"))
-def divide_once(invocation: Invocation) -> Iterator[None]:
+def note_the_division(invocation: Invocation) -> Iterator[None]:
     stage, count = invocation["self"], invocation["grad_scale_factor"]
-    waiting = _waiting.get(stage, [])
-    if stage not in waiting or count == 1:  # the job's own call, or no division
+    division = state.divisions.get(stage.submod)
+    if state.divided is None or not division or count == 1:  # the job's own call, or no division
         return
-    if not stage.has_backward:  # in silence, since the optimizer is usually done with these gradients
-        invocation["grad_scale_factor"] = 1
-        return
-    waiting.remove(stage)
-    own = _gradients([stage])
-    shared = [gradient for key, gradient in _gradients(waiting).items() if key in own]
-    if shared:
-        _announce("the gradients of weights that two stages share", count)
-        _multiply(shared, count)
+    parameters = _with_gradients(stage.submod)
+    is_untouched = all(division.versions.get(id(each)) == _version(each) for each in parameters)
     yield
-    _divided[stage.submod] = _stamp(own)
+    if stage.has_backward or is_untouched:
+        division.versions = {id(each): _version(each) for each in parameters}
+    if not stage.has_backward:
+        division.in_eval = count if is_untouched else 0
+        return
+    division.is_pending, is_shared = False, not state.divided.isdisjoint(division.versions)
+    state.divided.update(division.versions)
+    if is_shared:
+        _warn("the gradients of weights that two stages share", count)
 
 
-def _will_divide_again(schedule: Any, stage: Any) -> bool:
-    if stage.submod in _divided:
-        return _divided[stage.submod] is not None
-    return (type(schedule).__module__, type(stage).__module__) == (SCHEDULES, STAGE)  # a subclass may never divide
+@PATCH.on(steps.BEFORE_STEP)
+def check_what_eval_has_left(optimizer: Any) -> None:
+    for division in [each for each in state.divisions.values() if each.in_eval]:
+        stepping = (each for each in steps.parameters(optimizer) if each.grad is not None)
+        divided = [each for each in stepping if division.versions.get(id(each)) == _version(each)]
+        if _hold_values(division, divided):
+            _warn("in eval() the gradients that the optimizer was yet to use", division.in_eval)
 
 
-def _gradients(stages: list[Any]) -> dict[int, Any]:
-    parameters = [each for stage in stages for each in (*stage.submod.parameters(), *sharded_parameters(stage))]
-    return {id(each): each.grad for each in parameters if each.grad is not None}
-
-
-def _multiply(gradients: Iterable[Any], factor: float) -> None:
-    with torch.no_grad():
-        for gradient in gradients:
-            local(gradient).mul_(factor)
-
-
-def _stamp(gradients: dict[int, Any]) -> list[tuple[int, int]]:
-    return [(id(each), each._version) for each in gradients.values()]
-
-
-def _holds_gradients(stage: Any) -> bool:
-    """False after zero_grad(set_to_none=False). To read values on a GPU would be a host sync."""
-    gradients = _gradients([stage])
-    parts = [local(each) for each in gradients.values()]
-    if all(each.is_cpu and not each.is_sparse for each in parts):
-        return any(each.any() for each in parts)
-    return _divided.get(stage.submod) == _stamp(gradients)
-
-
-def _announce(what: str, count: int) -> None:
-    PATCH.announce(
-        f"on rank {dist.get_rank()}, the pipeline's scale_grads no longer divides {what} by {count} once more, "
-        "as PyTorch would."
-    )
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    layer = torch.nn.Linear(1, 1)
-    step = toy_pipeline(rank, layer)
-    step()
-    step()
-    assert not rank or layer.bias.grad.item() == 2, f"two gradients of 1 added up to {layer.bias.grad.item()}"
+def _warn(what: str, count: int) -> None:
+    PATCH.doubt(f"on rank {own_rank()}, the pipeline's scale_grads divides {what} by {count} once more", _FIX, what)

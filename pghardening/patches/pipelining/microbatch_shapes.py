@@ -7,7 +7,8 @@ from ...core import text
 from ...core.guards import Invocation
 from ...core.patch import Harm, NotNeeded, Patch, Target, Unsupported
 from ...core.upstream import dist, torch
-from ._stages import SCHEDULES, STAGE, STEPS, local, stages_of, toy_pipeline
+from .._tensors import local
+from ._stages import SCHEDULES, STAGE, STEPS, stages_of
 
 PATCH = Patch(
     __name__,
@@ -91,11 +92,3 @@ def check_what_is_sent(invocation: Invocation) -> Iterator[None]:
 
 def _describe(tensor: Any) -> str:
     return f"{str(tensor.dtype).rpartition('.')[2]}{list(tensor.shape)}"
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    step = toy_pipeline(rank, torch.nn.Linear(1, 1))
-    step(4, "eval")
-    output = step(2, "eval")
-    assert not rank or len(output) == 2, f"a batch of 2 rows, after one of 4, gave {len(output)} rows"

@@ -1,13 +1,14 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, Iterable
-from weakref import WeakSet
+from typing import Any
+from weakref import WeakKeyDictionary
 
 from ...core.guards import Invocation
 from ...core.patch import Harm, NotNeeded, Patch, Target
-from ...core.upstream import dist, torch
-from ._stages import STAGE, toy_pipeline
+from ...core.upstream import own_rank
+from ...ranks import facts
+from ._stages import STAGE
 
 PATCH = Patch(
     __name__,
@@ -15,72 +16,63 @@ PATCH = Patch(
     symptom="A hook that a pipeline stage's forward registers on its input runs twice in the second step, "
     "three times in the third, and so on.",
     cause="The stage is handed the same receive buffer on every step, and the hooks stay on it.",
-    remedy="Starts each step with a new tensor, on the same memory, for each buffer that has hooks.",
+    remedy="Removes an earlier step's hook when the forward has registered the same function again. A hook that is "
+    "registered only once stays.",
     affected="torch 2.4 and 2.13. Fixed in 2.16.",
     link="https://github.com/pytorch/pytorch/issues/185331",
 )
+facts.used_by(PATCH)
 
-_changing: WeakSet[Any] = WeakSet()  # stages whose hooks change the gradient, and don't only look at it
+# By stage: the keys of the hooks that were on its buffers when this step began.
+earlier: WeakKeyDictionary[Any, set[int]] = PATCH.keeps(WeakKeyDictionary)
 
 
 @PATCH.probe
 def probe(module: Any) -> None:
-    if hasattr(module._RecvInfo, "take_buffer"):
+    if module.__name__ == STAGE and hasattr(module._RecvInfo, "take_buffer"):
         raise NotNeeded("this release receives into a new tensor each time")
 
 
-def _hooked(stage: Any, receives: Iterable[Any]) -> list[Any]:
-    """What a stage on the same rank hands over is new each time."""
-    return [
-        each
-        for each in receives
-        if getattr(each, "buffer", None) is not None
-        and (each.buffer._backward_hooks or each.buffer._post_accumulate_grad_hooks)
-        and stage.stage_index_to_group_rank[each.source] != stage.group_rank
-    ]
+def _hook_tables(receives: Any) -> list[dict[int, Any]]:
+    buffers = [each.buffer for each in receives if getattr(each, "buffer", None) is not None]
+    return [hooks for each in buffers for hooks in (each._backward_hooks, each._post_accumulate_grad_hooks) if hooks]
 
 
 @PATCH.guard(Target(STAGE, "_PipelineStageBase.clear_runtime_states", "self"))
-def drop_the_hooks(invocation: Invocation) -> None:
+def note_the_hooks(invocation: Invocation) -> None:
     stage = invocation["self"]
-    for receives in stage.args_recv_info.values():
-        for each in _hooked(stage, receives):
-            PATCH.fired += 1
-            each.buffer = each.buffer.detach().requires_grad_(each.buffer.requires_grad)
-    if stage in _changing and stage.has_backward:
-        PATCH.announce(
-            f"on rank {dist.get_rank()}, the hooks that stage {stage.stage_index} put on its input in earlier steps "
-            "no longer change this step's gradient, as they would in PyTorch."
-        )
+    earlier[stage] = {key for each in stage.args_recv_info.values() for hooks in _hook_tables(each) for key in hooks}
 
 
 @PATCH.guard(Target(STAGE, "_PipelineStageBase.backward_one_chunk", "self bwd_chunk_id"))
-def watch_the_hooks(invocation: Invocation) -> None:
+def remove_repeated_hooks(invocation: Invocation) -> None:
     stage = invocation["self"]
-    for each in _hooked(stage, stage.args_recv_info.get(invocation["bwd_chunk_id"], ())):
-        hooks = each.buffer._backward_hooks or {}
-        hooks.update({key: partial(_run, stage, hook) for key, hook in hooks.items()})
+    old = earlier.get(stage, set())
+    for hooks in _hook_tables(stage.args_recv_info.get(invocation["bwd_chunk_id"], ())) if old else ():
+        new = {key: _code(hook) for key, hook in hooks.items() if key not in old}
+        stale = {key: _code(hook) for key, hook in hooks.items() if key in old and _code(hook) in new.values()}
+        if stale and facts.is_on_everywhere(PATCH, stage.group):  # a hook may launch a collective
+            PATCH.fired += 1
+            for key in stale:
+                del hooks[key]
+            hooks.update(
+                {key: partial(_run, stage.stage_index, hooks[key]) for key in new if new[key] in stale.values()}
+            )
 
 
-def _run(stage: Any, hook: Any, gradient: Any) -> Any:
-    result = hook(gradient)
-    if result is not None and result is not gradient:
-        _changing.add(stage)
+def _code(hook: Any) -> Any:
+    """What two registrations of one lambda, method or partial have in common."""
+    while isinstance(hook, partial):
+        hook = hook.args[1] if hook.func is _run else hook.func
+    return getattr(hook, "__code__", None) or getattr(hook, "__qualname__", type(hook))
+
+
+def _run(stage_index: int, hook: Any, gradient: Any) -> Any:
+    """A hook that only looks at the gradient has changed no number by running too often."""
+    version, result = gradient._version, hook(gradient)
+    if gradient._version != version or (result is not None and result is not gradient):
+        PATCH.announce(
+            f"on rank {own_rank()}, the hooks that stage {stage_index} put on its input in earlier steps no longer "
+            "change this step's gradient, as they would in PyTorch."
+        )
     return result
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    calls: list[Any] = []
-
-    def register(module: Any, inputs: Any) -> None:
-        if inputs[0].requires_grad:
-            inputs[0].register_hook(calls.append)
-
-    layer = torch.nn.Linear(1, 1)
-    layer.register_forward_pre_hook(register)
-    step = toy_pipeline(rank, layer)
-    step()
-    calls.clear()
-    step()
-    assert len(calls) == 2 * rank, f"the hook ran {len(calls)} times for the 2 microbatches of the second step"

@@ -1,99 +1,103 @@
 from __future__ import annotations
 
+import re
 from typing import Any, Iterator
+from weakref import WeakKeyDictionary
 
+from ...core import text
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch, Target
-from ...core.upstream import dist, torch
-from ._stages import STAGE, local, toy_pipeline
+from ...core.upstream import own_rank, torch
+from ._stages import STAGE, STEPS, stages_of
 
 PATCH = Patch(
     __name__,
     harm=Harm.WRONG,
     symptom="A pipeline stage's running statistics, and other buffers, count a batch that was never in the data.",
     cause="To find its shapes a stage runs a trial forward, on uninitialised memory after the first stage.",
-    remedy="Puts the buffers back after the trial. A module that set itself up in the trial, by changing a plain "
-    "attribute or a buffer's shape, is left as it is.",
+    remedy="Turns `track_running_stats` off during the trial, in torch's own normalisation layers. Any other buffer "
+    "may be a cache, and stays as the trial leaves it. One that is saved with the model, is named like a statistic or "
+    "a count, and changes again in the real step draws a warning.",
     affected="torch 2.4 and 2.13. torch 2.16 restores buffers that change in place, but not those that are assigned.",
     link="https://github.com/pytorch/pytorch/blob/main/torch/distributed/pipelining/stage.py",
 )
 
-_MOST_ELEMENTS = 1 << 24  # a module with more holds tables or weights, which are not worth a copy
+_NORMS = re.compile(r"(Batch|Instance)Norm\dd|SyncBatchNorm")
+_STATISTIC = re.compile(
+    r"(^|_)(running|moving|ema|avg|average|mean|count|counts|counter|num|steps?|batches|seen|total)($|_)"
+)
+
+# By a stage's module: the statistics that its trial has changed, with the version that it left of each.
+changed: WeakKeyDictionary[Any, dict[str, Any]] = PATCH.keeps(WeakKeyDictionary)
 
 
 @PATCH.guard(
     Target(STAGE, "PipelineStage._prepare_forward_infra", "self"),
     Target(STAGE, "PipelineStage._prepare_backward_infra", "self"),  # activation checkpointing runs forward again
 )
-def undo_the_trial(invocation: Invocation) -> Iterator[None] | None:
+def around_the_trial(invocation: Invocation) -> Iterator[None] | None:
     stage = invocation["self"]
-    is_static = getattr(getattr(stage, "_inference_mode", None), "name", "") == "STATIC"
-    return None if is_static else _restore_afterwards(stage, stage.submod)
+    has_trial = getattr(getattr(stage, "_inference_mode", None), "name", "STATIC") != "STATIC"
+    return _keep_statistics(stage, stage.submod) if has_trial or hasattr(stage, "_shape_inference") else None
 
 
 @PATCH.guard(Target(STAGE, "PipelineStage.__init__", "self submodule stage_index num_stages device input_args"))
-def undo_the_trial_of_older_releases(invocation: Invocation) -> Iterator[None] | None:
+def around_the_trial_of_older_releases(invocation: Invocation) -> Iterator[None] | None:
     stage = invocation["self"]
     has_trial = invocation["input_args"] is not None and not hasattr(stage, "_forward_metadata_inference")
-    return _restore_afterwards(stage, invocation["submodule"]) if has_trial else None
+    return _keep_statistics(stage, invocation["submodule"]) if has_trial and invocation["output_args"] is None else None
 
 
-def _restore_afterwards(stage: Any, root: Any) -> Iterator[None]:
-    saved = [(module, _set_up(module), _copies(module)) for module in root.modules() if _has_small_buffers(module)]
+def _keep_statistics(stage: Any, root: Any) -> Iterator[None]:
+    is_restored = hasattr(stage, "_pre_metadata_inference_backup")  # what changes in place, by upstream
+    norms = [each for each in root.modules() if _is_tracking(each) and not is_restored]
+    before, held = _statistics(root), list(root.buffers())  # held, so that no new buffer takes an old one's id
+    for each in norms:
+        each.track_running_stats = False
     yield
-    for module, set_up, copies in saved:
-        # Buffers that go with a flag or a length are a cache, and must not be put back without it.
-        if _set_up(module) == set_up and _restore(module, copies):
-            PATCH.fired += 1
-            # Another module's buffer may be scratch space, which changes no result.
-            has_statistics = type(module).__module__.startswith("torch.") or hasattr(module, "running_mean")
-            if has_statistics and not hasattr(stage, "_pre_metadata_inference_backup"):
-                PATCH.announce(
-                    f"on rank {dist.get_rank()}, the pipeline's trial forward no longer counts as a batch in the "
-                    f"buffers of {type(module).__name__}."
-                )
+    for each in norms:
+        each.track_running_stats = True
+    del held
+    for name, now in _statistics(root).items():
+        then = before.get(name, now)
+        if then[0] != now[0] or (then != now and not is_restored):
+            changed.setdefault(root, {})[name] = now
+    if norms:
+        PATCH.announce(
+            f"on rank {own_rank()}, the pipeline's trial forward no longer counts as a batch in the running "
+            f"statistics of {type(norms[0]).__name__}."
+        )
 
 
-def _buffers(module: Any) -> dict[str, Any]:
-    return {name: each for name, each in module._buffers.items() if each is not None}
+def _is_tracking(module: Any) -> bool:
+    name = type(module).__name__
+    is_torchs = _NORMS.fullmatch(name) and getattr(torch.nn, name) is type(module) and "forward" not in vars(module)
+    return bool(is_torchs and module.training and module.track_running_stats)
 
 
-def _has_small_buffers(module: Any) -> bool:
-    parts = [local(each) for each in _buffers(module).values()]
-    is_plain = all(type(each) is torch.Tensor and each.layout == torch.strided and not each.is_meta for each in parts)
-    return is_plain and 0 < sum(each.numel() for each in parts) <= _MOST_ELEMENTS
+def _statistics(root: Any) -> dict[str, tuple[int, int]]:
+    return {
+        f"{path}.{name}".lstrip("."): (id(buffer), buffer._version)
+        for path, module in root.named_modules()
+        for name, buffer in module._buffers.items()
+        if _STATISTIC.search(name) and _is_tracked(buffer) and name not in module._non_persistent_buffers_set
+    }
 
 
-def _set_up(module: Any) -> Any:
-    attributes = {name: each for name, each in vars(module).items() if isinstance(each, (int, float, str, torch.Size))}
-    return attributes, {name: (each.shape, each.dtype, each.device) for name, each in _buffers(module).items()}
+def _is_tracked(buffer: Any) -> bool:
+    return buffer is not None and not isinstance(buffer, torch.nn.UninitializedBuffer) and not buffer.is_inference()
 
 
-def _copies(module: Any) -> dict[str, Any]:
-    """On the host, so that the job needs no more device memory."""
-    return {name: (each, local(each).detach().to("cpu", copy=True)) for name, each in _buffers(module).items()}
-
-
-def _restore(module: Any, copies: dict[str, Any]) -> bool:
-    """Returns whether the trial changed anything."""
-    has_changed = False
-    for name, (buffer, copy) in copies.items():
-        has_changed |= module._buffers[name] is not buffer
-        module._buffers[name] = buffer
-        values = local(buffer).data  # the trial's backward would object to a new version
-        if not torch.equal(values.cpu(), copy):
-            has_changed = True
-            values.copy_(copy)
-    return has_changed
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    def count(module: Any, inputs: Any) -> None:
-        module.batches = module.batches + 1
-
-    layer = torch.nn.Linear(1, 1)
-    layer.register_buffer("batches", torch.tensor(0))
-    layer.register_forward_pre_hook(count)
-    toy_pipeline(rank, layer)()
-    assert layer.batches == 2, f"a buffer counted {layer.batches} batches in a step of 2"
+@PATCH.guard(*STEPS)
+def report_statistics(invocation: Invocation) -> Iterator[None]:
+    """A cache would have stayed as the trial left it."""
+    yield
+    for stage in stages_of(invocation["self"]) if changed else ():
+        left, now = changed.pop(stage.submod, {}), _statistics(stage.submod)
+        names = [name for name in left if now.get(name) != left[name]]
+        if names and not invocation.error:
+            PATCH.doubt(
+                f"on rank {own_rank()}, the buffers {text.listing(names)} of stage {stage.stage_index} count the "
+                "pipeline's trial forward as a batch",
+                "give every PipelineStage its `input_args` and `output_args`, so that no trial is needed.",
+            )

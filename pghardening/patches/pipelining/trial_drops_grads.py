@@ -2,12 +2,13 @@ from __future__ import annotations
 
 from importlib import import_module
 from typing import Any, Iterator
-from weakref import WeakSet
 
 from ...core.guards import Invocation
 from ...core.patch import Harm, NotNeeded, Patch, Target
-from ...core.upstream import dist, torch
-from ._stages import SCHEDULES, STEPS, local, sharded_parameters, stages_of, toy_pipeline
+from ...core.upstream import own_rank
+from .. import _steps as steps
+from .._tensors import any_nonzero
+from ._stages import SCHEDULES, STEPS, sharded_parameters, stages_of
 
 PATCH = Patch(
     __name__,
@@ -15,15 +16,23 @@ PATCH = Patch(
     symptom="A pipeline stage under `fully_shard` loses its gradients when the schedule switches between `step()` "
     "and `eval()`, or takes its first step.",
     cause="The schedule finds its shapes anew, and then clears all FSDP gradients, not only those of that trial.",
-    remedy="Sets the earlier gradients aside during the trial. Those of a module that `eval()` leaves unsharded, as "
-    "in torch 2.16, are still dropped, since the module's `zero_grad()` could not clear them.",
+    remedy="Warns if the job goes on as though it still had those gradients: if it takes a training step or an "
+    "optimizer's step, and has neither applied nor zeroed them.",
     affected="torch 2.13 and 2.16.",
     link="https://github.com/pytorch/pytorch/blob/main/torch/distributed/pipelining/stage.py",
 )
 
 _PARAMETERS = "self stages args kwargs target fwd_initialized bwd_initialized"
 
-_kept_in_eval: WeakSet[Any] = WeakSet()  # stages
+
+class _State:
+    def __init__(self) -> None:
+        self.are_applied = False  # the gradients of the latest training step
+        self.versions: dict[int, int] = {}  # of the weights then, for a job that updates them without an optimizer
+        self.dropped: set[int] = set()  # the parameters whose gradients eval() has dropped before they were applied
+
+
+state = PATCH.keeps(_State)
 
 
 @PATCH.probe
@@ -32,50 +41,65 @@ def probe(module: Any) -> None:
         raise NotNeeded("this release has no such clean-up after its trial")
 
 
+def _parameters(schedule: Any) -> list[Any]:
+    return [each for stage in stages_of(schedule) for each in sharded_parameters(stage.submod)]
+
+
+def _are_updated(parameters: list[Any]) -> bool:
+    return any(state.versions.get(id(each), each._version) != each._version for each in parameters)
+
+
 @PATCH.guard(Target(SCHEDULES, "_PipelineSchedule._initialize_pp_stages", _PARAMETERS))
-def set_gradients_aside(invocation: Invocation) -> Iterator[None]:
-    if invocation["fwd_initialized"] and invocation["bwd_initialized"] == invocation["self"]._has_backward:
+def see_what_the_trial_drops(invocation: Invocation) -> Iterator[None]:
+    schedule = invocation["self"]
+    if invocation["fwd_initialized"] and invocation["bwd_initialized"] == schedule._has_backward:
         return
-    stages = [stage for stage in invocation["stages"] if hasattr(stage, "_post_metadata_inference_cleanup")]
-    kept = [(each, each.grad) for stage in stages for each in _with_gradients(stage, is_reachable=True)]
-    if kept and not invocation["self"]._has_backward:
-        _kept_in_eval.update(stages)
-    for parameter, _ in kept:
-        parameter.grad = None
+    parameters = _parameters(schedule)
+    if state.are_applied or _are_updated(parameters):
+        return
+    # Only their flags are kept, since the trial may need the gradients' memory.
+    found = [each for each in parameters if each.grad is not None]
+    found = [each for each, has_values in zip(found, any_nonzero([each.grad for each in found])) if has_values]
     yield
-    for parameter, gradient in kept:
-        parameter.grad = gradient
-    PATCH.fired += bool(kept)
-    # Before a training step they are kept for a reason, but before eval() the optimizer may be done with them.
-    if invocation["self"]._has_backward and any(local(gradient).any() for _, gradient in kept):
-        PATCH.announce(
-            f"on rank {dist.get_rank()}, the FSDP gradients from before this pipeline step are kept. "
-            "PyTorch would drop them while it finds the stages' shapes."
-        )
+    dropped = {id(each) for each in found if each.grad is None and not invocation.error}
+    if dropped and schedule._has_backward:
+        _warn("before this step", "take one step of the schedule, and call `zero_grad()`, before any other backward.")
+    else:
+        state.dropped |= dropped
 
 
 @PATCH.guard(*STEPS)
-def drop_what_zero_grad_would_miss(invocation: Invocation) -> Iterator[None]:
-    yield
-    for stage in stages_of(invocation["self"]):
-        if stage in _kept_in_eval:
-            _kept_in_eval.remove(stage)
-            for parameter in _with_gradients(stage, is_reachable=False):
-                parameter.grad = None
+def check_a_training_step(invocation: Invocation) -> Iterator[None]:
+    schedule = invocation["self"]
+    parameters = _parameters(schedule) if schedule._has_backward else []
+    if parameters:
+        _check(parameters)
+        yield
+        state.are_applied, state.versions = False, {id(each): each._version for each in parameters}
 
 
-def _with_gradients(stage: Any, is_reachable: bool) -> list[Any]:
-    listed = set(map(id, stage.submod.parameters()))
-    return [
-        each for each in sharded_parameters(stage) if each.grad is not None and (id(each) in listed) == is_reachable
-    ]
+@PATCH.on(steps.BEFORE_STEP)
+def check_an_optimizer_step(optimizer: Any) -> None:
+    state.are_applied = True
+    if state.dropped:
+        _check(steps.parameters(optimizer))
 
 
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    mesh = import_module("torch.distributed.device_mesh").init_device_mesh("cpu", (2, 1), mesh_dim_names=("pp", "dp"))
-    layer = import_module("torch.distributed.fsdp").fully_shard(torch.nn.Linear(1, 1), mesh=mesh["dp"])
-    layer(torch.ones(1, 1)).sum().backward()
-    toy_pipeline(rank, layer)()
-    gradient = layer.bias.grad.to_local().item()
-    assert not rank or gradient > 1, f"a gradient of 1 from before the first step, and one of 1 in it, gave {gradient}"
+# By way of this module, so that a job without pipelines keeps these two unwrapped.
+@PATCH.guard(Target(SCHEDULES, "torch.nn.Module.zero_grad"), Target(SCHEDULES, "torch.optim.Optimizer.zero_grad"))
+def forget_what_is_not_wanted(invocation: Invocation) -> None:
+    state.dropped.clear()
+
+
+def _check(parameters: list[Any]) -> None:
+    missed = [each for each in parameters if id(each) in state.dropped and each.grad is None]
+    state.dropped -= set(map(id, parameters))
+    if missed and not _are_updated(missed):
+        _warn("before eval()", "call `optimizer.step()` before `schedule.eval()`.")
+
+
+def _warn(when: str, fix: str) -> None:
+    PATCH.doubt(
+        f"on rank {own_rank()}, the pipeline dropped the FSDP gradients from {when}, while it found its stages' shapes",
+        fix,
+    )

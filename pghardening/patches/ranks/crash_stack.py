@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import faulthandler
-import os
 import signal
 from contextlib import suppress
 
@@ -45,19 +44,3 @@ def _disable() -> None:
 
 
 PATCH.tear_downs.append(_disable)
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> str:
-    import resource
-
-    reader, writer = os.pipe()
-    child = os.fork()
-    if not child:
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        os.dup2(writer, 2)
-        signal.raise_signal(signal.SIGSEGV)
-    os.close(writer)
-    os.waitpid(child, 0)
-    assert b"in reproduce" in os.read(reader, 1 << 16), "the process died without a word"
-    return "the crash shows its Python stack"

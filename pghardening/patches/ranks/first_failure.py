@@ -11,7 +11,7 @@ from pathlib import Path
 from ...core import callsite, reports, text
 from ...core.errors import message
 from ...core.patch import Harm, Patch
-from ...core.upstream import C10D, dist, torch
+from ...core.upstream import C10D
 from ...ranks import lifetime, session, waits
 from ...ranks.protocol import failures
 from ...ranks.protocol.actions import Message
@@ -104,12 +104,3 @@ def _note_an_ended_main_thread() -> list[str]:
 
 lifetime.on_error.append(_on_error)
 session.observers.append(_note_an_ended_main_thread)
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    try:
-        dist.all_reduce(torch.tensor(1 / (1 - rank)))
-    finally:
-        if rank:
-            dist.destroy_process_group()

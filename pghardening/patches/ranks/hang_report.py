@@ -1,10 +1,6 @@
 from __future__ import annotations
 
-import time
-from datetime import timedelta
-
 from ...core.patch import Harm, Patch
-from ...core.upstream import dist, torch
 from ...ranks import lifetime
 
 PATCH = Patch(
@@ -19,15 +15,3 @@ PATCH = Patch(
     order=9,
 )
 lifetime.watches_launches(PATCH)
-
-
-def load_the_data() -> None:
-    time.sleep(3)
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    group = dist.new_group(timeout=timedelta(seconds=1))
-    if rank == 1:
-        return load_the_data()
-    dist.all_reduce(torch.ones(1), group=group)

@@ -1,18 +1,14 @@
 from __future__ import annotations
 
-import os
 import signal
 import socket
-import subprocess
-import sys
 from contextlib import suppress
 from typing import Any, Iterator
 
-from ...core import machine, settings, text
+from ...core import machine, text
 from ...core.errors import message
 from ...core.guards import Invocation
-from ...core.patch import Harm, Patch, Target, Unsupported
-from ...core.upstream import torch_release
+from ...core.patch import Harm, Patch, Target
 from ...ranks.io import visitor
 from ...ranks.protocol.actions import Message, StoreDown
 
@@ -25,7 +21,6 @@ PATCH = Patch(
     "reach, with the kernel's count of kills for memory. The closing summary has the same text.",
     affected="Every release of torchrun. It needs `PGHARDENING=1` or `pghardening run`, which reach torchrun itself.",
     link="https://docs.pytorch.org/docs/stable/elastic/errors.html",
-    seconds=90,
 )
 
 _AGENT = "torch.distributed.elastic.agent.server.local_elastic_agent"
@@ -86,17 +81,3 @@ def _last_state(workers: Any, rank: int, pid: int) -> Message:
                 job.stop()
             return job.node.states[rank] if job.node.states.get(rank, {}).get("pid") == pid else {}
     return {}
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> str | None:
-    if torch_release() < (2, 1):
-        raise Unsupported("torchrun can't pick a free port in this release")
-    if rank:
-        return None
-    meeting = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
-    worker = "--no-python", sys.executable, "-c", "import signal; signal.raise_signal(signal.SIGKILL)"
-    command = sys.executable, "-m", "torch.distributed.run", *meeting, *worker
-    log = subprocess.run(command, env={**os.environ, settings.MASTER: "1"}, capture_output=True, text=True).stderr
-    assert "lack of memory" in log, "torchrun gives the signal, and no cause"
-    return "the log gives the rank, its host and the likely cause"

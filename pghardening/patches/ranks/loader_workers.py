@@ -6,14 +6,12 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, Iterator
 
 from ...core import callsite, reports, text
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch, Target
-from ...core.upstream import dist, torch
 from ...ranks import lifetime, session
 
 PATCH = Patch(
@@ -26,7 +24,6 @@ PATCH = Patch(
     affected="Every torch release. The patch needs torch 1.10 or later.",
     link="https://docs.pytorch.org/docs/stable/data.html#multi-process-data-loading",
     needs="hang_report",
-    seconds=30,
 )
 PATCH.probe(lifetime.require_store)
 
@@ -85,16 +82,3 @@ def _observe() -> list[str]:
 
 
 session.observers.append(_observe)
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> str | None:
-    group = dist.new_group(timeout=timedelta(seconds=3))
-    if rank:
-        list(torch.utils.data.DataLoader([6], num_workers=1, batch_size=None, collate_fn=time.sleep))
-        return None
-    try:
-        dist.barrier(group)
-    except RuntimeError as error:
-        assert "loader worker 0" in str(error), "the report says nothing of the loader's worker"
-    return "the report shows the worker"

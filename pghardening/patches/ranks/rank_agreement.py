@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 from ...core.patch import Harm, Patch
-from ...core.upstream import dist, torch
 from ...ranks import lifetime
 
 PATCH = Patch(
@@ -18,8 +17,3 @@ PATCH = Patch(
     order=9,  # last: it must see only calls that the others let through
 )
 lifetime.watches_launches(PATCH)
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    dist.all_reduce(torch.ones(4 + 4 * rank))

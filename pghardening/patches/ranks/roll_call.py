@@ -3,7 +3,6 @@ from __future__ import annotations
 import os
 import socket
 import time
-from datetime import timedelta
 from typing import Any, Iterator
 from urllib.parse import parse_qsl, urlparse
 
@@ -11,7 +10,7 @@ from ...calls.table import DESTROY, INIT
 from ...core import text
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch, fault
-from ...core.upstream import dist, torch, torch_release
+from ...core.upstream import dist, torch_release
 from ...ranks import lifetime, session
 from ...ranks.io import rendezvous
 from ...ranks.io.driver import Driver
@@ -29,7 +28,6 @@ PATCH = Patch(
     "world sizes that differ. The roll is called in the background, so a healthy start waits for nothing.",
     affected="Every torch release, with a TCPStore. The patch needs torch 1.10 or later.",
     link="https://docs.pytorch.org/docs/stable/distributed.html#initialization",
-    seconds=60,
 )
 PATCH.probe(lifetime.require_store)
 
@@ -123,13 +121,3 @@ def _end(invocation: Invocation | None = None) -> None:
 
 PATCH.guard(DESTROY)(_end)
 PATCH.tear_downs.append(_end)
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    from ...testbed.ranks import free_port
-
-    port = torch.tensor(free_port())
-    dist.broadcast(port, 0)
-    dist.destroy_process_group()
-    dist.init_process_group("gloo", f"tcp://127.0.0.1:{port.item()}", timedelta(seconds=6), 3, rank)

@@ -2,69 +2,31 @@
 
 from __future__ import annotations
 
-import sys
 from collections import Counter
-from typing import Any, Callable, Iterator
+from typing import Any, Iterator
 from weakref import WeakValueDictionary
 
-from ...core import compiler
 from ...core.guards import Invocation
 from ...core.patch import Patch, Target
+from .._steps import AFTER_STEP
 
 _CREATION = Target("torch.optim.optimizer", "Optimizer.__init__", "self params")
 _MOST_STEPPERS = 256
 
 _alive: WeakValueDictionary[int, Any] = WeakValueDictionary()
-_hooks: list[Any] = []
 
 steps: Counter[int] = Counter()  # by the id of an optimizer, or of a model whose weights were seen to change
-before_step: list[Callable[[], None]] = []
-after_step: list[Callable[[], None]] = []
 
 
 def watched_by(patch: Patch) -> None:
     patch.guard(_CREATION)(_note)
-    patch.tear_downs.append(_unhook)
+    patch.on(AFTER_STEP)(count_step)
 
 
 def _note(invocation: Invocation) -> Iterator[None]:
     yield
     if invocation.error is None:
         _alive[id(invocation["self"])] = invocation["self"]
-        if not _hooks:
-            module = sys.modules[_CREATION.module]
-            _hooks.append(module.register_optimizer_step_pre_hook(_hook(_before)))
-            _hooks.append(module.register_optimizer_step_post_hook(_hook(_after)))
-
-
-def _unhook() -> None:
-    while _hooks:
-        _hooks.pop().remove()
-
-
-def _hook(observe: Callable[[Any], None]) -> Callable[..., None]:
-    set_hook = compiler.frame_hook_setter()
-
-    def hook(optimizer: Any, args: Any, kwargs: Any) -> None:
-        if not compiler.is_tracing():
-            before = set_hook(None)  # as in a guard, torch.compile sees none of our code
-            try:
-                observe(optimizer)
-            finally:
-                set_hook(before)
-
-    return compiler.transparent(hook)
-
-
-def _before(optimizer: Any) -> None:
-    for observer in before_step:
-        observer()
-
-
-def _after(optimizer: Any) -> None:
-    count_step(optimizer)
-    for observer in after_step:
-        observer()
 
 
 def count_step(stepper: object) -> None:

@@ -2,19 +2,17 @@ from __future__ import annotations
 
 import inspect
 import sys
-import time
-import warnings
 import weakref
 from functools import partial
 from typing import Any, Callable, Iterator
 
 from ...calls.table import BACKWARD
 from ...core import callsite
-from ...core.errors import HardeningWarning
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch, Target
-from ...core.upstream import dist, torch
+from ...core.upstream import torch
 from ...ranks import facts, lifetime, session
+from .._steps import AFTER_STEP, BEFORE_STEP
 from . import _optimizers
 from ._replicas import Replicas, Slot
 from ._samples import can_sample, local
@@ -181,22 +179,6 @@ def _tear_down() -> None:
 
 PATCH.set_ups.append(_set_up)
 PATCH.tear_downs.append(_tear_down)
-_optimizers.before_step.append(partial(_for_each, Replicas.before_step))
-_optimizers.after_step.append(partial(_for_each, Replicas.enter_samples))
+PATCH.on(BEFORE_STEP)(lambda optimizer: _for_each(Replicas.before_step))
+PATCH.on(AFTER_STEP)(lambda optimizer: _for_each(Replicas.enter_samples))
 lifetime.before_end.append(partial(_for_each, Replicas.enter_samples))
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> str:
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
-    optimizer, seen = torch.optim.SGD(model.parameters(), 0.1), torch.zeros(1)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", HardeningWarning)
-        for _ in range(100):
-            model.module(torch.ones(1, 2) + rank).sum().backward()
-            optimizer.step()
-            time.sleep(0.03)
-            dist.all_reduce(seen.fill_(sum(each.category is HardeningWarning for each in caught)))
-            if seen:
-                return "a warning names the parameter and the cause"
-    raise AssertionError("each rank has trained a model of its own, without a word")

@@ -1,12 +1,10 @@
 from __future__ import annotations
 
-import warnings
 from typing import Any, Sequence
 from weakref import WeakKeyDictionary, WeakSet
 
 from ...calls.table import BACKWARD
 from ...core import callsite
-from ...core.errors import HardeningWarning
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch, Target
 from ...core.upstream import torch
@@ -130,18 +128,3 @@ def _diagnose(earliest: Sequence[Message], latest: Sequence[Message]) -> Message
             )
             return {"problem": problem, "fix": fix, "suspects": rules.minority(records, what)}
     return None
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    warnings.simplefilter("error", HardeningWarning)
-    model, data = torch.nn.Linear(1, 1), torch.arange(16.0).view(-1, 1)
-    optimizer = torch.optim.SGD(model.parameters(), 0.01)
-    loader = torch.utils.data.DataLoader(data, 2, sampler=torch.utils.data.DistributedSampler(data))
-    orders = []
-    for _ in range(2):
-        for batch in loader:
-            model(batch).sum().backward()
-            optimizer.step()
-            orders += batch.flatten().tolist()
-    assert rank or orders[:8] != orders[8:], "both epochs had the same order"

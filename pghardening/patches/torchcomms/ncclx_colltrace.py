@@ -5,7 +5,7 @@ import sys
 from typing import Any, NamedTuple
 
 from ...core.guards import Invocation
-from ...core.patch import Harm, NotNeeded, Patch, Target, Unsupported
+from ...core.patch import Harm, NotNeeded, Patch, Target
 from ...core.settings import NCCLX_AFFECTED
 
 PATCH = Patch(
@@ -94,8 +94,3 @@ def preflight(invocation: Invocation) -> None:
     else:
         os.environ[_TRACE], _started_safely = "algostat", True
         PATCH.warn(f"{problem}\n  It now runs with {_TRACE}=algostat, which only keeps counters.", fix)
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    raise Unsupported("the crash needs a GPU and a private build of NCCLX")

@@ -8,7 +8,7 @@ from importlib import metadata
 from typing import Any
 
 from ...core.patch import Target
-from ...core.upstream import dist, torch
+from ...core.upstream import torch
 
 SEQUENCES = "torchrec.distributed.embedding"
 BAGS = "torchrec.distributed.embeddingbag"
@@ -24,10 +24,6 @@ def release() -> tuple[int, ...]:
     """A build without package metadata is taken for a recent one."""
     version = next((each.version for each in metadata.distributions(name="torchrec")), "999")
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
-
-
-def rank() -> int:
-    return int(dist.get_rank()) if dist.is_initialized() else 0
 
 
 def is_real_batch(batch: Any) -> bool:

@@ -1,12 +1,11 @@
 from __future__ import annotations
 
-from types import SimpleNamespace
 from typing import Any, Iterator
 
 from ...core import text
 from ...core.guards import Invocation
 from ...core.patch import Harm, NotNeeded, Patch, Target
-from ...core.upstream import torch
+from ...core.upstream import own_rank, torch
 from . import _recsys as recsys
 
 MODULE = "torchrec.distributed.mc_modules"
@@ -20,7 +19,6 @@ PATCH = Patch(
     remedy="Gives each id back to a feature that sent it: the first writable one, if there is any.",
     affected="TorchRec 1.1 to 1.8; not 1.9.2.",
     link="https://github.com/meta-pytorch/torchrec/pull/4525",
-    world=1,
 )
 
 
@@ -54,7 +52,7 @@ def keep_ids_with_their_features(invocation: Invocation) -> Iterator[None]:
         special = [key for key, shared, *reasons in facts if shared and any(reasons)]
         if special:  # a table that treats its features alike gives the same rows either way
             PATCH.announce(
-                f"rank {recsys.rank()}: index dedup moves ids between the features of a table, and "
+                f"rank {own_rank()}: index dedup moves ids between the features of a table, and "
                 f"{text.listing(special)} are read-only or have their own lifetime. Ids now stay with their features."
             )
         else:
@@ -98,15 +96,3 @@ def _regrouped(batch: Any, distinct: Any, reverse: Any, read_only: list[bool]) -
         lengths=lengths.flatten().to(distinct.lengths().dtype),
     )
     return regrouped, order.argsort()[reverse].to(reverse.dtype)
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    from ...testbed import toy_recsys
-
-    collection = toy_recsys.collisions({"goods": ["seen", "bought"]})._managed_collision_collection
-    context = SimpleNamespace(input_features=[], reverse_indices=[])
-    collection._create_input_dists(["seen", "bought"])
-    (batch,) = collection._dedup_indices(context, [toy_recsys.batch(seen=[900], bought=[1, 2, 3])])
-    seen = batch["seen"].values().tolist()
-    assert seen == [900], f"a feature that sent the id 900 now has {seen}"

@@ -1,12 +1,11 @@
 from __future__ import annotations
 
 import copy
-from importlib import import_module
 from typing import Any, Iterator
 
 from ...core.guards import Invocation
 from ...core.patch import Harm, NotNeeded, Patch, Target
-from ...core.upstream import torch
+from ...core.upstream import own_rank, torch
 from . import _recsys as recsys
 
 PROCESSED = "torchrec.modules.fp_embedding_modules"
@@ -18,10 +17,9 @@ PATCH = Patch(
     "so that rows belong to other samples.",
     cause="Feature processors build a new KeyedJaggedTensor without the inverse indices, "
     "and some without the batch size of each key. Managed collisions lose them when they reorder the keys.",
-    remedy="Puts both back on the module's output.",
+    remedy="Puts both back on the output of TorchRec's own modules. Warns if a dict of processors loses them.",
     affected="TorchRec 0.8 to 1.9.2.",
     link="https://github.com/meta-pytorch/torchrec/blob/main/torchrec/modules/feature_processor_.py",
-    world=1,
 )
 
 
@@ -48,7 +46,8 @@ def _is_variable(batch: Any) -> bool:
 )
 def keep_the_layout(invocation: Invocation) -> Iterator[None]:
     batch = invocation["features"]
-    if not _is_variable(batch):
+    module = invocation["self"]  # a subclass may drop the indices on purpose
+    if not _is_variable(batch) or not (module is None or type(module).__module__.startswith("torchrec.")):
         return
     yield
     output, inverse = invocation.result, batch.inverse_indices_or_none()
@@ -64,39 +63,29 @@ def keep_the_layout(invocation: Invocation) -> Iterator[None]:
         return
     if inverse is not None:
         PATCH.announce(
-            f"rank {recsys.rank()}: a feature processor or a collision module dropped a batch's inverse indices. "
+            f"rank {own_rank()}: a feature processor or a collision module dropped a batch's inverse indices. "
             "They are now kept, so that pooled embeddings have a row for each sample."
         )
     elif len(set(batch.stride_per_key())) > 1 or any(len(each) > 1 for each in batch.stride_per_key_per_rank()):
-        PATCH.announce(f"rank {recsys.rank()}: a feature processor dropped each key's batch size. It is now kept.")
+        PATCH.announce(f"rank {own_rank()}: a feature processor dropped each key's batch size. It is now kept.")
 
 
 @PATCH.guard(_call_of("fp_embedding_modules", "FeatureProcessedEmbeddingBagCollection"))
-def process_a_dict_as_a_collection(invocation: Invocation) -> Iterator[None]:
-    """For a dict of processors, later releases build the batch inline. `split` leads to the function above."""
-    bags = invocation["self"]
-    if not _is_variable(invocation["features"]) or not hasattr(bags, "split"):
+def report_a_dict_of_processors(invocation: Invocation) -> Iterator[None]:
+    """For those, later releases build the batch inline, where no wrapper can reach it."""
+    batch, processors = invocation["features"], invocation["self"]._feature_processors
+    inverse = batch.inverse_indices_or_none() if _is_variable(batch) else None
+    if inverse is None or not isinstance(processors, torch.nn.ModuleDict):
         return
-    processors = bags._modules["_feature_processors"]
-    bags._modules["_feature_processors"] = bags.split()[0]
+    repairs = PATCH.fired
     yield
-    bags._modules["_feature_processors"] = processors
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    torchrec, weights = import_module("torchrec"), import_module("torchrec.modules.feature_processor_")
-    table = torchrec.EmbeddingBagConfig(name="users", num_embeddings=10, embedding_dim=4, feature_names=["user"])
-    model = import_module(PROCESSED).FeatureProcessedEmbeddingBagCollection(
-        torchrec.EmbeddingBagCollection([table], is_weighted=True),
-        weights.PositionWeightedModuleCollection({"user": 4}),
-    )
-    batch = torchrec.KeyedJaggedTensor(
-        keys=["user"],
-        values=torch.tensor([1, 2]),
-        lengths=torch.tensor([1, 1]),
-        stride_per_key_per_rank=[[2]],
-        inverse_indices=(["user"], torch.tensor([[0, 0, 1]])),
-    )
-    rows = len(model(batch).values())
-    assert rows == 3, f"3 samples gave {rows} rows"
+    if invocation.error or PATCH.fired != repairs:
+        return
+    rows, indices = len(invocation.result.values()), inverse[1]
+    # On a device, to look for a mere permutation would be a host sync.
+    if rows != indices.shape[-1] or (indices.is_cpu and (indices != torch.arange(rows)).any()):
+        PATCH.doubt(
+            f"rank {own_rank()}: with a dict of feature processors, FeatureProcessedEmbeddingBagCollection ignores the "
+            f"batch's inverse indices, so its {rows} rows are not those of the {indices.shape[-1]} samples",
+            "pass a PositionWeightedModuleCollection, or another FeatureProcessorsCollection, in place of the dict.",
+        )

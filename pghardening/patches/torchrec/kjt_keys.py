@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 from ...core import text
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch
-from ...core.upstream import torch
+from ...core.upstream import own_rank, torch
 from . import _recsys as recsys
 
 PATCH = Patch(
@@ -37,7 +37,10 @@ def check_keys(invocation: Invocation) -> None:
         inverse = first_inverse, inverse[1][[inverse[0].index(key) for key in first_inverse]]
         order = order or list(range(len(keys)))
     if order:
-        PATCH.fired += 1
+        PATCH.announce(
+            f"rank {own_rank()}: a batch has its keys in another order than the first one, {text.listing(keys)}. They "
+            "are now put back in that order, since TorchRec would give them each other's tables."
+        )
         invocation["features"] = batch = batch.permute(order)
         if inverse:  # permute() drops them
             batch._inverse_indices = inverse
@@ -82,18 +85,8 @@ def _refuse(keys: list[str], needed: list[str], missing: list[str], repeated: li
     unused = sorted(set(keys) - set(needed)) if missing else []
     facts = {"missing keys": missing, "duplicate keys": repeated, "keys that no table uses": unused}
     PATCH.refuse(
-        f"the batch on rank {recsys.rank()} has "
+        f"the batch on rank {own_rank()} has "
         + "; ".join(f"{label} {text.listing(found)}" for label, found in facts.items() if found),
         f"give every batch each of the tables' features once, with lengths of 0 if it is empty. {recsys.DO_NOT_SKIP}",
         like=ValueError,
     )
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    from ...testbed import toy_recsys
-
-    model = toy_recsys.sharded(toy_recsys.ONE_A_RANK)
-    toy_recsys.look_up(model, toy_recsys.batch(user=[1], item=[2]))
-    rows = toy_recsys.look_up(model, toy_recsys.batch(item=[2], user=[1]))
-    assert rows == {"user": [101], "item": [202]}, f"looked up the rows {rows}"

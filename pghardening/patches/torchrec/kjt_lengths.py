@@ -4,7 +4,7 @@ from typing import Any, Iterator
 
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch
-from ...core.upstream import torch
+from ...core.upstream import own_rank, torch
 from . import _recsys as recsys
 
 PATCH = Patch(
@@ -27,7 +27,7 @@ def check_lengths(invocation: Invocation) -> Iterator[None]:
     problem, only_pads = _problem(batch) if recsys.is_real_batch(batch) and batch.keys() else ("", False)
     if not problem:
         return
-    problem = f"in the batch on rank {recsys.rank()}, {problem}"
+    problem = f"in the batch on rank {own_rank()}, {problem}"
     fix = f"correct the code that builds the KeyedJaggedTensor. {recsys.DO_NOT_SKIP}"
     # A collection that permutes the keys drops the spare values. Its first batch decides whether it does.
     if only_pads and collection._has_uninitialized_input_dist:
@@ -68,15 +68,3 @@ def _problem(batch: Any) -> tuple[str, bool]:
     wrong = totals - {values}
     problem = f"the lengths add up to {max(wrong)}, but there are {values} values" if wrong else ""
     return problem, len(totals) == 1 and max(totals) < values
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    from ...testbed import toy_recsys
-
-    model = toy_recsys.sharded()
-    toy_recsys.look_up(model, toy_recsys.batch(user=[1], item=[2], tag=[3]))
-    batch = toy_recsys.batch(user=[1], item=[2], tag=[3])
-    batch.lengths()[0] += rank == 0
-    rows = toy_recsys.look_up(model, batch)
-    raise AssertionError(f"4 lengths' worth of rows from 3 values: {rows}")

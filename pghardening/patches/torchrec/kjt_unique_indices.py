@@ -3,11 +3,11 @@ from __future__ import annotations
 import copy
 import os
 from itertools import accumulate
-from typing import Any, Iterator
+from typing import Any
 
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch, Target, Unsupported
-from ...core.upstream import torch
+from ...core.upstream import own_rank, torch
 from . import _recsys as recsys
 
 PATCH = Patch(
@@ -18,7 +18,7 @@ PATCH = Patch(
     cause="`jagged_unique_indices` keys each id as its table's start plus the id, unchecked, so a bad id "
     "collides with an id of another table.",
     remedy="Checks ids before dedup, under the table's `bounds_check_mode`: a bad id uses row 0 of its own "
-    "table with a warning, or silently for IGNORE and NONE. FATAL and the mode `strict` raise.",
+    "table with a warning, or one log line for IGNORE and NONE. FATAL and the mode `strict` raise.",
     affected="TorchRec 0.5 to 1.9. The patch needs 0.8 or later.",
     link="https://github.com/meta-pytorch/torchrec/pull/2728",
 )
@@ -34,7 +34,7 @@ def probe(module: Any) -> None:
 
 
 @PATCH.guard(Target(recsys.SEQUENCES, "ShardedEmbeddingCollection._dedup_indices", "self ctx input_feature_splits"))
-def check_ids(invocation: Invocation) -> Iterator[None]:
+def check_ids(invocation: Invocation) -> None:
     collection, batches = invocation["self"], list(invocation["input_feature_splits"])
     if not all(map(recsys.is_real_batch, batches)):
         return
@@ -50,27 +50,31 @@ def check_ids(invocation: Invocation) -> Iterator[None]:
         tables = [table for table in sharding.embedding_tables() for _ in table.feature_names]
         batch = batches[index]
         repaired: list[Any] = []
+        last_ids, pruned_ids = set(), set()  # as the operator keys them
         for feature, (table, rows) in enumerate(zip(tables, _rows(starts[index]))):
             lowest, highest = next(numbers), next(numbers)
+            last_ids.add(starts[index][feature] + highest)
             # A virtual table takes any id, and its size is only a hint.
             if (lowest < 0 or highest >= rows) and not getattr(table, "use_virtual_table", False):
                 floor = _PRUNED if _can_prune(batch.values()) else 0
                 if lowest <= floor < 0:
+                    pruned_ids.add(starts[index][feature] + _PRUNED)
                     spread[buffers[index]] = _spread(starts[index], getattr(collection, buffers[index]))
                 if lowest < floor or highest >= rows:
                     _report(batch.keys()[feature], table, highest if highest >= rows else lowest, rows)
                     repaired = repaired or _by_feature(batch, batch.values())
                     bad = (repaired[feature] < floor) | (repaired[feature] >= rows)
                     repaired[feature] = repaired[feature].masked_fill(bad, 0)
+        if pruned_ids & last_ids:
+            PATCH.announce(f"rank {own_rank()}: dedup no longer takes the pruned id -1 for another table's last row.")
         if repaired:
             batches[index] = copy.copy(batch)
             batches[index]._values, batches[index]._jt_dict = torch.cat(repaired), None
     invocation["input_feature_splits"] = batches
 
-    usual = {name: collection._buffers[name] for name in spread}
-    collection._buffers.update(spread)
-    yield
-    collection._buffers.update(usual)
+    if spread:  # on a copy, since another thread may be using the collection
+        invocation["self"] = view = object.__new__(type(collection))
+        vars(view).update(vars(collection), _buffers={**collection._buffers, **spread})
 
 
 def _by_feature(batch: Any, ids: Any) -> list[Any]:
@@ -110,20 +114,11 @@ def _spread(starts: list[int], like: Any) -> Any:
 def _report(feature: str, table: Any, bad_id: int, rows: int) -> None:
     configured = (table.fused_params or {}).get("bounds_check_mode", 1)
     mode = _MODES[int(os.environ.get("FBGEMM_TBE_BOUNDS_CHECK_MODE", getattr(configured, "value", configured)))]
-    problem = f"rank {recsys.rank()}: feature {feature!r} has the id {bad_id}, but table {table.name!r} has {rows} rows"
+    problem = f"rank {own_rank()}: feature {feature!r} has the id {bad_id}, but table {table.name!r} has {rows} rows"
     fix = "hash or clamp the ids into the table, or enlarge it."
     if mode == "FATAL" or PATCH.mode == "strict":
         PATCH.refuse(problem, f"{fix} {recsys.DO_NOT_SKIP}")
     elif mode == "WARNING":
         PATCH.warn(f"{problem}. Such ids use its first row; this is said once a feature", fix, (table.name, feature))
     else:
-        PATCH.fired += 1
-
-
-@PATCH.reproduction
-def reproduce(rank: int) -> None:
-    from ...testbed import toy_recsys
-
-    model = toy_recsys.sharded(toy_recsys.ONE_A_RANK, dedup=True)
-    rows = toy_recsys.look_up(model, toy_recsys.batch(user=[15], item=[2]))
-    assert rows == {"user": [100], "item": [202]}, f"looked up the rows {rows}"
+        PATCH.announce(f"{problem}. Such ids now use its first row, as without dedup, and not another table's.")

@@ -91,7 +91,7 @@ class Channel:
         self.timeout = float("inf")  # after which a watchdog ends the process
         self.note = ""  # a call of this rank that did nothing
         self.published: Counter[str] = Counter()  # how often, by topic
-        self.patched: dict[str, bool] = {}  # by patch: whether all members run it
+        self.common_patches: list[str] | None = None  # that all members run, once that is agreed
         self.diagnose: Diagnosis | None = None
         self._marks: dict[int, tuple[int, int]] = {}  # that have left the log
 

@@ -1,0 +1,67 @@
+"""Tells patches of each step of each optimizer, through torch's global hooks. No optimizer is changed for that."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, Callable
+
+from ..core import compiler
+from ..core.patch import Event, Patch
+from ..core.upstream import torch
+
+_MODULE = "torch.optim.optimizer"
+_hooks: list[Any] = []
+
+
+def _attach(patch: Patch) -> None:
+    patch.set_ups.append(_add_hooks)
+    patch.tear_downs.append(_remove_hooks)
+
+
+# Listeners get the optimizer that steps, which for a wrapper is the one within.
+BEFORE_STEP, AFTER_STEP = Event(_attach), Event(_attach)
+
+
+def _add_hooks() -> None:
+    module = sys.modules.get(_MODULE)
+    if not _hooks and module and hasattr(module, "register_optimizer_step_post_hook"):
+        _hooks.append(module.register_optimizer_step_pre_hook(_hook(BEFORE_STEP)))
+        _hooks.append(module.register_optimizer_step_post_hook(_hook(AFTER_STEP)))
+
+
+def _remove_hooks() -> None:
+    while _hooks:
+        _hooks.pop().remove()
+
+
+def _hook(event: Event) -> Callable[..., None]:
+    set_hook = compiler.frame_hook_setter()
+
+    def hook(optimizer: Any, args: Any, kwargs: Any) -> None:
+        if not compiler.is_tracing():
+            before = set_hook(None)  # as in a guard, torch.compile sees none of our code
+            try:
+                event.emit(optimizer)
+            finally:
+                set_hook(before)
+
+    return compiler.transparent(hook)
+
+
+def has_hooks(optimizer: Any) -> bool:
+    """Whether any code but ours runs at its step."""
+    module = sys.modules[_MODULE]
+    tables = [module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks]
+    tables += [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+    return sum(map(len, tables)) > len(_hooks)
+
+
+def unwrapped(optimizer: Any) -> Any:
+    """The optimizer within a wrapper such as Accelerate's, or the optimizer itself."""
+    within = (each for each in vars(optimizer).values() if isinstance(each, torch.optim.Optimizer))
+    inner = next((each for each in within if each.param_groups is optimizer.param_groups), optimizer)
+    return optimizer if inner is optimizer else unwrapped(inner)
+
+
+def parameters(optimizer: Any) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

@@ -1,0 +1,43 @@
+"""What patches need to know of a tensor's kind."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..core.upstream import torch
+
+
+def is_dtensor(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and hasattr(value, "_local_tensor")
+
+
+def local(tensor: Any) -> Any:
+    """This rank's part of a DTensor, or the tensor itself, outside autograd."""
+    if hasattr(type(tensor), "local_shards"):  # a ShardedTensor, which warns of any operation
+        return tensor
+    return (tensor._local_tensor if is_dtensor(tensor) else tensor).detach()
+
+
+def is_plain(tensor: Any) -> bool:
+    """Whether ordinary operators can read its values."""
+    return (
+        type(tensor) is torch.Tensor and tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized)
+    )
+
+
+def any_nonzero(tensors: list[Any]) -> list[bool]:
+    """For each, whether this rank's part is known to hold anything but zeros. It takes one host sync for all."""
+    parts = [local(each) for each in tensors]
+    flags = [each.any() if is_plain(each) else torch.tensor(False, device="cpu") for each in parts]
+    return [bool(flag) for flag in on_host(flags)]
+
+
+def on_host(tensors: list[Any]) -> list[Any]:
+    """Copies of small tensors, for one host sync a device."""
+    found = dict(enumerate(tensors))
+    for device in {each.device for each in tensors if each.device.type != "cpu"}:
+        places = [at for at, each in found.items() if each.device == device]
+        parts = [found[at].flatten().contiguous().view(torch.uint8) for at in places]
+        for at, part in zip(places, torch.cat(parts).cpu().split([len(each) for each in parts])):
+            found[at] = part.clone().view(found[at].dtype).view(found[at].shape)
+    return list(found.values())

@@ -1,0 +1,182 @@
+"""Finds optimizers in the template, the dict that dcp.load is about to fill, and what the checkpoint has for each."""
+
+from __future__ import annotations
+
+import re
+import threading
+from collections import defaultdict
+from typing import Any, Container, Hashable, Iterable, Iterator, Mapping, NamedTuple
+from weakref import WeakKeyDictionary
+
+from ...core.guards import Invocation
+from ...core.patch import Event, Patch, Target
+from .. import _steps as steps
+from . import _upstream as upstream
+
+_OPTIMIZER_KEY = re.compile(r"(?<![^.])(?=state\.|param_groups\.)")
+
+
+class Offer(NamedTuple):
+    """What an optimizer gave out for one parameter, when it was last asked for its state dict."""
+
+    name: Any
+    listing: Any  # the very group or flattened key that names the parameter there
+    parameter: Any
+    keys: set[str]  # of its state
+    is_live: bool  # the dict holds the optimizer's own tensors, not gathered or offloaded copies
+
+
+class Member(NamedTuple):
+    """A parameter that a template lists."""
+
+    optimizer: Any
+    offer: Offer
+    is_certain: bool  # the template comes from this optimizer, not only from one that uses the same name
+    saved: set[str]  # the keys of its state in the checkpoint
+
+
+class Template(NamedTuple):
+    prefix: str  # of its keys in the checkpoint
+    node: dict[str, Any]
+    members: list[Member]
+    saved: list[str]  # the checkpoint's keys, without the prefix
+
+
+class Load:
+    def __init__(self, reader: Any) -> None:
+        self.reader = reader
+        self.planner: Any = None
+        self.templates: list[Template] = []
+
+    @property
+    def is_default(self) -> bool:
+        """Another planner may rename keys, or fill the template in its own way."""
+        return upstream.inherits(self.planner, "DefaultLoadPlanner", "set_up_planner", "create_local_plan")
+
+
+_offers: WeakKeyDictionary[Any, list[Offer]] = WeakKeyDictionary()  # by optimizer, the latest last
+_thread = threading.local()  # `load`
+
+
+def _attach(patch: Patch) -> None:
+    patch.guard(upstream.GET)(_note_offers)
+    patch.guard(Target("torch.optim.optimizer", "Optimizer.state_dict", "self"))(_note_numbered_offers)
+    patch.guard(upstream.READ)(_follow_load)
+    patch.guard(upstream.SET_UP_LOAD)(_find_templates)
+    patch.tear_downs.append(_offers.clear)
+
+
+# Listeners get the Load: when its planner has flattened the template, and when all is read.
+PLANNING, LOADED = Event(_attach), Event(_attach)
+
+
+def listings(node: Mapping[str, Any]) -> dict[Any, Any]:
+    """By each parameter's name, the group or the first flattened key that names it."""
+    if "state" in node:
+        return {name: group for group in node.get("param_groups", ()) for name in group.get("params", ())}
+    keys = [key for key in node if str(key).startswith("param_groups.")]
+    return {key.partition(".")[2].rpartition(".")[0]: key for key in reversed(keys)}
+
+
+def state_keys(node: Mapping[str, Any]) -> dict[str, set[str]]:
+    """By parameter, in a state dict of either form."""
+    if "state" not in node:
+        return by_parameter(node, listings(node))
+    entries = ((name, entry) for name, entry in node["state"].items() if isinstance(entry, Mapping))
+    return {str(name): {str(key).partition(".")[0] for key in entry} for name, entry in entries}
+
+
+def owner(key: str, names: Container[str]) -> str:
+    """'layer.weight' for 'state.layer.weight.step', if that is among the names."""
+    kind, _, name = key.partition(".")
+    while name and kind == "state":
+        name = name.rpartition(".")[0]
+        if name in names:
+            return name
+    return ""
+
+
+def by_parameter(keys: Iterable[Any], names: Iterable[Any]) -> dict[str, set[str]]:
+    """Turns keys such as 'state.layer.weight.step' into {'layer.weight': {'step'}}."""
+    known, found = set(map(str, names)), defaultdict(set)
+    for key in map(str, keys):
+        name = owner(key, known)
+        if name:
+            found[name].add(key[len(f"state.{name}.") :].partition(".")[0])
+    return dict(found)
+
+
+def _remember(optimizers: Any, node: Any, parameters: Mapping[Any, Any], is_live: bool) -> None:
+    owners = {id(each): optimizer for optimizer in optimizers for each in steps.parameters(optimizer)}
+    for optimizer in optimizers:
+        _offers.pop(optimizer, None)
+        _offers[optimizer] = []
+    keys = state_keys(node)
+    for name, listing in listings(node).items():
+        offer = Offer(name, listing, parameters.get(name), keys.get(str(name), set()), is_live)
+        _offers[owners.get(id(offer.parameter), optimizers[0])].append(offer)  # FSDP1 steps flattened parameters
+
+
+def _note_offers(invocation: Invocation) -> Iterator[None]:
+    yield
+    info = invocation["info"]
+    if invocation.result:
+        is_live = not (info.full_state_dict or info.cpu_offload or info.fsdp_modules)
+        _remember(invocation["optimizers"], invocation.result, info.fqn_param_mapping, is_live)
+
+
+def _note_numbered_offers(invocation: Invocation) -> Iterator[None]:
+    yield
+    optimizer = invocation["self"]
+    if _is_nested(invocation.result) and isinstance(optimizer, Hashable):
+        _remember([optimizer], invocation.result, dict(enumerate(steps.parameters(optimizer))), is_live=True)
+
+
+def _follow_load(invocation: Invocation) -> Iterator[None]:
+    outer, load = getattr(_thread, "load", None), Load(invocation["storage_reader"])
+    _thread.load = load
+    yield
+    _thread.load = outer
+    if not invocation.error and not outer:
+        LOADED.emit(load)
+
+
+def _find_templates(invocation: Invocation) -> Iterator[None]:
+    yield
+    load, planner = getattr(_thread, "load", None), invocation["self"]
+    if not (load and _offers and invocation["metadata"] and planner.flatten_state_dict) or invocation.error:
+        return
+    nodes = dict(_nodes(invocation["state_dict"], ""))
+    saved: dict[str, list[str]] = {prefix: [] for prefix in nodes}
+    for key in invocation["metadata"].state_dict_metadata if nodes else ():
+        for match in _OPTIMIZER_KEY.finditer(key):
+            saved.get(key[: match.start()], []).append(key[match.start() :])
+    offers = [(optimizer, offer) for optimizer, each in _offers.items() for offer in each] if nodes else []
+    by_listing = {(id(offer.listing), offer.name): (optimizer, offer, True) for optimizer, offer in offers}
+    by_name = {offer.name: (optimizer, offer, False) for optimizer, offer in offers}
+    load.planner, load.templates = planner, []
+    for prefix, node in nodes.items():
+        listed = listings(node)
+        keys = by_parameter(saved[prefix], listed)
+        found = (by_listing.get((id(listing), name)) or by_name.get(name) for name, listing in listed.items())
+        members = [Member(*each, keys.get(str(each[1].name), set())) for each in found if each]
+        load.templates.append(Template(prefix, node, members, saved[prefix]))
+    PLANNING.emit(load)
+
+
+def _is_nested(value: Any) -> bool:
+    groups = value.get("param_groups") if isinstance(value, dict) and isinstance(value.get("state"), dict) else None
+    return isinstance(groups, list) and all(isinstance(each, dict) and "params" in each for each in groups)
+
+
+def _nodes(value: Any, prefix: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    if _is_nested(value):
+        yield prefix, value
+    elif isinstance(value, dict):
+        if "state" not in value and listings(value):
+            yield prefix, value
+        for key, child in value.items():
+            yield from _nodes(child, f"{prefix}{key}.")
+    elif isinstance(value, list) and value and isinstance(value[0], dict):
+        for place, child in enumerate(value):
+            yield from _nodes(child, f"{prefix}{place}.")

@@ -1,0 +1,79 @@
+"""The faults of patches/pipelining."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import Any
+
+from ..core.upstream import torch
+from ._declaring import is_reported, works
+
+
+def _pipeline(rank: int, module: Any) -> Any:
+    """Two stages and two microbatches of [2, 1]. Returns the step, which takes a number of rows."""
+    pipelining = import_module("torch.distributed.pipelining")
+    example = {} if hasattr(pipelining.PipelineStage, "scale_grads") else {"input_args": torch.ones(2, 1)}
+    stage = pipelining.PipelineStage(module, rank, 2, torch.device("cpu"), **example)
+    schedule = pipelining.ScheduleGPipe(stage, 2, loss_fn=lambda output, target: output.mean())
+
+    def step(rows: int = 4, method: str = "step") -> Any:
+        run, batch = getattr(schedule, method), torch.ones(rows, 1)
+        return run(target=batch) if rank else run(batch)
+
+    return step
+
+
+@is_reported()
+def grads_scaled_twice(rank: int) -> None:
+    layer = torch.nn.Linear(1, 1)
+    step = _pipeline(rank, layer)
+    step()
+    step()
+    assert not rank or layer.bias.grad.item() == 2, f"two gradients of 1 added up to {layer.bias.grad.item()}"
+
+
+@is_reported()
+def microbatch_shapes(rank: int) -> None:
+    step = _pipeline(rank, torch.nn.Linear(1, 1))
+    step(4, "eval")
+    output = step(2, "eval")
+    assert not rank or len(output) == 2, f"a batch of 2 rows, after one of 4, gave {len(output)} rows"
+
+
+@works()
+def stale_input_hooks(rank: int) -> None:
+    calls: list[Any] = []
+
+    def register(module: Any, inputs: Any) -> None:
+        if inputs[0].requires_grad:
+            inputs[0].register_hook(calls.append)
+
+    layer = torch.nn.Linear(1, 1)
+    layer.register_forward_pre_hook(register)
+    step = _pipeline(rank, layer)
+    step()
+    calls.clear()
+    step()
+    assert len(calls) == 2 * rank, f"the hook ran {len(calls)} times for the 2 microbatches of the second step"
+
+
+@works()
+def trial_buffers(rank: int) -> None:
+    def count(module: Any, inputs: Any) -> None:
+        module.batches = module.batches + 1
+
+    layer = torch.nn.Linear(1, 1)
+    layer.register_buffer("batches", torch.tensor(0))
+    layer.register_forward_pre_hook(count)
+    _pipeline(rank, layer)()
+    assert layer.batches == 2, f"a buffer counted {layer.batches} batches in a step of 2"
+
+
+@is_reported()
+def trial_drops_grads(rank: int) -> None:
+    mesh = import_module("torch.distributed.device_mesh").init_device_mesh("cpu", (2, 1), mesh_dim_names=("pp", "dp"))
+    layer = import_module("torch.distributed.fsdp").fully_shard(torch.nn.Linear(1, 1), mesh=mesh["dp"])
+    layer(torch.ones(1, 1)).sum().backward()
+    _pipeline(rank, layer)()
+    gradient = layer.bias.grad.to_local().item()
+    assert not rank or gradient > 1, f"a gradient of 1 from before the first step, and one of 1 in it, gave {gradient}"

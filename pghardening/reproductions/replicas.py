@@ -1,0 +1,34 @@
+"""The faults of patches/replicas."""
+
+from __future__ import annotations
+
+import time
+
+from ..core.upstream import dist, torch
+from ._declaring import is_reported
+
+
+@is_reported()
+def replica_drift(rank: int) -> None:
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(60):
+        model.module(torch.ones(1, 2) + rank).sum().backward()
+        optimizer.step()
+        time.sleep(0.05)
+        dist.barrier()
+    raise AssertionError("each rank has trained a model of its own")
+
+
+@is_reported()
+def sampler_order(rank: int) -> None:
+    model, data = torch.nn.Linear(1, 1), torch.arange(16.0).view(-1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    loader = torch.utils.data.DataLoader(data, 2, sampler=torch.utils.data.DistributedSampler(data))
+    orders = []
+    for _ in range(2):
+        for batch in loader:
+            model(batch).sum().backward()
+            optimizer.step()
+            orders += batch.flatten().tolist()
+    assert rank or orders[:8] != orders[8:], "both epochs had the same order"
