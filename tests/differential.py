@@ -115,7 +115,7 @@ def breaches(hazards, stock, patched, right, tolerance=0):
     if not hazards and (patched.logged or patched.warned):
         yield "an ordinary job got a message"
     if not as_stock and not patched.errors and not patched.logged:
-        yield "the outcome is not stock's, and the log does not say so"
+        yield "stock's error is gone without a log line" if stock.errors else "the numbers changed without a log line"
     # Of two faults one may be repaired and the other left, which gives a third outcome. That is accepted only for
     # a job that was drawn with two, that stock gets wrong, and that was warned.
     is_half_repaired = len(hazards) > 1 and patched.warned and not patched.errors and not stock.equals(right, tolerance)

@@ -83,9 +83,15 @@ class Job:
     def is_full(self):
         return "full_state_dict" in FORMS[self.form]
 
+    @property
+    def is_in_a_file(self):
+        return self.form.endswith("in a file")
+
     def is_possible(self):
         """Leaves out what torch can't train, and where one rank of stock raises while the other waits for it."""
         if self.optimizer in ("Adafactor", "Rprop") and self.parallel == "FSDP2":
+            return False
+        if len(self.hazards()) > 1 and not self.can_be_warned():
             return False
         if not self.form.startswith("broadcast"):
             return True
@@ -93,11 +99,18 @@ class Job:
             return False
         return "empty" not in self.layout and not (self.saves_with_gradients and not self.saves_at)
 
+    def can_be_warned(self):
+        """Two hazards need a warning. None is due for what lies in other people's code, or for a load told to be lax."""
+        is_unseen = self.optimizer == "CachesLists" or (self.scheduler == "outside" and self.scheduler_made != "before")
+        return not is_unseen and self.planner != "partial" and self.is_strict
+
     def hazards(self):
         """The faults of stock that it may meet. pghardening may speak to such a job, and to no other."""
         before, at_the_save, _ = FATES[self.fate]
         is_stateless = self.optimizer in ("SGD", "SGD, decay")
         has_idle_optimizer = self.layout == "two optimizers" and at_the_save == "frozen"
+        is_new_phase = self.scheduler_made == "after, for a new phase"
+        sets_its_own_base = is_new_phase and self.scheduler == "outside" and not self.is_in_a_file
         found = {
             "asks a fresh optimizer": self.asks == "at step 0" or not self.saves_at,
             "asks an optimizer that keeps no state": is_stateless and (self.is_wrapped or self.hook),
@@ -106,13 +119,13 @@ class Job:
             "offers less state than was saved": self.before_the_load in ("backward", "partial step")
             or self.form == "bare",
             "takes no step that would make the hook's state": self.optimizer == "Adagrad" and self.hook,
-            "steps after the weights are in": self.optimizer == "MovesAtRateZero" and "file" in self.form,
+            "steps after the weights are in": self.optimizer == "MovesAtRateZero" and self.is_in_a_file,
             "replaces cached state": self.optimizer == "CachesLists" and self.is_full,
             "a parameter has no state": before != "trains" and at_the_save != "frozen",
             "a frozen parameter has state": before == "trains" and at_the_save == "frozen",
             "renamed": self.fate == "renamed",
             "empty groups": "empty" in self.layout,
-            "initial_lr": self.scheduler and self.scheduler_made != "before",
+            "initial_lr": self.scheduler and self.scheduler_made != "before" and not sets_its_own_base,
         }
         return [name for name in found if found[name]]
 
@@ -257,7 +270,7 @@ class Trainer:
                 optimizer.load_state_dict(state[f"optimizer{at}"])
 
     def save(self, path):
-        if self.job.form.endswith("in a file"):
+        if self.job.is_in_a_file:
             state = self.state_dict()
             if not dist.get_rank():
                 torch.save(state, path)
@@ -266,7 +279,7 @@ class Trainer:
             dcp.save(state, storage_writer=dcp.FileSystemWriter(path, sync_files=False))
 
     def load(self, path):
-        if self.job.form.endswith("in a file"):
+        if self.job.is_in_a_file:
             is_sent = self.options.broadcast_from_rank0 and dist.get_rank()
             self.load_state_dict({"model": {}, "optimizers": {}} if is_sent else torch.load(path))
         elif self.job.is_stateful:
@@ -293,7 +306,8 @@ def uninterrupted(job):
         trainer.schedule()
         yield from trainer.train(range(job.saves_at))
         if job.scheduler_made == "after, for a new phase":
-            for group in trainer.groups():
+            # The job counts on dcp.load to leave the old base behind. From a file it hands that in itself.
+            for group in [] if job.is_in_a_file else trainer.groups():
                 group.pop("initial_lr", None)
             trainer.start_a_new_phase()
         yield from trainer.train(range(job.saves_at, STEPS))
