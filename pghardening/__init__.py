@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from .core.patch import Status
 
 __all__ = ["HardeningError", "HardeningWarning", "disable", "enable", "status"]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 class _Tripwire:

@@ -151,6 +151,14 @@ def quiet(body, **options):
     return values(outcomes)
 
 
+def repaired(patch_name, body, **options):
+    """Returns each rank's result. Only that patch speaks, with its one log line a rank."""
+    outcomes = job(body, **options)
+    speakers = [re.findall(r"(\w*: )?pghardening\[(\w+)\]", each.log) for each in outcomes]
+    assert any(speakers) and all(each in ([], [("", patch_name)]) for each in speakers), outcomes
+    return values(outcomes)
+
+
 def has(text, *facts):
     return all(re.search(fact, str(text)) for fact in facts)
 

@@ -13,7 +13,6 @@ from pghardening.ranks import facts
 
 Op = dist.ReduceOp
 IS_NEW = torch_release() >= (2, 13)  # Gloo has AVG and reduce_scatter
-FOLDS = {"MAX": torch.amax, "MIN": torch.amin, "PRODUCT": torch.prod, **({"AVG": torch.mean} if IS_NEW else {})}
 
 
 def draw(seed, *shape):
@@ -105,26 +104,54 @@ def test_every_function_on_subgroups(env):
     assert bool(announced) == ((1, 10) < torch_release() < (2, 16)) or (2, 13) < torch_release() < (2, 16)
 
 
+@since(2, 13)
 @pytest.mark.parametrize("env", [{}, only("reduce_op_gradients")])
-def test_every_op_with_ties_zeros_and_second_derivatives(env):
+def test_averages_and_their_second_derivatives(env):
     def body(rank):
-        members = [0, 1, 2]
-        tables = [collectives(members, 1, getattr(Op, name), fold) for name, fold in FOLDS.items()]
-        return [wrong(table, members, twice=twice) for table in tables for twice in (False, True)]
+        table = collectives([0, 1, 2], 1, Op.AVG, torch.mean)
+        return [wrong(table, [0, 1, 2], twice=twice) for twice in (False, True)]
 
     outcomes = job(body, world=3, env=env)
-    assert values(outcomes) == [[[]] * 2 * len(FOLDS)] * 3
-    assert [has(each, "reduce_op_gradients", "all_reduce with ReduceOp.MAX") for each in said(outcomes)] == [True] * 3
+    assert values(outcomes) == [[[], []]] * 3
+    assert [has(each, "reduce_op_gradients", "reduce with ReduceOp.AVG") for each in said(outcomes)] == [True] * 3
+
+
+@pytest.mark.parametrize(("name", "fold"), [("MAX", "amax"), ("MIN", "amin"), ("PRODUCT", "prod")])
+def test_other_ops_keep_upstreams_gradient_and_the_advice_is_right(name, fold):
+    def body(rank):
+        x = torch.tensor([1.0 + rank], requires_grad=True)
+        (upstreams,) = torch.autograd.grad(through.all_reduce(x, getattr(Op, name)), x)
+        advised = {
+            name: (
+                lambda x, group: getattr(torch.stack(through.all_gather(x)), fold)(0),
+                lambda xs: [getattr(xs, fold)(0)] * 2,
+            )
+        }
+        return upstreams.item(), wrong(advised, [0, 1])
+
+    outcomes = job(body, bare=(1,))
+    assert values(outcomes) == [(1, [])] * 2
+    assert [has(each, f"ReduceOp.{name} at test_autograd.py", rf"\.{fold}\(0\)") for each in said(outcomes)] == [True]
 
 
 @pytest.mark.parametrize("env", [{}, only("gradient_strides")])
-def test_transposed_gradients(env):
+@pytest.mark.parametrize("name", ["broadcast", "gather", "reduce", "all_gather"])
+def test_transposed_gradients(env, name):
     def body(rank):
-        return [wrong(collectives([0, 1], 0), [0, 1], turned=turned) for turned in ([0], [1], [0, 1])]
+        table = collectives([0, 1], 0)
+        return wrong({name: table[name]}, [0, 1], turned=[0]), [
+            wrong(table, [0, 1], turned=each) for each in ([1], [0, 1])
+        ]
 
     outcomes = job(body, env=env)
-    assert values(outcomes) == [[[]] * 3] * 2
-    assert [has(each, "gradient_strides", "all_gather") for each in said(outcomes)] == [True] * 2
+    assert values(outcomes) == [([], [[], []])] * 2
+    assert has(said(outcomes[:1]), "gradient_strides", "permuted")
+
+
+@pytest.mark.parametrize("bare", [(), (1,)])
+def test_a_gradient_that_is_transposed_on_every_rank_is_silent(bare):
+    table = {"broadcast": collectives([0, 1], 0)["broadcast"]}
+    assert quiet(lambda rank: wrong(table, [0, 1], turned=[0, 1]), bare=bare) == [[], []]
 
 
 @pytest.mark.parametrize("bare", [(), (1,)])
@@ -165,6 +192,19 @@ def test_premul_sum_and_all_gather_base_on_nccl():
         return x.grad.unique().tolist()
 
     assert values(job(body, world=1, gpu="nccl")) == [[1.5]]
+
+
+@needs_gpu
+@pytest.mark.parametrize("factors", [(0.5, 0.5), (0.25, 0.75)])
+def test_premul_sum_is_warned_of_only_if_the_factors_differ(factors):
+    def body(rank):
+        x = torch.ones(2, device="cuda", requires_grad=True)
+        through.all_reduce(x, dist._make_nccl_premul_sum(factors[rank])).sum().backward()
+        return x.grad.tolist()
+
+    outcomes = job(body, gpu="nccl")
+    assert values(outcomes) == [[1, 1]] * 2
+    assert [has(each, r"\[0.25, 0.75\]") for each in said(outcomes)] == [True] * (len(set(factors)) - 1)
 
 
 # FSDP2

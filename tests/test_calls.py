@@ -10,7 +10,7 @@ import numpy
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import error_of, has, job, pair, quiet, record, said, seconds, since, values
+from jobs import error_of, has, job, pair, quiet, record, repaired, said, seconds, since, values
 
 from pghardening.core.upstream import torch_release
 from pghardening.patches.collectives import p2p_handles
@@ -29,7 +29,7 @@ def test_strided_parameters_and_inference_tensors():
         work.wait()
         return parameter.tolist(), parameter._version, gathered.tolist(), frozen.tolist(), columns.tolist()
 
-    assert quiet(body) == [([[2, 1]] * 2, 0, [[1, 2]] * 2, [[1, 2]] * 2, [[1, 2]] * 2)] * 2
+    assert repaired("strided_views", body) == [([[2, 1]] * 2, 0, [[1, 2]] * 2, [[1, 2]] * 2, [[1, 2]] * 2)] * 2
 
 
 def test_a_strided_async_call_is_ready_however_its_end_is_seen():
@@ -46,7 +46,7 @@ def test_a_strided_async_call_is_ready_however_its_end_is_seen():
         dist.barrier()
         return [matrix.tolist() for matrix in matrices]
 
-    assert quiet(body) == [[[[2, 1]] * 2] * 3] * 2
+    assert repaired("strided_views", body) == [[[[2, 1]] * 2] * 3] * 2
 
 
 def test_what_gloo_gets_right_is_not_copied():
@@ -65,7 +65,7 @@ def test_an_expanded_source_is_broadcast():
         dist.broadcast(tensor, 0)
         return tensor.tolist()
 
-    assert quiet(body) == [[1, 1, 1]] * 2
+    assert repaired("strided_views", body) == [[1, 1, 1]] * 2
 
 
 def test_overlapping_outputs_are_refused():

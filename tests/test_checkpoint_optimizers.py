@@ -1,11 +1,11 @@
-"""A run that asks for its optimizer's state, or resumes from it, equals one that does neither."""
+"""A run that asks for its optimizer's state, or resumes from it, equals one that does neither, or else stock's."""
 
 import copy
 from functools import partial
 
 import pytest
 import torch
-from checkpointing import dcp, folder, heard, round_trip, run, says, stock
+from checkpointing import dcp, folder, round_trip, run, says, stock
 from jobs import error_of, since
 from torch import optim
 from torch.distributed.checkpoint.state_dict import (
@@ -70,17 +70,65 @@ class Grouped(optim.SGD):
         super().step(closure)
 
 
-KINDS = ["Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "ASGD", "Muon", "NAdam", "RAdam", "RMSprop"]
-EVERY = [
+class Wrapper(optim.Optimizer):
+    """As Accelerate's."""
+
+    def __init__(self, inner):
+        self.inner = inner
+        self.step, self.zero_grad, self.load_state_dict = inner.step, inner.zero_grad, inner.load_state_dict
+
+    state = property(lambda self: self.inner.state)
+    param_groups = property(lambda self: self.inner.param_groups)
+
+    def state_dict(self):
+        return self.inner.state_dict()
+
+
+class Signs(optim.Optimizer):
+    """As Lion: a step with zero gradients leaves no trace."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.01, "weight_decay": 0.1})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for parameter in self.param_groups[0]["params"]:
+            mean = self.state[parameter].setdefault("mean", torch.zeros_like(parameter))
+            parameter.sub_(mean.lerp_(parameter.grad, 0.5).sign() + 0.1 * parameter, alpha=self.param_groups[0]["lr"])
+
+
+class OwnPlanner(dcp.DefaultLoadPlanner):
+    def create_local_plan(self):
+        return super().create_local_plan()
+
+
+def hooked(parameters):
+    def average(optimizer, args, kwargs):
+        for parameter, entry in optimizer.state.items():
+            entry.setdefault("average", parameter.detach().clone()).lerp_(parameter.detach(), 0.1)
+
+    optimizer = ADAM(parameters)
+    optimizer.register_step_post_hook(average)
+    return optimizer
+
+
+KINDS = ["Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Muon", "NAdam", "RAdam", "RMSprop"]
+KNOWN = [
     *(partial(getattr(optim, name), lr=0.01, weight_decay=0.1) for name in KINDS if hasattr(optim, name)),
-    optim.Rprop,
     SGD,
     partial(SGD, momentum=0.9, weight_decay=0.5, nesterov=True),
-    partial(SGD, momentum=0.9, dampening=0.5),
     partial(ADAM, amsgrad=True, foreach=True),
     partial(ADAM, fused=True),
     partial(optim.RMSprop, momentum=0.5, centered=True),
+]
+UNKNOWN = [
+    optim.ASGD,
+    optim.Rprop,
+    partial(SGD, momentum=0.9, dampening=0.5),
     Homemade,
+    hooked,
+    lambda parameters: Wrapper(ADAM(parameters)),
+    partial(type("Subclass", (optim.Adam,), {}), lr=0.1),
 ]
 
 
@@ -114,35 +162,65 @@ def both(pair, options=None):
     return dict(zip(("model", "optim"), get_state_dict(*pair, options=options)))
 
 
-def resume(old, new, options=None):
-    state = round_trip(both(old, options), both(new, options))
+def resume(old, new, options=None, **load_options):
+    state = round_trip(both(old, options), both(new, options), **load_options)
     sent = {} if options is SENT and torch.distributed.get_rank() else state["optim"]
     set_state_dict(*new, model_state_dict=state["model"], optim_state_dict=sent, options=options)
 
 
-def test_asking_changes_no_optimizer():
+def asked(make):
+    pair = fresh(make)
+    get_optimizer_state_dict(*pair)
+    return pair
+
+
+def test_asking_changes_none_of_torchs_optimizers():
     def body(rank):
-        for make in EVERY:
-            asked, resumed, steps = fresh(make), fresh(make), []
-            asked[1].register_step_post_hook(lambda *_, steps=steps: steps.append(1))
-            resume(asked, resumed)
-            assert not steps
-            assert train(*asked) == train(*resumed) == train(*fresh(make)), make
-        for make, facts in [(ADAM, ["AdamW"]), (Homemade, ["Homemade"]), (partial(SGD, momentum=0.9), [])]:
-            pair = fresh(make)
-            with says():
-                kept = get_optimizer_state_dict(*pair)
-            with says(*facts, case=make):
-                train(*pair)
-            for name, value in kept["state"]["trunk"].items():  # a job may save the same dict again
-                assert torch.equal(value, pair[1].state[pair[0].trunk][name])
+        for make in KNOWN:
+            with stock():
+                unpatched, unasked = train(*asked(make)), train(*fresh(make))
+            first, resumed = fresh(make), fresh(make)
+            resume(first, resumed)
+            with says(*["phantom_step", "before it had any"] * (unpatched != unasked), case=make):
+                assert train(*first) == unasked
+            with says(*["phantom_step"] * (unpatched != unasked), case=make):
+                assert train(*resumed) == unasked
+        with torch.inference_mode(), says():
+            assert sorted(get_optimizer_state_dict(*fresh())["state"]) == ["expert", "trunk"]
 
     run(body, world=1)
 
 
+def test_any_other_optimizer_takes_upstreams_step_and_is_warned_of():
+    def body(rank):
+        for make in UNKNOWN:
+            with stock():
+                unpatched = train(*asked(make))
+            with says("phantom_step", "by a step with zero gradients", "if optimizer.state:", case=make):
+                assert train(*asked(make)) == unpatched != train(*fresh(make))
+        for make in (Signs, lambda parameters: Wrapper(SGD(parameters, momentum=0.9))):
+            with says(case=make):
+                assert train(*asked(make)) == train(*fresh(make))
+
+    run(body, world=1)
+
+
+def test_replicas_stay_equal_beside_an_unpatched_rank():
+    def body(rank):
+        old, new = fresh(), fresh()
+        train(*old)
+        new[0]().backward()
+        with says(*["phantom_step", "unloaded_state.*skipped"] * (1 - rank)):
+            resume(old, new)
+            return train(*asked(ADAM)), train(*new)
+
+    patched, unpatched = run(body, bare=(1,))
+    assert patched == unpatched
+
+
 def test_ordinary_resumes_are_silent_and_work_with_stock_on_either_side():
     def body(rank):
-        for make in [*EVERY, partial(Anchored, lr=0.01)]:
+        for make in [*KNOWN, *UNKNOWN, partial(Anchored, lr=0.01)]:
             old, new, in_place = fresh(make), fresh(make), fresh(make)
             train(*old, steps=1)
             with says(case=make):
@@ -164,32 +242,36 @@ def test_ordinary_resumes_are_silent_and_work_with_stock_on_either_side():
     run(body, world=1, mode="strict")
 
 
+def gradients_present(old, new):
+    train(*old)
+    new[0]().backward()
+
+
+def partial_warm_up(old, new):
+    train(*old)
+    train(*new, expert=False)
+
+
+def no_gradient_yet(old, new):
+    train(*old, expert=False)
+
+
 @pytest.mark.parametrize("sharded", [False, pytest.param(True, marks=since(2, 6))])
 def test_no_state_is_lost_or_invented(sharded):
-    def gradients_present(old, new):
-        train(*old)
-        new[0]().backward()
-
-    def partial_warm_up(old, new):
-        train(*old)
-        train(*new, expert=False)
-
-    def no_gradient_yet(old, new):
-        train(*old, expert=False)
-
-    def frozen(old, new):
-        train(*old)
-        new[0].expert.requires_grad_(False)
-
     def body(rank):
         for options in (None, FLAT, FULL, SENT):
-            for prepare in (gradients_present, partial_warm_up, no_gradient_yet, frozen):
+            for prepare in (gradients_present, partial_warm_up, no_gradient_yet):
                 old, new = fresh(sharded=sharded), fresh(sharded=sharded)
                 prepare(old, new)
-                with says("expert", case=(prepare, options)):
-                    resume(old, new, options)
-                    new[0].requires_grad_(True)
-                    assert train(*new) == train(*old), (prepare, options)
+                is_told = options is not SENT or not rank or prepare is no_gradient_yet
+                with says(*["expert"] * is_told, case=(prepare, options)):
+                    if options in (None, FLAT) or prepare is no_gradient_yet:
+                        resume(old, new, options)
+                    else:  # as from torch.load
+                        state = copy.deepcopy(both(old, options))
+                        sent = state["optim"] if is_told else {}
+                        set_state_dict(*new, model_state_dict=state["model"], optim_state_dict=sent, options=options)
+                assert train(*new) == train(*old), (prepare, options)
             old, new = fresh(SGD, sharded), fresh(partial(SGD, lr=1.0), sharded)
             resume(old, new, options)
             assert train(*new) == train(*old), options
@@ -197,18 +279,93 @@ def test_no_state_is_lost_or_invented(sharded):
     run(body)
 
 
+def test_what_cannot_be_repaired_ends_as_on_stock_with_a_warning():
+    def ending(prepare, make, options, planner):
+        old, new = fresh(make), fresh(make)
+        prepare(old, new)
+        try:
+            resume(old, new, options, planner=planner and planner())
+        except (RuntimeError, AssertionError, dcp.CheckpointException) as error:
+            return type(error)
+        return train(*new)
+
+    def body(rank):
+        cases = [(make, None, None) for make in UNKNOWN] + [(ADAM, None, OwnPlanner)]
+        for case in cases:
+            for prepare in (gradients_present, partial_warm_up, no_gradient_yet):
+                with stock():
+                    unpatched = ending(prepare, *case)
+                with says(*["expert"] * (prepare is not no_gradient_yet or not case[2]), case=(prepare, case)):
+                    assert ending(prepare, *case) == unpatched
+
+    run(body, world=1)
+
+
+def test_state_that_only_rank_0_gets():
+    def body(rank):
+        old, new = fresh(hooked), fresh(hooked)
+        partial_warm_up(old, new)
+        with says(*["full_optimizer_state", "state.expert.step", "rank 0 alone"] * (1 - rank)):
+            set_optimizer_state_dict(*new, {} if rank else get_optimizer_state_dict(*old), options=SENT)
+        return len(new[1].state)
+
+    assert run(body) == [2, 1]
+
+
+@since(2, 13)
+def test_fsdp1_is_warned_of():
+    def body(rank):
+        from torch.distributed.fsdp import FullyShardedDataParallel
+
+        models = [
+            FullyShardedDataParallel(Net(), device_id=torch.device("cpu"), use_orig_params=True) for _ in range(3)
+        ]
+        old, new, with_gradients = ((each, ADAM(each.parameters())) for each in models)
+        old[0]().backward()
+        old[1].step()
+        with says():
+            resume(old, new)
+        with_gradients[0]().backward()
+        with says("unloaded_state", "'trunk', 'expert'"):
+            resume(old, with_gradients)
+
+    run(body)
+
+
+def test_a_frozen_parameter_is_spoken_of_only_when_it_thaws():
+    def body(rank):
+        for options in (None, FLAT):
+            for is_loaded in (True, False):
+                old, new = fresh(), fresh()
+                train(*old)
+                new[0].expert.requires_grad_(False)
+                with says(case=options):
+                    resume(old, new, options) if is_loaded else set_optimizer_state_dict(
+                        *new, both(old, options)["optim"]
+                    )
+                    train(*new)
+                assert not new[1].state.get(new[0].expert)
+                new[0].requires_grad_(True)
+                with says(r"\['expert'\]", "frozen", case=options):
+                    train(*new)
+
+    run(body, world=1)
+
+
 def test_other_ways_to_lose_state():
     def body(rank):
-        for make in (partial(optim.LBFGS, max_iter=3), ADAM):
-            old, new = fresh(make), fresh(make)
-            train(*old)
-            if make is ADAM:
-                round_trip(*({"model": model, "optim": optimizer} for model, optimizer in (old, new)))
-            else:
-                resume(old, new)
-            assert train(*new) == train(*old), make
-        with says("skipped_keys", "optim.state.0.exp_avg"):
-            round_trip({"optim": old[1].state_dict()}, {"optim": fresh()[1].state_dict()})
+        old = fresh()
+        train(*old)
+        with says("unloaded_state", "gets the saved state"):
+            new = fresh()
+            round_trip(*({"model": model, "optim": optimizer} for model, optimizer in (old, new)))
+        assert train(*new) == train(*old)
+        with says("unloaded_state", "skipped"):
+            new = fresh()
+            round_trip({"optim": old[1].state_dict()}, {"optim": copy.deepcopy(new[1].state_dict())})
+        old[1].state[old[0].trunk]["late"] = torch.ones(2)
+        with says(r"\['trunk'\]", "a later step"):
+            resume(old, fresh())
         tables = [torch.nn.Embedding(3, 2, sparse=True) for _ in range(2)]
         old, new = ((table, optim.SparseAdam(table.parameters())) for table in tables)
         old[0](torch.tensor([1])).sum().backward()
@@ -221,7 +378,7 @@ def test_other_ways_to_lose_state():
 
 def test_what_the_job_leaves_out_stays_out():
     def body(rank):
-        old, new, frozen = fresh(), fresh(), fresh()
+        old, new = fresh(), fresh()
         train(*old)
         with says():
             blank = get_optimizer_state_dict(*new)
@@ -229,18 +386,27 @@ def test_what_the_job_leaves_out_stays_out():
             round_trip({"optim": get_optimizer_state_dict(*old)}, {"optim": blank})
             assert list(blank["state"]) == ["trunk"]
             assert "lr" not in blank["param_groups"][0]
-            frozen[0].expert.requires_grad_(False)
-            resume(old, frozen)
-            train(*frozen)
-        with pytest.raises(dcp.CheckpointException, match="Missing key"):
-            resume(fresh(SGD), fresh())
-        with pytest.raises((RuntimeError, KeyError), match="expert"), heard():  # the saved optimizer never had it
-            resume(fresh(lambda parameters: ADAM(list(parameters)[:1])), fresh())
         flat = {key: value for key, value in both(old, FLAT)["optim"].items() if "state.expert" not in key}
-        assert "'expert'" in str(error_of(set_optimizer_state_dict, *fresh(), flat, options=FLAT))
-        lenient = StateDictOptions(strict=False)
-        set_optimizer_state_dict(*new, flat, options=lenient)
+        with pytest.raises(RuntimeError, match=r"Missing optimizer state.*'expert'"):
+            set_optimizer_state_dict(*fresh(), flat, options=FLAT)
+        set_optimizer_state_dict(*new, flat, options=StateDictOptions(strict=False))
         assert list(new[1].state) == [new[0].trunk]
+
+    run(body, world=1)
+
+
+@pytest.mark.parametrize("options", [None, FLAT])
+def test_a_checkpoint_of_another_optimizer_still_fails_to_load(options):
+    def body(rank):
+        renamed = torch.nn.Sequential(Net())
+        others = [
+            fresh(SGD),
+            fresh(lambda parameters: ADAM(list(parameters)[:1])),
+            (renamed, ADAM(renamed.parameters())),
+        ]
+        for other in others:
+            with pytest.raises(dcp.CheckpointException, match="Missing key"), says():
+                round_trip(*({"optim": both(each, options)["optim"]} for each in (other, fresh())))
 
     run(body, world=1)
 
@@ -279,42 +445,46 @@ def test_schedulers_made_after_the_resume():
     def halving(optimizer, offset=0, **options):
         return lr_scheduler.LambdaLR(optimizer, lambda epoch: 0.5 ** (epoch + offset), **options)
 
-    def forwarded(optimizer, saved):
+    def wound_forward(optimizer):
         schedule = halving(optimizer)
-        schedule.step()
         schedule.step()
         return schedule
 
-    def restored(optimizer, saved):
+    def restored(optimizer):
         schedule = halving(optimizer)
-        schedule.load_state_dict(copy.deepcopy(saved.state_dict()))
+        schedule.load_state_dict({"base_lrs": [0.1], "last_epoch": 2, "lr_lambdas": [None]})
         return schedule
 
-    cases = [
-        (lambda optimizer, saved: halving(optimizer, 2), ["initial_lr=0.1"]),
-        (forwarded, ["initial_lr=0.1"]),
-        (lambda optimizer, saved: halving(optimizer, last_epoch=1), []),
-        (restored, []),
-        (lambda optimizer, saved: halving(optimizer), []),  # a new schedule, from the rate that it has now
-    ]
+    def with_own_base(optimizer):
+        optimizer.param_groups[0]["initial_lr"] = 0.025
+        return halving(optimizer, 2)
+
+    def rates(make, options):
+        old, new, found = fresh(), fresh(), []
+        halving(old[1], 2)
+        train(*old)
+        resume(old, new, options)
+        schedule = make(new[1])
+        for _ in range(3):
+            found.append(new[1].param_groups[0]["lr"])
+            train(*new, steps=1)
+            schedule.step()
+        return found
 
     def body(rank):
-        old = fresh()
-        saved = halving(old[1])
-        for _ in range(2):
-            train(*old, steps=1)
-            saved.step()
-        for options in (None, FLAT, FULL, SENT):
-            for make, facts in cases:
-                new, rates = fresh(), []
-                with says(*facts, case=(make, options)):
-                    resume(old, new, options)
-                    schedule = make(new[1], saved)
-                    for _ in range(3):
-                        rates.append(new[1].param_groups[0]["lr"])
-                        train(*new, steps=1)
-                        schedule.step()
-                assert rates == [0.025, 0.0125, 0.00625], (make, options)
+        for options in (None, FLAT):
+            for make in (partial(halving, offset=2), wound_forward, restored, halving, with_own_base):
+                with stock():
+                    unpatched = rates(make, options)
+                is_right = make in (restored, halving, with_own_base)
+                with says(*["0.025 for its base", "initial_lr"] * (not is_right), case=(make, options)):
+                    assert rates(make, options) == unpatched
+            assert "before `get_state_dict`" in str(error_of(rates, partial(halving, last_epoch=1), options))
+        old, new = fresh(), fresh()
+        halving(old[1], 2)
+        set_optimizer_state_dict(*new, {} if rank else get_optimizer_state_dict(*old), options=SENT)
+        with says(*["initial_lr to rank 0 alone"] * (1 - rank)):
+            halving(new[1])
 
     run(body)
 
@@ -334,6 +504,7 @@ def test_a_compiled_step_gains_no_graph_break():
 
         with stock():
             unpatched = breaks()
-        assert breaks() == unpatched
+        with says("phantom_step"):
+            assert breaks() == unpatched
 
     run(body, world=1)

@@ -10,9 +10,10 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from checkpointing import Record, dcp, folder, round_trip, run, says
-from jobs import since
+from checkpointing import Record, dcp, folder, round_trip, run, says, stock
+from jobs import host_syncs, needs_gpu, since
 from torch.distributed._tensor import DTensor, Replicate, Shard
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 
 SAVES = [
@@ -128,6 +129,38 @@ def test_values_that_differ_by_rank():
                 save(alike, folder())
 
     run(body, mode="strict", tcp=True)
+
+
+def test_what_may_differ_is_told_apart():
+    def body(rank):
+        loss = torch.nn.CrossEntropyLoss(weight=torch.full((2,), 1.0 + rank))
+        with says():
+            for save in SAVES:
+                save({"loss": loss.state_dict()}, folder())
+            dcp.save({f"loss.{key}": value for key, value in loss.state_dict().items()}, checkpoint_id=folder())
+        with on(rank, "'head.weight'", "rank in the key"):
+            dcp.save({"head.weight": torch.full((2,), 1.0 + rank)}, checkpoint_id=folder())
+        state = {"run": "x" * rank, "optim": {"param_groups": [{"lr": 0.1 + rank}]}}
+        with on(rank, r"\['optim.param_groups.0.lr'\]", "training differently", "step the scheduler on every rank"):
+            dcp.save(state, checkpoint_id=folder(), planner=dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True))
+
+    run(body)
+
+
+@needs_gpu
+def test_a_save_and_a_load_add_few_host_syncs():
+    def body(rank):
+        def syncs():
+            model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(4))).cuda()
+            optimizer = torch.optim.AdamW(model.parameters())
+            return host_syncs(lambda: round_trip(*[dict(zip("mo", get_state_dict(model, optimizer)))] * 2))
+
+        syncs()
+        with stock():
+            unpatched = syncs()
+        return syncs() - unpatched
+
+    assert max(run(body, gpu="cpu:gloo,cuda:nccl")) <= 2
 
 
 def test_folders():

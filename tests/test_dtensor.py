@@ -1,11 +1,8 @@
 import math
-import warnings
 
 import pytest
 import torch
 from jobs import error_of, has, job, quiet, said, since, values
-
-from pghardening import HardeningWarning
 
 pytestmark = since(2, 13)
 api = pytest.importorskip("torch.distributed.tensor")
@@ -74,14 +71,20 @@ def test_shards_that_would_be_misread():
             (torch.nn.Parameter(torch.ones(2)), api.Partial(), (4,)),
         ]
         errors = [str(error_of(wrap, shard, mesh, [placement], shape)) for shard, placement, shape in cases]
-        with warnings.catch_warnings(record=True) as caught:
-            wrap(torch.ones(4), mesh, [api.Shard(0)], (7,))  # padded
-        return errors[0], [each.category for each in caught]
+        return errors[0]
 
-    (first, none), (second, padded) = values(job(body))
+    first, second = values(job(body, mode="strict"))
     assert has(first, "uneven_shards", "rank 0", r"from_local got a shard of \[3\]", r"\[8\]", r"one of \[4\]")
     assert has(second, "rank 1", r"shard of \[5\]")
-    assert (none, padded) == ([], [HardeningWarning])
+
+
+def test_ragged_shards_are_only_warned_of():
+    def body(rank):
+        whole = wrap(torch.ones(1 + 2 * rank), api.init_device_mesh("cpu", (2,)), [api.Shard(0)], (4,))
+        return whole.sum().full_tensor().item()
+
+    outcomes = job(body)
+    assert (values(outcomes), len(said(outcomes))) == ([4, 4], 2)
 
 
 def test_what_dtensor_cuts_itself_is_silent():

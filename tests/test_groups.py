@@ -74,6 +74,23 @@ def test_ordinary_groups_after_local_ones(barrier):
     assert quiet(body, world=4) == [{0}] * 4
 
 
+def test_the_default_store_keeps_the_jobs_keys_through_a_second_init():
+    def body(rank):
+        store, kept, found = dist.PrefixStore("job", dist.distributed_c10d._get_default_store()), [], []
+        for session in range(3):
+            kept.append(dist.group.WORLD)
+            dist.destroy_process_group()
+            dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=20))
+            found.append(dist.distributed_c10d._get_default_store().add(f"starts{rank}", 1))
+            if session == 2 and rank:
+                pghardening.disable()
+            kept.append(dist.new_group())
+            dist.barrier(kept[-1])
+        return found
+
+    assert quiet(body) == [[1, 2, 3]] * 2
+
+
 def test_a_local_group_is_made_again():
     def body(rank):
         kept = []

@@ -6,6 +6,7 @@ import inspect
 import json
 import pickle
 import sys
+import time
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ import pghardening
 from pghardening.calls import dispatch
 from pghardening.cli import libraries, verify
 from pghardening.core.patch import load_patches
+from pghardening.reproductions._declaring import Reproduction
 
 AFFECTED = {"NCCLX_AFFECTED": "1"}
 
@@ -178,6 +180,19 @@ def test_the_fault_is_still_upstream_and_the_patch_holds(patch):
     if verdict.word == "can't run":
         pytest.skip(verdict.reason)
     assert verdict.word == "holds", verdict
+
+
+def test_a_rank_that_hangs_beside_one_that_refuses_is_a_failure():
+    def program(rank):
+        time.sleep(30 * rank)
+        dist.send(torch.ones(1), 2)
+
+    def body():
+        verify._reproduction_of = lambda patch: Reproduction(program, must_work=False, world=2, seconds=3)
+        verdict = verify.judge(load_patches()["peer_ranks"])
+        return verdict.word, verdict.patched.ending
+
+    assert alone(body).value == ("FAILS", "hung")
 
 
 def test_a_moved_module_is_a_failure(tmp_path):

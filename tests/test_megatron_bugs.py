@@ -102,6 +102,7 @@ def test_groups_keep_their_settings(kind):
     def body():
         for overrides in (
             [{}, {"eps": 0.5}],
+            [{}, {}],
             [{}, {"max_lr": 0.5, "lr": 0.5}, {"wd_mult": 0.0}, {"start_wd": 0.3}],
             [{"betas": (0.5, 0.6)}, {"wd_mult": 0.0}, {}],
         ):
@@ -116,13 +117,12 @@ def test_groups_keep_their_settings(kind):
             return [group["eps"] for group in load(kind, old, new).param_groups]
 
         assert epsilons([0.1, 0.2], [0.2, 0.1]) == [0.2, 0.1]
-        assert epsilons([0.1, 0.2], [0.2, 0.3]) == [0.1, 0.2]  # as upstream, the checkpoint beats the config
         assert epsilons([0.1, 0.2], [0.1]) == [0.1]
-        epsilons([0.1, 0.2], [0.3])
+        assert epsilons([0.1, 0.2], [0.2, 0.3]) == [0.2, 0.2]  # as upstream
 
     repair, warning = said([alone(body)])
     assert has(repair, "rank 0", "parameter group 0", "'eps'")
-    assert has(warning, "which of 2 saved", r"groups \[0\]")
+    assert has(warning, "can't tell which", r"groups \[1\]")
 
 
 def test_distinct_groups_load_in_silence(kind):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from checkpointing import heard, stock
 from jobs import has, host_syncs, job, needs_gpu, quiet, refused, said, since, values
 from torch.nn.functional import mse_loss
 
@@ -65,6 +66,14 @@ class Pipeline:
             (mse_loss(self.whole(x), y) / (self.count if IS_NEW else 1)).backward()
         return self
 
+    def eval(self):
+        self.run(method="eval")
+        return self
+
+    def apply(self):
+        torch.optim.SGD(self.model.parameters(), 0).step()
+        return self
+
     def zero_grad(self, **options):
         self.model.zero_grad(**options)
         self.whole.zero_grad(**options)
@@ -80,6 +89,21 @@ class Pipeline:
         return close(state(self.model), state(self.whole))
 
 
+def as_on_stock(make):
+    """Returns the message that the pipeline from `make` draws, having checked that its gradients are stock's."""
+
+    def gradients():
+        stages = make().stages
+        found = [each.grad for stage in stages for each in stage.submod.parameters()]
+        return [each if each is None else getattr(each, "_local_tensor", each).tolist() for each in found]
+
+    with stock():
+        unpatched = gradients()
+    with heard() as messages:
+        assert gradients() == unpatched
+    return " ".join(messages)
+
+
 def speakers(outcomes):
     return sorted({each[len("pghardening[") :].partition("]")[0] for each in said(outcomes)})
 
@@ -88,26 +112,23 @@ def speakers(outcomes):
 
 
 @since(2, 13)
-def test_gradients_accumulate_on_every_schedule():
+def test_gradients_that_are_divided_again_are_warned_of():
     def tie(model):
         model[3].weight = model[0].weight
 
-    def body(rank):
-        right = {kind: Pipeline(kind).step().step().step().is_right() for kind in KINDS}
-        right["tied"] = Pipeline("ZBVZeroBubble", prepare=tie).step().step().is_right()
-        penalised = Pipeline(prepare=lambda model: sum(each.pow(2).sum() for each in model.parameters()).backward())
-        right["from before"] = penalised.step().is_right()
-        evaluated = Pipeline().step()
-        evaluated.run(method="eval")
-        right["eval between"] = evaluated.is_right() and evaluated.step().is_right()
-        with pytest.raises((ValueError, AssertionError)):
-            evaluated.run(rows=3)
-        right["after an error"] = evaluated.is_right() and evaluated.step().is_right()
-        return [name for name in right if not right[name]]
+    def penalise(model):
+        sum(each.pow(2).sum() for each in model.parameters()).backward()
 
-    outcomes = job(body)
-    assert values(outcomes) == [[], []]
-    assert [has(each, "grads_scaled_twice", "scale_grads", "by 4") for each in said(outcomes)] == [True, True]
+    def body(rank):
+        for kind in KINDS:
+            assert has(as_on_stock(lambda kind=kind: Pipeline(kind).step().step()), "before this step by 4", "=False")
+        assert has(as_on_stock(lambda: Pipeline(prepare=penalise).step()), "before this step")
+        assert has(as_on_stock(lambda: Pipeline().step().eval().step()), "before this step")
+        assert has(as_on_stock(lambda: Pipeline().step().eval().apply()), r"in eval\(\)")
+        return as_on_stock(lambda: Pipeline("ZBVZeroBubble", prepare=tie).step())
+
+    first, second = values(job(body))
+    assert has(first, "two stages share") and not second
 
 
 def sharded(pipeline):
@@ -121,24 +142,22 @@ def sharded(pipeline):
 
 
 @since(2, 13)
-def test_fsdp_gradients_accumulate_and_outlive_eval():
-    def body(rank):
-        right = []
-        for kind in ("1F1B", "Interleaved1F1B"):
-            pipeline = sharded(Pipeline(kind)).step()
-            if torch_release() < (2, 16):  # later, eval() leaves the stage unsharded
-                pipeline.run(method="eval")
-            right.append(pipeline.step().step().is_right())
-            if torch_release() >= (2, 16):
-                right.append(pipeline.step(finalize_gradients=False).step().is_right())
-        warmed = sharded(Pipeline())
-        for model in (warmed.model, warmed.whole):
-            model[rank](batch()[0]).sum().backward()
-        return all(right) and warmed.step().is_right()
+def test_fsdp_gradients_that_the_trial_drops_are_warned_of():
+    def made(kind="1F1B"):
+        return sharded(Pipeline(kind, scale_grads=False))
 
-    outcomes = job(body)
-    assert values(outcomes) == [True, True]
-    assert speakers(outcomes) == ["grads_scaled_twice", "trial_drops_grads"]
+    def warmed():
+        pipeline = made()
+        pipeline.stages[0].submod(batch()[0]).sum().backward()
+        return pipeline.step()
+
+    def body(rank):
+        assert has(as_on_stock(warmed), "trial_drops_grads", "from before this step")
+        for make in (lambda: made().step().eval().step(), lambda: made("LoopedBFS").step().eval().apply()):
+            assert has(as_on_stock(make), "trial_drops_grads", r"from before eval\(\)")
+        assert not as_on_stock(lambda: made().step().apply().eval().step())
+
+    values(job(body))
 
 
 @since(2, 13)
@@ -149,6 +168,10 @@ def test_correct_loops_are_silent_and_give_the_same_bits():
         for pipeline in (Pipeline(), sharded(Pipeline())):
             pipeline.step().run(method="eval")
             ended.append(pipeline.zero_grad().step())
+        compensated = Pipeline().step()
+        for each in compensated.stages[0].submod.parameters():
+            each.grad.mul_(4)
+        ended += [compensated.step(), Pipeline().step().apply().eval().zero_grad().step()]
         last_scales = Pipeline(scale_grads=False).step().step()
         last_scales.schedule.scale_grads = True
         by_hand = Pipeline(scale_grads=False).step().step()
@@ -167,17 +190,15 @@ def test_correct_loops_are_silent_and_give_the_same_bits():
 
 @since(2, 13)
 @needs_gpu
-def test_accumulating_adds_no_host_sync():
+def test_a_step_adds_no_host_sync():
     def body(rank):
         layer, x = linear().cuda(), torch.ones(8, 3, device="cuda")
         schedule = pipelining.ScheduleGPipe(pipelining.PipelineStage(layer, 0, 1, x.device), 4, loss_fn=mse_loss)
         schedule.step(x, target=x)
-        once = layer.bias.grad.clone()
-        return host_syncs(lambda: schedule.step(x, target=x)), close([layer.bias.grad], [2 * once])
+        layer.zero_grad(set_to_none=False)
+        return host_syncs(lambda: schedule.step(x, target=x))
 
-    outcomes = job(body, world=1, gpu="nccl")
-    assert values(outcomes) == [(0, True)]
-    assert speakers(outcomes) == ["grads_scaled_twice"]
+    assert quiet(body, world=1, gpu="nccl") == [0]
 
 
 # Shapes
@@ -228,10 +249,9 @@ def test_a_traced_pipeline():
         model, (x, y) = torch.nn.Sequential(linear(), linear()), batch()
         pipe = pipelining.pipeline(model, (x[:2],), split_spec={"1": pipelining.SplitPoint.BEGINNING})
         schedule = pipelining.ScheduleGPipe(pipe.build_stage(rank, torch.device("cpu")), 4, loss_fn=mse_loss)
-        for _ in range(2):
-            schedule.step(target=y) if rank else schedule.step(x)
+        schedule.step(target=y) if rank else schedule.step(x)
         got = pipe.get_stage_module(rank).get_parameter(f"{rank}.bias").grad
-        return close([got], torch.autograd.grad(2 * mse_loss(model(x), y), model[rank].bias))
+        return close([got], torch.autograd.grad(mse_loss(model(x), y), model[rank].bias))
 
     assert values(job(body)) == [True, True]
 
@@ -239,15 +259,23 @@ def test_a_traced_pipeline():
 # The trial forward, and hooks
 
 
-class Counting(torch.nn.Linear):
+class Normed(torch.nn.Linear):
     def __init__(self):
         super().__init__(3, 3)
         self.norm = torch.nn.BatchNorm1d(3)
-        self.register_buffer("rows", torch.tensor(0))
 
     def forward(self, x):
-        self.rows = self.rows + len(x)
         return self.norm(super().forward(x)) * 0 + super().forward(x)
+
+
+class Counting(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(3, 3)
+        self.register_buffer("rows_seen", torch.tensor(0))
+
+    def forward(self, x):
+        self.rows_seen = self.rows_seen + len(x)
+        return super().forward(x)
 
 
 class Cached(torch.nn.Linear):
@@ -274,9 +302,34 @@ def hooked(hook):
 
 
 def test_the_trial_leaves_no_trace():
-    outcomes = job(lambda rank: [kind for kind in KINDS if not Pipeline(kind, Counting).step().is_right()])
+    outcomes = job(lambda rank: [kind for kind in KINDS if not Pipeline(kind, Normed).step().is_right()])
     assert values(outcomes) == [[], []]
     assert speakers(outcomes) == ["trial_buffers"] * (torch_release() < (2, 16))
+
+
+def test_a_buffer_of_the_jobs_own_is_only_warned_of():
+    def body(rank):
+        return Pipeline(make=Counting).step().stages[0].submod.rows_seen.item()
+
+    outcomes = job(body)
+    assert values(outcomes) == [10, 10]
+    assert [has(each, "trial_buffers", "'rows_seen'", "output_args") for each in said(outcomes)] == [True, True]
+
+
+@since(2, 13)
+def test_a_hook_that_is_registered_once_stays():
+    class Once(torch.nn.Linear):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            if x.requires_grad and self.calls <= 5:  # the trial, and the first step
+                x.register_hook(lambda gradient: gradient / 2)
+            return super().forward(x)
+
+    assert values(
+        job(lambda rank: as_on_stock(lambda: Pipeline(make=lambda: Once(3, 3)).step().zero_grad().step()))
+    ) == ["", ""]
 
 
 def test_hooks_do_not_pile_up():

@@ -103,10 +103,17 @@ def test_verify_names_a_missing_library():
     assert (ran.returncode, "torchcomms is not installed" in ran.stdout) == (1, True)
 
 
-def test_verify_fails_when_a_patch_does_not_hold():
+@pytest.mark.parametrize(
+    "check",
+    [
+        "None",  # it does nothing
+        "PATCH.refuse('no', 'none') if len(call.views) == 1 and not call.views[0].is_dense else None",
+    ],
+)
+def test_verify_fails_when_a_repair_does_not_hold(check):
     code = (
         "import sys; from pghardening import cli; from pghardening.patches.collectives.strided_views import PATCH;"
-        "from pghardening.calls.dispatch import checkers; checkers[PATCH] = lambda call: None;"
+        f"from pghardening.calls.dispatch import checkers; checkers[PATCH] = lambda call: {check};"
         "sys.exit(cli.main(['verify', 'strided_views']))"
     )
     ran = python("-c", code)

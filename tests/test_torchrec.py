@@ -5,7 +5,7 @@ import os
 
 import pytest
 import torch
-from jobs import error_of, has, job, quiet, refused, said, values
+from jobs import error_of, has, job, quiet, refused, repaired, said, values
 
 from pghardening.patches.torchrec import kjt_unique_indices
 
@@ -64,13 +64,17 @@ def test_fatal(how):
     )
 
 
-def test_ignore_is_silent():
+def test_ignore_draws_a_log_line_and_no_warning():
     def body(rank):
         return look_up(
             sharded(dedup=True, bounds_check_mode=BoundsCheckMode.IGNORE), batch(user=[12], item=[2], tag=[3])
         )
 
-    assert quiet(body) == [{**ROWS, "user": [100]}] * 2
+    outcomes = job(body)
+    assert values(outcomes) == [{**ROWS, "user": [100]}] * 2
+    assert [has(each.log, "now use its first row") and "HardeningWarning" not in each.log for each in outcomes] == [
+        True
+    ] * 2
 
 
 def test_a_pruned_id_survives_dedup_where_the_kernel_takes_it():
@@ -82,7 +86,9 @@ def test_a_pruned_id_survives_dedup_where_the_kernel_takes_it():
         (unique,) = module._dedup_indices(module.create_context(), [batch(user=[9], item=[-1], tag=[3])])
         return unique.values().tolist(), module._hash_size_cumsum_tensor_0.tolist()
 
-    assert quiet(body) == [([9, -1, 3], [0, 10, 20, 30])] * 2
+    outcomes = job(body)
+    assert values(outcomes) == [([9, -1, 3], [0, 10, 20, 30])] * 2
+    assert has(said(outcomes), "pruned id -1")
 
 
 def test_large_ids_pass_into_a_managed_collision_table():
@@ -130,7 +136,7 @@ def test_keys_in_any_order(bags, first):
         orders = first, ("item", "user", "tag"), ("tag", "spare", "item", "user"), first
         return [look_up(model, batch(**{key: ids[key] for key in order})) for order in orders]
 
-    assert quiet(body) == [[ROWS] * 4] * 2
+    assert repaired("kjt_keys", body) == [[ROWS] * 4] * 2
 
 
 def test_keys_in_any_order_with_variable_batches():
@@ -152,7 +158,7 @@ def test_keys_in_any_order_with_variable_batches():
         model = sharded(bags=True)
         return [look_up(model, features(order)) for order in (("user", "item", "tag"), ("tag", "user", "item"))]
 
-    assert quiet(body) == [[{"user": [102, 101], "item": [203, 203], "tag": [304, 304]}] * 2] * 2
+    assert repaired("kjt_keys", body) == [[{"user": [102, 101], "item": [203, 203], "tag": [304, 304]}] * 2] * 2
 
 
 @pytest.mark.parametrize("bags", [False, True])

@@ -53,7 +53,7 @@ def pooled(output):
 
 def test_processors_keep_inverse_indices():
     def body():
-        for model in models()[: 3 if release() >= (1, 8) else 2]:
+        for model in models()[::2] if release() >= (1, 8) else models()[:2]:
             names = list(model.state_dict())
             output = model(batch([1, 2], [5, 6], torch.tensor([[0, 0, 1], [1, 0, 1]])))
             assert pooled(output) == [[1, 1, 2], [6, 5, 6]]
@@ -65,6 +65,17 @@ def test_processors_keep_inverse_indices():
 
     (message,) = said([alone(body)])
     assert has(message, "kjt_inverse_indices", "rank 0", "inverse indices")
+
+
+@pytest.mark.skipif(release() < (1, 8), reason="needs TorchRec 1.8")
+def test_a_dict_of_processors_is_only_warned_of():
+    def body(inverse):
+        return pooled(models()[1](batch([1, 2], [5, 6], torch.tensor(inverse))))
+
+    for inverse, count in [([[0, 1]] * 2, 0), ([[1, 0]] * 2, 1), ([[0, 0, 1]] * 2, 1)]:
+        outcome = alone(lambda inverse=inverse: body(inverse))
+        assert outcome.value == [[1, 2], [5, 6]]
+        assert [has(each, "dict of feature processors") for each in said([outcome])] == [True] * count
 
 
 def test_sharded_processors_keep_batch_sizes():

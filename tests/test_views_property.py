@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import needs_gpu, quiet
+from jobs import needs_gpu, repaired
 
 from pghardening.core.upstream import torch_release
 
@@ -106,4 +106,7 @@ def test_each_call_matches_the_reference_and_touches_nothing_else(device, first_
     def body(rank):
         return list(filter(None, (one_case(seed, rank, device) for seed in range(first_seed, first_seed + 400))))
 
-    assert quiet(body, world=WORLD, deadline=120, gpu="gloo" if device == "cuda" else None) == [[]] * WORLD
+    assert (
+        repaired("strided_views", body, world=WORLD, deadline=120, gpu="gloo" if device == "cuda" else None)
+        == [[]] * WORLD
+    )

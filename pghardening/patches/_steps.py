@@ -20,6 +20,8 @@ def _attach(patch: Patch) -> None:
 
 # Listeners get the optimizer that steps, which for a wrapper is the one within.
 BEFORE_STEP, AFTER_STEP = Event(_attach), Event(_attach)
+# A compiled step runs no hook. This tells of each time that torch.compile traces one, of whichever optimizer.
+STEP_IS_COMPILED = Event(_attach)
 
 
 def _add_hooks() -> None:
@@ -37,8 +39,16 @@ def _remove_hooks() -> None:
 def _hook(event: Event) -> Callable[..., None]:
     set_hook = compiler.frame_hook_setter()
 
+    def tell_of_the_trace() -> None:
+        STEP_IS_COMPILED.emit()
+
+    # As torch.compiler.assume_constant_result, which would import Dynamo: it is then called, and not traced.
+    vars(tell_of_the_trace)["_dynamo_marked_constant"] = True
+
     def hook(optimizer: Any, args: Any, kwargs: Any) -> None:
-        if not compiler.is_tracing():
+        if compiler.is_tracing():
+            tell_of_the_trace()
+        else:
             before = set_hook(None)  # as in a guard, torch.compile sees none of our code
             try:
                 event.emit(optimizer)

@@ -34,7 +34,7 @@ def gradient_strides(rank: int) -> None:
     assert rank or x.grad.tolist() == [[0, 2], [0, 0]], f"twice [[0, 1], [0, 0]] added up to {x.grad.tolist()}"
 
 
-@works()
+@is_reported()
 def reduce_op_gradients(rank: int) -> None:
     x = torch.tensor([1.0 + rank], requires_grad=True)
     import_module(_FUNCTIONAL).all_reduce(x, dist.ReduceOp.MAX).backward()

@@ -98,7 +98,7 @@ def empty_param_groups(rank: int) -> None:
     train(model, optimizer)
 
 
-@works()
+@is_reported()
 def full_optimizer_state(rank: int) -> None:
     old, new = fresh(), fresh()
     train(*old)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import Any
 
+from ..core.patch import Unsupported
 from ..core.upstream import torch
 from ._declaring import is_reported, works
 
@@ -59,14 +60,11 @@ def stale_input_hooks(rank: int) -> None:
 
 @works()
 def trial_buffers(rank: int) -> None:
-    def count(module: Any, inputs: Any) -> None:
-        module.batches = module.batches + 1
-
-    layer = torch.nn.Linear(1, 1)
-    layer.register_buffer("batches", torch.tensor(0))
-    layer.register_forward_pre_hook(count)
+    if hasattr(import_module("torch.distributed.pipelining").PipelineStage, "_pre_metadata_inference_backup"):
+        raise Unsupported("this release restores torch's own layers by itself, so the patch only warns")
+    layer = torch.nn.BatchNorm1d(1)
     _pipeline(rank, layer)()
-    assert layer.batches == 2, f"a buffer counted {layer.batches} batches in a step of 2"
+    assert layer.num_batches_tracked == 2, f"BatchNorm counted {layer.num_batches_tracked} batches in a step of 2"
 
 
 @is_reported()

@@ -25,6 +25,8 @@ PATCH = Patch(
 )
 PATCH.probe(upstream.probe)
 
+_DEVICE = "pghardening"  # the key of an empty tensor, which is there only to show upstream the device
+
 
 class _Loading(threading.local):
     def __init__(self) -> None:
@@ -42,6 +44,9 @@ def follow_the_load(invocation: Invocation) -> Iterator[None]:
         loading.given = invocation["state_dict"]
         yield
         loading.given = None
+        for optimizer in invocation["optimizers"]:
+            if type(optimizer) is torch.optim.SGD:
+                optimizer.state.pop(_DEVICE, None)
 
 
 @PATCH.guard(upstream.GET)
@@ -56,7 +61,7 @@ def show_the_device(invocation: Invocation) -> Iterator[None]:
     is_plain_sgd = type(optimizer) is torch.optim.SGD and not any(each["momentum"] for each in optimizer.param_groups)
     if is_plain_sgd and parameters and not has_saved_state:
         PATCH.fired += 1
-        invocation.result["device"] = torch.empty(0, device=parameters[0].device)  # load_state_dict ignores it
+        invocation.result["state"][_DEVICE] = torch.empty(0, device=parameters[0].device)
 
 
 @PATCH.guard(Target(upstream.HELPERS, "_broadcast_state_dict", "full_state_dict local_state_dict"))

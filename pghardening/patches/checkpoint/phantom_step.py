@@ -135,6 +135,14 @@ def announce(optimizer: Any) -> None:
         state.spared[optimizer] = unfilled
 
 
+@PATCH.on(steps.STEP_IS_COMPILED)
+def speak_before_a_compiled_step() -> None:
+    for optimizer in [*state.stepped, *state.spared]:
+        if any(each.grad is not None for each in steps.parameters(optimizer)):
+            warn_of_the_step(optimizer)
+            announce(optimizer)
+
+
 def _unfilled(optimizer: Any) -> list[Any]:
     """The parameters that still have their starting state, where upstream's step would have left another."""
     groups = [group for group in optimizer.param_groups if _is_changed_by_a_step(optimizer, group)]

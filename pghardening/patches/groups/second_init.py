@@ -7,7 +7,7 @@ from typing import Any, Iterator
 
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch
-from ...core.upstream import dist
+from ...core.upstream import c10d, dist
 from . import _meeting as meeting
 
 PATCH = Patch(

@@ -63,6 +63,7 @@ def _mix_ups(current: Sequence[Group], saved: Sequence[Group]) -> dict[int, tupl
     for at, group in enumerate(current):
         candidates = [each for each in saved if _identifier(each) == _identifier(group)]
         matches = [each for each in candidates if not _differences(group, each)]
+        matches = [each for each in matches if _plain(each) == _plain(group)] or matches  # one may have more settings
         free = [each for each in matches if not any(each is own for own, _ in found.values())]
         if free and _are_alike(matches):  # then it makes no difference which
             found[at] = free[0], candidates[-1]
