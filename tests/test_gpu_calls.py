@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import error_of, has, host_syncs, job, needs_gpu, quiet, refused, values
+from jobs import error_of, has, host_syncs, job, needs_gpu, quiet, refused, repaired, said, values
 
 pytestmark = needs_gpu
 on_both = pytest.mark.parametrize("backend", ["gloo", "nccl"])
@@ -121,6 +121,16 @@ def test_with_stock_an_exchange_in_place_is_wrong_on_nccl():
     assert not all(values(job(body, mode="off", gpu="nccl")))
 
 
+def test_an_unshifted_exchange_in_place_is_only_warned_of_on_nccl():
+    def body(rank):
+        rows = ones(2) * rank
+        dist.all_to_all_single(rows, rows)
+
+    outcomes = job(body, gpu="nccl")
+    assert values(outcomes) == [None, None]
+    assert [has(each, "overlap", "may be overwritten") for each in said(outcomes)] == [True, True]
+
+
 def test_a_strided_view_on_gloo_is_wrong_with_stock_and_repaired():
     def body(rank):
         matrix = ones(4, 2)
@@ -128,7 +138,7 @@ def test_a_strided_view_on_gloo_is_wrong_with_stock_and_repaired():
         return matrix.tolist() == [[2, 1]] * 4
 
     assert values(job(body, mode="off", gpu="gloo")) == [False, False]
-    assert quiet(body, gpu="gloo") == [True, True]
+    assert repaired("strided_views", body, gpu="gloo") == [True, True]
 
 
 @pytest.mark.parametrize("ending", ["wait", "poll", "future", "other stream", "barrier"])
@@ -147,7 +157,7 @@ def test_a_large_strided_async_call_is_ready_however_its_end_is_seen(ending):
             (work.get_future() if ending == "future" else work).wait()
             return matrix[-1].tolist()
 
-    assert quiet(body, gpu="gloo") == [[2, 1]] * 2
+    assert repaired("strided_views", body, gpu="gloo") == [[2, 1]] * 2
 
 
 @pytest.mark.parametrize("mode", ["on", "strict"])
