@@ -88,8 +88,11 @@ class Job:
         return self.form.endswith("in a file")
 
     def is_possible(self):
-        """Leaves out what torch can't train, and where one rank of stock raises while the other waits for it."""
+        """Leaves out what can't train, and broadcasts in which rank 0 of stock raises while rank 1 waits."""
         if self.optimizer in ("Adafactor", "Rprop") and self.parallel == "FSDP2":
+            return False
+        goes_on = self.scheduler_made in ("after, with last_epoch", "after, and replayed")
+        if goes_on and self.scheduler in ("StepLR", "LinearLR"):  # the job would scale the loaded rate once more
             return False
         if len(self.hazards()) > 1 and not self.can_be_warned():
             return False
@@ -100,7 +103,7 @@ class Job:
         return "empty" not in self.layout and not (self.saves_with_gradients and not self.saves_at)
 
     def can_be_warned(self):
-        """Two hazards need a warning. None is due for what lies in other people's code, or for a load told to be lax."""
+        """Two hazards need a warning. None is due for a fault in other people's code, or for a lax load."""
         is_unseen = self.optimizer == "CachesLists" or (self.scheduler == "outside" and self.scheduler_made != "before")
         return not is_unseen and self.planner != "partial" and self.is_strict
 
