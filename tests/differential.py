@@ -132,7 +132,8 @@ def complaint(seed, drawn, problems, runs):
 
 def check(seeds, any_job, complaints_of):
     """Calls `complaints_of(jobs by seed)` on two ranks, and fails on what it returns."""
-    jobs = {seed: draw(seed, any_job) for seed in seeds}
+    # Ordinary jobs go first: replicas that a hazard has parted may be reported only during the next job.
+    jobs = dict(sorted(((seed, draw(seed, any_job)) for seed in seeds), key=lambda pair: len(pair[1].hazards())))
 
     def body(rank):
         gc.freeze()  # or the collector copies every page of the parent
