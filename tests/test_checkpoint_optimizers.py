@@ -205,6 +205,18 @@ def test_any_other_optimizer_takes_upstreams_step_and_is_warned_of():
     run(body, world=1)
 
 
+def test_a_job_that_takes_the_step_back_itself_is_left_alone():
+    def body(rank):
+        for make in (ADAM, partial(ADAM, fused=True), lambda parameters: Wrapper(ADAM(parameters))):
+            pair = asked(make)
+            for entry in pair[1].state.values():
+                entry["step"] -= 1
+            with says(case=make):
+                assert train(*pair) == train(*fresh(make))
+
+    run(body, world=1)
+
+
 def test_replicas_stay_equal_beside_an_unpatched_rank():
     def body(rank):
         old, new = fresh(), fresh()
@@ -269,7 +281,7 @@ def test_no_state_is_lost_or_invented(sharded):
                         resume(old, new, options)
                     else:  # as from torch.load
                         state = copy.deepcopy(both(old, options))
-                        sent = state["optim"] if is_told else {}
+                        sent = state["optim"] if is_told else None
                         set_state_dict(*new, model_state_dict=state["model"], optim_state_dict=sent, options=options)
                 assert train(*new) == train(*old), (prepare, options)
             old, new = fresh(SGD, sharded), fresh(partial(SGD, lr=1.0), sharded)
@@ -356,10 +368,10 @@ def test_other_ways_to_lose_state():
     def body(rank):
         old = fresh()
         train(*old)
-        with says("unloaded_state", "gets the saved state"):
+        with says("unloaded_state", r"skipped.*\[0, 1\]"):  # numbers don't prove that these are the same parameters
             new = fresh()
-            round_trip(*({"model": model, "optim": optimizer} for model, optimizer in (old, new)))
-        assert train(*new) == train(*old)
+            round_trip({"optim": old[1]}, {"optim": new[1]})
+        assert not new[1].state
         with says("unloaded_state", "skipped"):
             new = fresh()
             round_trip({"optim": old[1].state_dict()}, {"optim": copy.deepcopy(new[1].state_dict())})
@@ -386,6 +398,12 @@ def test_what_the_job_leaves_out_stays_out():
             round_trip({"optim": get_optimizer_state_dict(*old)}, {"optim": blank})
             assert list(blank["state"]) == ["trunk"]
             assert "lr" not in blank["param_groups"][0]
+            new = fresh()
+            new[0]().backward()
+            round_trip(both(old), {"optim": {**both(new)["optim"], "state": {}}})
+        round_trip(both(old), both(new))
+        assert not new[1].state  # until set_state_dict
+        new = fresh()
         flat = {key: value for key, value in both(old, FLAT)["optim"].items() if "state.expert" not in key}
         with pytest.raises(RuntimeError, match=r"Missing optimizer state.*'expert'"):
             set_optimizer_state_dict(*fresh(), flat, options=FLAT)
@@ -433,7 +451,14 @@ def test_groups_and_several_optimizers():
             for options in (None, FLAT, FULL):
                 old, new = fresh(partial(make, 0.01)), fresh(partial(make, 1.0))
                 train(*old)
-                with says(case=(make, options)):
+                with stock():
+                    try:
+                        spare = fresh(partial(make, 1.0))
+                        resume(old, spare, options)
+                        fails = not train(*spare)
+                    except (AssertionError, LookupError, RuntimeError, ValueError):
+                        fails = True
+                with says(*["Unpatched, it fails"] * fails, case=(make, options)):
                     resume(old, new, options)
                 assert options is FLAT or rates(new[1]) == rates(old[1]), (make, options)
                 assert train(*new) == train(*old), (make, options)

@@ -138,6 +138,7 @@ def test_what_may_differ_is_told_apart():
             for save in SAVES:
                 save({"loss": loss.state_dict()}, folder())
             dcp.save({f"loss.{key}": value for key, value in loss.state_dict().items()}, checkpoint_id=folder())
+        torch.utils.swap_tensors(loss.weight, torch.ones(2))  # which a weak reference would forbid
         with on(rank, "'head.weight'", "rank in the key"):
             dcp.save({"head.weight": torch.full((2,), 1.0 + rank)}, checkpoint_id=folder())
         state = {"run": "x" * rank, "optim": {"param_groups": [{"lr": 0.1 + rank}]}}

@@ -116,7 +116,8 @@ def test_groups_keep_their_settings(kind):
             old, new = (adam(*({"eps": eps} for eps in each)) for each in (saved, current))
             return [group["eps"] for group in load(kind, old, new).param_groups]
 
-        assert epsilons([0.1, 0.2], [0.2, 0.1]) == [0.2, 0.1]
+        # Where the groups come with their state, that would stay in the old order.
+        assert epsilons([0.1, 0.2], [0.2, 0.1]) == [0.2, 0.2 if kind is optimizer.FP32Optimizer else 0.1]
         assert epsilons([0.1, 0.2], [0.1]) == [0.1]
         assert epsilons([0.1, 0.2], [0.2, 0.3]) == [0.2, 0.2]  # as upstream
 

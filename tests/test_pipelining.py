@@ -125,6 +125,7 @@ def test_gradients_that_are_divided_again_are_warned_of():
         assert has(as_on_stock(lambda: Pipeline(prepare=penalise).step()), "before this step")
         assert has(as_on_stock(lambda: Pipeline().step().eval().step()), "before this step")
         assert has(as_on_stock(lambda: Pipeline().step().eval().apply()), r"in eval\(\)")
+        assert not as_on_stock(lambda: Pipeline().step().apply().step())  # as for weights that no optimizer holds
         return as_on_stock(lambda: Pipeline("ZBVZeroBubble", prepare=tie).step())
 
     first, second = values(job(body))
@@ -262,10 +263,10 @@ def test_a_traced_pipeline():
 class Normed(torch.nn.Linear):
     def __init__(self):
         super().__init__(3, 3)
-        self.norm = torch.nn.BatchNorm1d(3)
+        self.norm = torch.nn.Sequential(torch.nn.BatchNorm1d(3), torch.nn.InstanceNorm1d(3, track_running_stats=True))
 
     def forward(self, x):
-        return self.norm(super().forward(x)) * 0 + super().forward(x)
+        return self.norm(super().forward(x).t()[None]).sum() * 0 + super().forward(x)
 
 
 class Counting(torch.nn.Linear):

@@ -144,7 +144,9 @@ class Patch:
         self.drop_state()
 
     def drop_state(self) -> None:
-        if self._state is not None:
+        if isinstance(self._state, dict):
+            self._state.clear()
+        elif self._state is not None:
             self._state.__init__()
 
     # Declaring

@@ -67,9 +67,13 @@ def mend_or_report(invocation: Invocation) -> Iterator[None]:
         )
     elif factor is None:
         _compare_factors(ctx.group, what, line)
-    elif not isinstance(factor, float) or factor != 1:
+    elif isinstance(factor, float) and factor == 1:
+        return
+    elif facts.is_on_everywhere(PATCH, ctx.group):
         invocation.result = tuple(each if each is None else each * factor for each in invocation.result)
         PATCH.announce(f"{what} now gives the gradient of that op. PyTorch's own backward takes it for a sum.")
+    else:  # the ranks' gradients would be of different scales
+        PATCH.doubt(f"{what} gives the gradient of a sum", "scale the input yourself, and reduce with SUM.", once=line)
 
 
 def _compare_factors(group: Any, what: str, line: str) -> None:

@@ -12,6 +12,7 @@ from ...core.guards import Invocation
 from ...core.patch import Event, Patch, Target
 from .. import _steps as steps
 from . import _upstream as upstream
+from ._starting_state import is_torchs
 
 _OPTIMIZER_KEY = re.compile(r"(?<![^.])(?=state\.|param_groups\.)")
 
@@ -21,9 +22,10 @@ class Offer(NamedTuple):
 
     name: Any
     listing: Any  # the very group or flattened key that names the parameter there
+    state_id: int  # of the "state" of a nested dict
     parameter: Any
     keys: set[str]  # of its state
-    is_live: bool  # the dict holds the optimizer's own tensors, not gathered or offloaded copies
+    is_live: bool  # the dict names the parameter, and holds the optimizer's own tensors and not copies
 
 
 class Member(NamedTuple):
@@ -55,7 +57,7 @@ class Load:
 
 
 _offers: WeakKeyDictionary[Any, list[Offer]] = WeakKeyDictionary()  # by optimizer, the latest last
-_thread = threading.local()  # `load`
+_thread = threading.local()  # `load`, and `is_asking` within get_state_dict
 
 
 def _attach(patch: Patch) -> None:
@@ -71,19 +73,22 @@ PLANNING, LOADED = Event(_attach), Event(_attach)
 
 
 def listings(node: Mapping[str, Any]) -> dict[Any, Any]:
-    """By each parameter's name, the group or the first flattened key that names it."""
+    """By each parameter's name, the group or the flattened key of the learning rate that names it."""
     if "state" in node:
         return {name: group for group in node.get("param_groups", ()) for name in group.get("params", ())}
-    keys = [key for key in node if str(key).startswith("param_groups.")]
-    return {key.partition(".")[2].rpartition(".")[0]: key for key in reversed(keys)}
+    keys = (key for key in node if type(key) is str and key.endswith(".lr") and key.startswith("param_groups."))
+    return {key[len("param_groups.") : -len(".lr")]: key for key in keys}
 
 
-def state_keys(node: Mapping[str, Any]) -> dict[str, set[str]]:
-    """By parameter, in a state dict of either form."""
+def state_keys(node: Mapping[str, Any], names: Iterable[Any]) -> dict[str, set[str]]:
+    """Of these parameters, in a state dict of either form."""
     if "state" not in node:
-        return by_parameter(node, listings(node))
-    entries = ((name, entry) for name, entry in node["state"].items() if isinstance(entry, Mapping))
-    return {str(name): {str(key).partition(".")[0] for key in entry} for name, entry in entries}
+        return by_parameter(node, names)
+    return {str(name): _first_parts(node["state"][name]) for name in names if node["state"].get(name)}
+
+
+def _first_parts(entry: Any) -> set[str]:
+    return {str(key).partition(".")[0] for key in entry} if isinstance(entry, Mapping) else set()
 
 
 def owner(key: str, names: Container[str]) -> str:
@@ -99,7 +104,7 @@ def owner(key: str, names: Container[str]) -> str:
 def by_parameter(keys: Iterable[Any], names: Iterable[Any]) -> dict[str, set[str]]:
     """Turns keys such as 'state.layer.weight.step' into {'layer.weight': {'step'}}."""
     known, found = set(map(str, names)), defaultdict(set)
-    for key in map(str, keys):
+    for key in map(str, keys if known else ()):
         name = owner(key, known)
         if name:
             found[name].add(key[len(f"state.{name}.") :].partition(".")[0])
@@ -111,25 +116,29 @@ def _remember(optimizers: Any, node: Any, parameters: Mapping[Any, Any], is_live
     for optimizer in optimizers:
         _offers.pop(optimizer, None)
         _offers[optimizer] = []
-    keys = state_keys(node)
-    for name, listing in listings(node).items():
-        offer = Offer(name, listing, parameters.get(name), keys.get(str(name), set()), is_live)
-        _offers[owners.get(id(offer.parameter), optimizers[0])].append(offer)  # FSDP1 steps flattened parameters
+    listed = listings(node)
+    keys = {} if is_live else state_keys(node, listed)
+    for name, listing in listed.items():
+        parameter = parameters.get(name)
+        optimizer = owners.get(id(parameter), optimizers[0])  # FSDP1 steps flattened parameters
+        offered = _first_parts(optimizer.state.get(parameter)) if is_live else keys.get(str(name), set())
+        _offers[optimizer].append(Offer(name, listing, id(node.get("state")), parameter, offered, is_live))
 
 
 def _note_offers(invocation: Invocation) -> Iterator[None]:
+    outer, _thread.is_asking = getattr(_thread, "is_asking", False), True
     yield
-    info = invocation["info"]
+    info, every, _thread.is_asking = invocation["info"], invocation["optimizers"], outer
     if invocation.result:
-        is_live = not (info.full_state_dict or info.cpu_offload or info.fsdp_modules)
-        _remember(invocation["optimizers"], invocation.result, info.fqn_param_mapping, is_live)
+        is_live = not (info.full_state_dict or info.cpu_offload or info.fsdp_modules) and all(map(is_torchs, every))
+        _remember(every, invocation.result, info.fqn_param_mapping, is_live)
 
 
 def _note_numbered_offers(invocation: Invocation) -> Iterator[None]:
     yield
     optimizer = invocation["self"]
-    if _is_nested(invocation.result) and isinstance(optimizer, Hashable):
-        _remember([optimizer], invocation.result, dict(enumerate(steps.parameters(optimizer))), is_live=True)
+    if not getattr(_thread, "is_asking", False) and _is_nested(invocation.result) and isinstance(optimizer, Hashable):
+        _remember([optimizer], invocation.result, dict(enumerate(steps.parameters(optimizer))), is_live=False)
 
 
 def _follow_load(invocation: Invocation) -> Iterator[None]:
@@ -147,11 +156,13 @@ def _find_templates(invocation: Invocation) -> Iterator[None]:
     if not (load and _offers and invocation["metadata"] and planner.flatten_state_dict) or invocation.error:
         return
     nodes = dict(_nodes(invocation["state_dict"], ""))
+    if not nodes:
+        return
     saved: dict[str, list[str]] = {prefix: [] for prefix in nodes}
-    for key in invocation["metadata"].state_dict_metadata if nodes else ():
+    for key in invocation["metadata"].state_dict_metadata:
         for match in _OPTIMIZER_KEY.finditer(key):
             saved.get(key[: match.start()], []).append(key[match.start() :])
-    offers = [(optimizer, offer) for optimizer, each in _offers.items() for offer in each] if nodes else []
+    offers = [(optimizer, offer) for optimizer, each in _offers.items() for offer in each]
     by_listing = {(id(offer.listing), offer.name): (optimizer, offer, True) for optimizer, offer in offers}
     by_name = {offer.name: (optimizer, offer, False) for optimizer, offer in offers}
     load.planner, load.templates = planner, []
@@ -160,6 +171,8 @@ def _find_templates(invocation: Invocation) -> Iterator[None]:
         keys = by_parameter(saved[prefix], listed)
         found = (by_listing.get((id(listing), name)) or by_name.get(name) for name, listing in listed.items())
         members = [Member(*each, keys.get(str(each[1].name), set())) for each in found if each]
+        # A job that has put another "state" beside the optimizer's groups has chosen what to load.
+        members = [each for each in members if not each.is_certain or each.offer.state_id == id(node.get("state"))]
         load.templates.append(Template(prefix, node, members, saved[prefix]))
     PLANNING.emit(load)
 

@@ -43,7 +43,8 @@ def match_by_position(invocation: Invocation) -> Iterator[None]:
         and invocation.result is not nested
         and len(invocation.result["param_groups"]) == len(view.param_groups)
     ):
-        PATCH.fired += 1
+        if not nested or empty != [len(groups) - 1] or len(nested["param_groups"]) != len(groups):
+            PATCH.announce("set_state_dict matches empty parameter groups by position. Unpatched, it fails on them.")
         for place in empty:
             invocation.result["param_groups"].insert(place, {**saved[place], "params": []})
 

@@ -40,12 +40,14 @@ loading = PATCH.keeps(_Loading)
 def follow_the_load(invocation: Invocation) -> Iterator[None]:
     info = invocation["info"]
     if info.full_state_dict and not info.fsdp_modules:
+        if info.flatten_optimizer_state_dict:
+            _announce("in the flattened form")
         info.flatten_optimizer_state_dict = False  # upstream has unflattened the dict by the time it compares
-        loading.given = invocation["state_dict"]
+        loading.given = invocation["state_dict"] or {}  # other ranks than 0 may pass None
         yield
         loading.given = None
         for optimizer in invocation["optimizers"]:
-            if type(optimizer) is torch.optim.SGD:
+            if type(optimizer) is torch.optim.SGD:  # another's `state` may be no dict
                 optimizer.state.pop(_DEVICE, None)
 
 
@@ -56,11 +58,11 @@ def show_the_device(invocation: Invocation) -> Iterator[None]:
     if loading.given is None or not invocation.result or invocation.result["state"]:
         return
     (optimizer,) = invocation["optimizers"]
-    parameters, saved = steps.parameters(optimizer), templates.state_keys(loading.given)
-    has_saved_state = any(saved.get(name) for name in templates.listings(invocation.result))
+    parameters = steps.parameters(optimizer)
+    has_saved_state = templates.state_keys(loading.given, templates.listings(invocation.result))
     is_plain_sgd = type(optimizer) is torch.optim.SGD and not any(each["momentum"] for each in optimizer.param_groups)
     if is_plain_sgd and parameters and not has_saved_state:
-        PATCH.fired += 1
+        _announce("for plain SGD")
         invocation.result["state"][_DEVICE] = torch.empty(0, device=parameters[0].device)
 
 
@@ -83,6 +85,10 @@ def distribute_known_keys(invocation: Invocation) -> None:
     whole, own = invocation["full_state_dict"], invocation["local_state_dict"]
     extras = [whole[key] for key in whole if key not in own] if loading.given else []
     needs_sharding = any(getattr(each, "ndim", 0) for each in extras) and any(map(is_dtensor, own.values()))
-    if extras and not needs_sharding:
-        PATCH.fired += 1
+    if not all(getattr(each, "ndim", 0) for each in extras) and not needs_sharding:
+        _announce("with keys that the optimizer does not have yet")
         invocation["full_state_dict"] = {key: value for key, value in whole.items() if key in own}
+
+
+def _announce(how: str) -> None:
+    PATCH.announce(f"set_state_dict takes a full optimizer state dict {how}. Unpatched, it fails.")

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
-from typing import Any, Iterator, NamedTuple
-from weakref import WeakKeyDictionary
+from typing import Any, Iterator
+from weakref import WeakKeyDictionary, WeakSet
 
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch, Target
@@ -28,90 +28,84 @@ _FIX = (
 )
 
 
-class _Resume(NamedTuple):
-    """Of an optimizer without `initial_lr`, from a checkpoint with it."""
-
-    own_rates: list[float]
-    saved_rates: list[float]
-    is_broadcast: bool
-    has_scheduler: bool = False
-
-
-resumes: WeakKeyDictionary[Any, _Resume] = PATCH.keeps(WeakKeyDictionary)  # by optimizer, until its next step
+class _State:
+    def __init__(self) -> None:
+        self.skipped: WeakSet[Any] = WeakSet()  # optimizers whose saved initial_lr dcp.load has not read
+        self.decayed: WeakKeyDictionary[Any, list[float]] = WeakKeyDictionary()  # those, with the rates they resumed
+        self.scheduled: WeakKeyDictionary[Any, list[float]] = WeakKeyDictionary()  # the same, with a new scheduler
+        self.only_here: WeakSet[Any] = WeakSet()  # those that have it on rank 0 alone
 
 
-def _rates(groups: Any) -> list[float]:
+state = PATCH.keeps(_State)
+
+
+def _rates(optimizer: Any) -> list[float]:
     """To read a tensor could be a host sync."""
-    return [group["lr"] for group in groups if isinstance(group.get("lr"), float)]
+    return [group["lr"] for group in optimizer.param_groups if isinstance(group.get("lr"), float)]
 
 
-def _groups(node: Any) -> list[Any]:
-    """A flattened dict gives one for each setting."""
-    return node["param_groups"] if "state" in node else [{str(key).rpartition(".")[2]: node[key]} for key in node]
-
-
-def _note(optimizers: Any, node: Any, is_broadcast: bool = False) -> None:
-    for optimizer in optimizers:
-        if not any("initial_lr" in group for group in optimizer.param_groups):
-            resume = _Resume(_rates(optimizer.param_groups), _rates(_groups(node)), is_broadcast)
-            resumes[steps.unwrapped(optimizer)] = resume
+def _has_base(optimizer: Any) -> bool:
+    return any("initial_lr" in group for group in optimizer.param_groups)
 
 
 @PATCH.on(templates.LOADED)
 def note_a_load(load: templates.Load) -> None:
     for template in load.templates:
-        if any(
-            key.endswith(".initial_lr") and template.prefix + key not in load.planner.state_dict
-            for key in template.saved
-        ):
-            _note({each.optimizer for each in template.members}, template.node)
+        bases = (template.prefix + key for key in template.saved if key.endswith(".initial_lr"))
+        if any(key not in load.planner.state_dict for key in bases):
+            state.skipped.update(each.optimizer for each in template.members)
 
 
 @PATCH.guard(upstream.SET)
-def note_a_given_dict(invocation: Invocation) -> None:
-    given = invocation["state_dict"]
-    is_broadcast = invocation["info"].broadcast_from_rank0 and dist.get_world_size() > 1
-    if (is_broadcast or "state" not in given) and any("initial_lr" in group for group in _groups(given)):
-        _note(invocation["optimizers"], given, is_broadcast)
+def note_the_rates(invocation: Invocation) -> Iterator[None]:
+    info, given = invocation["info"], invocation["state_dict"] or {}
+    before = [(each, _rates(each)) for each in invocation["optimizers"] if not _has_base(each)]
+    yield
+    for optimizer, rates in before:
+        names = (name for each in steps.parameters(optimizer)[:1] for name in info.fqn_param_mapping.get(each, ()))
+        is_saved = optimizer in state.skipped or any(f"param_groups.{name}.initial_lr" in given for name in names)
+        if _rates(optimizer) == rates:  # it has not decayed
+            continue
+        if is_saved and not _has_base(optimizer):
+            state.decayed[steps.unwrapped(optimizer)] = _rates(optimizer)
+        elif _has_base(optimizer) and info.broadcast_from_rank0 and dist.get_world_size() > 1:
+            state.only_here.add(steps.unwrapped(optimizer))
 
 
 @PATCH.guard(Target("torch.optim.lr_scheduler", "LRScheduler.__init__", "self optimizer last_epoch"))
 def check_the_base(invocation: Invocation) -> Iterator[None]:
-    given = invocation["optimizer"]
-    optimizer = steps.unwrapped(given) if resumes and isinstance(given, torch.optim.Optimizer) else None
-    if optimizer is None or optimizer not in resumes or resumes[optimizer].has_scheduler:
+    if not (state.decayed or state.only_here) or not isinstance(invocation["optimizer"], torch.optim.Optimizer):
         return
-    resume, groups = resumes.pop(optimizer), optimizer.param_groups
-    rates, has_base = _rates(groups), any("initial_lr" in group for group in groups)
-    if resume.is_broadcast and rates and any(group.get("initial_lr", group["lr"]) != group["lr"] for group in groups):
+    optimizer = steps.unwrapped(invocation["optimizer"])
+    if optimizer in state.only_here and _has_base(optimizer):
         PATCH.doubt(
             "set_state_dict with broadcast_from_rank0 gave the saved initial_lr to rank 0 alone, so the other ranks' "
             "schedulers take the decayed learning rate for their base",
             _FIX,
         )
+    rates = state.decayed.pop(optimizer, None)
+    if rates != _rates(optimizer) or _has_base(optimizer):  # the job has chosen the rate or the base itself
+        return
     yield
     if isinstance(invocation.error, KeyError) and "initial_lr" in str(invocation.error):
         PATCH.replace(invocation.error, f"the resume on rank {own_rank()} did not load the saved initial_lr", _FIX)
-    # Otherwise the rate had not decayed, or the job has chosen the rate or the base itself.
-    if not has_base and rates != resume.own_rates and set(rates) <= set(resume.saved_rates):
-        resumes[optimizer] = resume._replace(saved_rates=rates, has_scheduler=True)
-        _check_the_rate(optimizer)
+    if not _warn_if_moved(optimizer, rates):
+        state.scheduled[optimizer] = rates
 
 
 @PATCH.on(steps.BEFORE_STEP)
 def check_a_schedule_that_was_wound_forward(optimizer: Any) -> None:
-    if resumes and optimizer in resumes:
-        _check_the_rate(optimizer)
-        resumes.pop(optimizer, None)
+    if state.decayed or state.scheduled:
+        state.decayed.pop(optimizer, None)
+        _warn_if_moved(optimizer, state.scheduled.pop(optimizer, []))
 
 
-def _check_the_rate(optimizer: Any) -> None:
-    resume = resumes[optimizer]
-    moved = [pair for pair in zip(resume.saved_rates, _rates(optimizer.param_groups)) if pair[0] != pair[1]]
-    if resume.has_scheduler and moved:
-        del resumes[optimizer]
+def _warn_if_moved(optimizer: Any, rates: list[float]) -> bool:
+    moved = next((pair for pair in zip(rates, _rates(optimizer)) if pair[0] != pair[1]), None)
+    if moved:
         PATCH.doubt(
             f"on rank {own_rank()}, a scheduler made after the resume has taken the saved learning rate "
-            f"{moved[0][0]:g} for its base, and moved it to {moved[0][1]:g}. The saved initial_lr was not loaded",
+            f"{moved[0]:g} for its base, and moved it to {moved[1]:g}. The saved initial_lr was not loaded",
             f"{_FIX} To start a new one from this rate, first set `group['initial_lr'] = group['lr']` in each group.",
         )
+    return bool(moved)

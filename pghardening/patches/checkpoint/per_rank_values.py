@@ -3,9 +3,9 @@ from __future__ import annotations
 import re
 import threading
 import zlib
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, Iterator
-from weakref import WeakValueDictionary
 
 from ...core import text
 from ...core.guards import Invocation
@@ -37,13 +37,8 @@ _WRAPPERS = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped
 _now = threading.local()
 
 
-class _Buffers:
-    def __init__(self) -> None:
-        self.names: set[tuple[Any, ...]] = set()  # the last two parts of each name, and the shape
-        self.unnested: WeakValueDictionary[int, Any] = WeakValueDictionary()  # those whose name has one part
-
-
-buffers = PATCH.keeps(_Buffers)
+# By the last two parts of a buffer's name, and its shape: where in memory such buffers lay lately.
+buffers: dict[tuple[Any, ...], deque[int]] = PATCH.keeps(dict)
 
 
 @dataclass
@@ -104,24 +99,26 @@ def _end(name: str) -> tuple[str, ...]:
 def note_buffers(invocation: Invocation) -> None:
     """A state dict doesn't tell them from weights. Running statistics differ by rank, and any rank's will do."""
     for name, buffer in invocation["self"]._buffers.items():
-        if buffer is not None and not isinstance(buffer, torch.nn.UninitializedBuffer):
-            end = _end(f"{invocation['prefix']}{name}")
-            buffers.names.add((*end, buffer.shape))
-            if len(end) == 1:
-                buffers.unnested[id(buffer)] = buffer
+        if _has_a_shape(buffer):
+            places = buffers.setdefault((*_end(f"{invocation['prefix']}{name}"), buffer.shape), deque(maxlen=64))
+            places.append(_address(buffer))
+
+
+def _has_a_shape(value: Any) -> bool:
+    is_odd = isinstance(value, torch.nn.UninitializedBuffer) or hasattr(type(value), "local_shards")
+    return isinstance(value, torch.Tensor) and not is_odd and not value.is_nested
+
+
+def _address(tensor: Any) -> int:
+    return int(local(tensor).data_ptr()) if is_plain(local(tensor)) else 0
 
 
 def _is_buffer(key: str, value: Any, planner: Any) -> bool:
-    if not isinstance(value, torch.Tensor) or hasattr(type(value), "local_shards"):
+    """One part of a name, such as `weight`, says too little. It must be a whole key of its dict, or the very tensor."""
+    if not _has_a_shape(value):
         return False
-    # One part of a name, such as `weight`, says too little. It must be a whole key of its dict, or the very tensor.
-    innermost = str(planner.mappings.get(key, [key])[-1])
-    if (*_end(key), value.shape) in buffers.names or (*_end(innermost), value.shape) in buffers.names:
-        return True
-    if (*_end(key)[-1:], value.shape) not in buffers.names or not is_plain(local(value)):
-        return False
-    plain = (local(each) for each in list(buffers.unnested.values()) if is_plain(local(each)))
-    return any(each.data_ptr() == local(value).data_ptr() for each in plain)
+    is_named = any((*_end(str(each)), value.shape) in buffers for each in (key, planner.mappings.get(key, [key])[-1]))
+    return is_named or _address(value) in buffers.get((*_end(key)[-1:], value.shape), ())
 
 
 def _should_agree(key: str, planner: Any) -> bool:

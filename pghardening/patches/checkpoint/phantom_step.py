@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from typing import Any, Iterator
+from typing import Any, Iterator, NamedTuple
 from weakref import WeakKeyDictionary
 
 from ...core import callsite
@@ -30,12 +30,18 @@ facts.used_by(PATCH)
 PATCH.probe(upstream.probe)
 
 
+class _Step(NamedTuple):
+    line: str  # that asked
+    groups: Any  # which load_state_dict replaces
+    integers: list[Any]  # among their settings, before the step
+    has_moved: bool  # the weights
+
+
 class _State:
     def __init__(self) -> None:
         # Optimizers that we spared the step, with the parameters that no load has filled, once that is known.
         self.spared: WeakKeyDictionary[Any, list[Any] | None] = WeakKeyDictionary()
-        # Those that took it, with their groups, which load_state_dict replaces, and the line that asked.
-        self.stepped: WeakKeyDictionary[Any, tuple[Any, str]] = WeakKeyDictionary()
+        self.stepped: WeakKeyDictionary[Any, _Step] = WeakKeyDictionary()  # those that took it
 
 
 state = PATCH.keeps(_State)
@@ -54,6 +60,8 @@ def make_state(invocation: Invocation) -> Iterator[None] | None:
     optimizer._opt_called = True  # as after upstream's step; a scheduler warns without it
     invocation.function = lambda *args, **kwargs: None
     state.spared[optimizer] = None
+    if isinstance(optimizer, torch.optim.SparseAdam):
+        PATCH.announce("get_state_dict gives SparseAdam its starting state. Unpatched, it fails on dense gradients.")
     return None
 
 
@@ -67,34 +75,33 @@ def _is_changed_by_a_step(optimizer: Any, group: dict[str, Any]) -> bool:
 
 def _watch_the_step(optimizer: Any, invocation: Invocation) -> Iterator[None]:
     state.stepped.pop(optimizer, None)
-    groups, is_foreign = optimizer.param_groups, not starting_state.is_torchs(optimizer)
-    weights = [local(group["params"][0]) for group in groups[:4] if group["params"] and is_foreign]
+    groups = optimizer.param_groups
+    weights = [local(group["params"][0]) for group in groups[:4] if group["params"]]
     corners = [each[(slice(4),) * each.dim()] for each in weights if is_plain(each)]
-    copies, before = [each.clone() for each in corners], _integers(groups)
+    copies, integers = [each.clone() for each in corners], _integers(groups)
     yield
-    if invocation.error:
-        return
-    if is_foreign:
-        has_moved = not all(map(torch.equal, corners, copies))
-        has_trace = has_moved or _integers(groups) != before or _shows_a_step(optimizer)
-    else:
-        has_trace = any(_is_changed_by_a_step(optimizer, group) for group in groups)
-    if has_trace:
-        state.stepped[optimizer] = groups, callsite.user_line()
+    if not invocation.error:
+        has_moved = any(any_nonzero([~torch.isclose(*pair, 0, 0, equal_nan=True) for pair in zip(corners, copies)]))
+        state.stepped[optimizer] = _Step(callsite.user_line(), groups, integers, has_moved)
 
 
 def _integers(groups: list[Any]) -> list[Any]:
     return [[value for value in group.values() if type(value) is int] for group in groups]
 
 
-def _shows_a_step(optimizer: Any) -> bool:
-    """A count of 1, or weight decay in its state. Other values may just be where it starts."""
-    entry = next((each for each in optimizer.state.values() if isinstance(each, dict) and each), {})
-    tensors = [each for each in entry.values() if torch.is_tensor(each)]
-    counts = [value for key, value in entry.items() if type(value) is int or "step" in str(key)]
-    if any(each == 1 for each in counts if not getattr(each, "ndim", 0)):
+def _shows(optimizer: Any, step: _Step) -> bool:
+    """By a count, or weight decay in the state. Other values may just be where the optimizer starts."""
+    groups = optimizer.param_groups
+    if step.has_moved or _integers(groups) != step.integers:
         return True
-    return any(group.get("weight_decay") for group in optimizer.param_groups) and any(any_nonzero(tensors))
+    if starting_state.is_torchs(optimizer) and not any(_is_changed_by_a_step(optimizer, each) for each in groups):
+        return False
+    entry = next((each for each in optimizer.state.values() if isinstance(each, dict) and each), {})
+    counts = [value for key, value in entry.items() if type(value) is int or key == "step"]
+    if counts or not entry or any(group.get("dampening") for group in groups):
+        return any(each == 1 for each in counts) if counts else bool(entry)
+    tensors = [each for each in entry.values() if torch.is_tensor(each)]
+    return any(group.get("weight_decay") for group in groups) and any(any_nonzero(tensors))
 
 
 @PATCH.on(templates.LOADED)
@@ -111,11 +118,11 @@ def forget_after_a_resume(invocation: Invocation) -> Iterator[None]:
 
 @PATCH.on(steps.BEFORE_STEP)
 def warn_of_the_step(optimizer: Any) -> None:
-    groups, line = state.stepped.pop(optimizer, (None, "")) if state.stepped else (None, "")
-    if groups is optimizer.param_groups:
+    step = state.stepped.pop(optimizer, None) if state.stepped else None
+    if step and step.groups is optimizer.param_groups and _shows(optimizer, step):
         PATCH.doubt(
-            f"on rank {own_rank()}, get_state_dict at {line} made the state of {type(optimizer).__name__} by a step "
-            "with zero gradients. Training goes on from that step, so it differs from a run that never asked",
+            f"on rank {own_rank()}, get_state_dict at {step.line} made the state of {type(optimizer).__name__} by a "
+            "step with zero gradients. Training goes on from that step, so it differs from a run that never asked",
             "leave a fresh optimizer out of a checkpoint, as in `if optimizer.state: state['optim'] = "
             "get_optimizer_state_dict(model, optimizer)`, and ask for its state only when there is one to load.",
         )
@@ -147,8 +154,10 @@ def _unfilled(optimizer: Any) -> list[Any]:
     """The parameters that still have their starting state, where upstream's step would have left another."""
     groups = [group for group in optimizer.param_groups if _is_changed_by_a_step(optimizer, group)]
     every = [each for group in groups for each in group["params"] if optimizer.state.get(each)]
-    has_stepped = any_nonzero([starting_state.witness(optimizer.state[each]) for each in every])
-    found = [each for each, stepped in zip(every, has_stepped) if not stepped]
+    witnesses = [starting_state.witness(optimizer.state[each]) for each in every]
+    found = [each for each, has_stepped in zip(every, any_nonzero(witnesses)) if not has_stepped]
     if isinstance(optimizer, torch.optim.SGD):  # a weight of zero leaves no decay in the momentum
         return [each for each, is_nonzero in zip(found, any_nonzero(found)) if is_nonzero]
+    for count in witnesses:  # a job that takes upstream's step back by itself would now divide by zero
+        count.clamp_(min=0)
     return found

@@ -37,8 +37,9 @@ def ask_for_less(load: Load) -> None:
     if not load.templates or not load.is_default or load.planner.allow_partial_load:
         return
     for template in load.templates:
-        wanted = templates.state_keys(template.node)
-        lacking = [each for each in template.members if not each.saved and wanted.get(str(each.offer.name))]
+        unsaved = [each for each in template.members if not each.saved]
+        wanted = templates.state_keys(template.node, (each.offer.name for each in unsaved))
+        lacking = [each for each in unsaved if str(each.offer.name) in wanted]
         names = [each.offer.name for each in lacking]
         # A renamed parameter lacks state too. Only the saved groups tell it from one that never had a gradient.
         if not lacking or not all(isinstance(each, str) for each in names) or not _are_listed(load, template, names):
@@ -97,7 +98,8 @@ def _have_starting_state(members: list[Member]) -> bool:
 def split_for_plain_sgd(invocation: Invocation) -> Iterator[None]:
     """Beside another optimizer it is refused for lack of state. Beside its like it gets the groups of both."""
     optimizer, given, info = invocation["optim"], invocation["optim_state_dict"], invocation["info"]
-    if type(optimizer) is not torch.optim.SGD or len(given["param_groups"]) == len(optimizer.param_groups):
+    is_plain_sgd = type(optimizer) is torch.optim.SGD and not optimizer.state
+    if not is_plain_sgd or len(given["param_groups"]) == len(optimizer.param_groups):
         return
     groups = templates.listings(given)
     every = [
@@ -110,8 +112,9 @@ def split_for_plain_sgd(invocation: Invocation) -> Iterator[None]:
     invocation["optim_state_dict"] = {**given, "state": {**given["state"], **{name: {} for name in names}}}
     yield
     if not invocation.error:
-        PATCH.fired += 1
         invocation.result["state"].clear()
+        if not given["state"] or (info.strict and any(each.requires_grad for each in steps.parameters(optimizer))):
+            PATCH.announce("set_state_dict gives plain SGD its own settings, and no state. Unpatched, it fails.")
 
 
 @PATCH.guard(upstream.UNFLATTEN)
@@ -129,5 +132,5 @@ def name_what_a_flat_dict_lacks(invocation: Invocation) -> Iterator[None]:
             "if they had no gradient before the save, pass StateDictOptions(strict=False).",
         )
     for name in names:
-        PATCH.fired += 1
+        PATCH.announce(f"set_state_dict loads no optimizer state for {text.listing(names)}. Unpatched, it fails.")
         del state[name]

@@ -22,9 +22,10 @@ PATCH = Patch(
     "stepped, if a parameter is frozen just then, or if `dcp.load` is given the fresh optimizer itself.",
     cause="`dcp.load` reads only the state that the optimizer already has, and `set_state_dict` drops a frozen "
     "parameter's.",
-    remedy="Gives torch's own optimizers their starting state for such a parameter, so that the load fills it. Warns "
-    "for other optimizers and planners, full state dicts and FSDP1. A frozen parameter gets no state, and a warning "
-    "only if it is trained later. Keys that the job took out of the dict stay out.",
+    remedy="For torch's own optimizers, adds the missing entries to the dict from `get_state_dict`, so that the load "
+    "fills them. Warns for other optimizers and planners, full state dicts, an optimizer's own `state_dict()` and "
+    "FSDP1. A frozen parameter gets no state, and a warning only "
+    "if it is trained later. Keys that the job took out of the dict stay out.",
     affected="torch 2.4, 2.13 and 2.16.",
     link="https://github.com/pytorch/pytorch/issues/192202",
 )
@@ -65,7 +66,6 @@ def _add(load: Load, template: Template, member: Member, entry: dict[str, Any]) 
         return False
     if any(getattr(stored.get(template.prefix + key), "size", None) != value.shape for key, value in flat.items()):
         return False
-    member.optimizer.state[member.offer.parameter] = entry
     load.planner.state_dict.update({template.prefix + key: value for key, value in flat.items()})
     if "state" in template.node:
         template.node["state"][member.offer.name] = entry
@@ -76,7 +76,7 @@ def _add(load: Load, template: Template, member: Member, entry: dict[str, Any]) 
 
 @PATCH.on(templates.LOADED)
 def report_what_was_not_read(load: Load) -> None:
-    for template in load.templates:
+    for template in load.templates if load.templates and not load.planner.allow_partial_load else ():
         gaps = [each for each in template.members if each.saved - each.offer.keys]
         unread = (key for key in template.saved if gaps and template.prefix + key not in load.planner.state_dict)
         lost = templates.by_parameter(unread, (each.offer.name for each in gaps))
@@ -87,26 +87,27 @@ def report_what_was_not_read(load: Load) -> None:
 @PATCH.guard(upstream.SET)
 def keep_what_is_given(invocation: Invocation) -> Iterator[None]:
     """From a flattened or a full dict, upstream takes only the state that the optimizer has already."""
-    info, given = invocation["info"], invocation["state_dict"]
-    saved, is_flat = templates.state_keys(given), bool(given) and "state" not in given
+    info, given, dropped = invocation["info"], invocation["state_dict"] or {}, []
+    is_flat, is_sent = bool(given) and "state" not in given, info.broadcast_from_rank0 and dist.get_world_size() > 1
     # Only rank 0 has the dict. But with `strict`, upstream raises unless it has state for all that is trained.
-    is_sent = info.broadcast_from_rank0 and dist.get_world_size() > 1
     has_all = is_sent and info.strict and not info.flatten_optimizer_state_dict
-    members = []
     for optimizer in invocation["optimizers"]:
-        every = steps.parameters(optimizer)
-        names = {each: name for each in every for name in info.fqn_param_mapping.get(each, ()) if saved.get(name)}
-        members += [(optimizer, name, each) for each, name in names.items()]
-        wanted = every if has_all else names if (is_flat or info.full_state_dict) and not is_sent else []
-        lacking = [each for each in wanted if each.requires_grad and not optimizer.state.get(each)]
-        if lacking and not (info.fsdp_modules or upstream.is_fresh(optimizer)) and _can_repair(optimizer):
+        takes_all = upstream.is_fresh(optimizer) or not (is_flat or info.full_state_dict)
+        stateless = [each for each in steps.parameters(optimizer) if not optimizer.state.get(each)]
+        stateless = [each for each in stateless if not (each.requires_grad and takes_all)]
+        aliases = {name: each for each in stateless for name in info.fqn_param_mapping.get(each, ())}
+        saved = templates.state_keys(given, aliases)
+        names = {aliases[name]: name for name in saved}
+        dropped += [(optimizer, name, each) for each, name in names.items() if is_flat or not each.requires_grad]
+        lacking = [each for each in (stateless if has_all else () if is_sent else names) if each.requires_grad]
+        if lacking and not info.fsdp_modules and _can_repair(optimizer):
             entries = starting_state.of(optimizer, lacking).items()
             added = {each: entry for each, entry in entries if has_all or entry.keys() == saved[names[each]]}
             optimizer.state.update(added)
             _announce(optimizer, [names[each] for each in added if each in names])
     yield
-    droppable = [each for each in members if not invocation.error and (is_flat or not each[2].requires_grad)]
-    _report([each for each in droppable if not each[0].state.get(each[2])], "set_state_dict")
+    if not invocation.error:
+        _report([each for each in dropped if not each[0].state.get(each[2])], "set_state_dict")
 
 
 def _announce(optimizer: Any, names: list[Any]) -> None:

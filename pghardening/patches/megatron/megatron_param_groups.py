@@ -56,7 +56,7 @@ def _differences(one: Group, other: Group) -> list[str]:
     return [key for key in ours if key in theirs and ours[key] != theirs[key]]
 
 
-def _mix_ups(current: Sequence[Group], saved: Sequence[Group]) -> dict[int, tuple[Group, Group]]:
+def _mix_ups(current: Sequence[Group], saved: Sequence[Group], has_state: bool) -> dict[int, tuple[Group, Group]]:
     """By a current group's place: its own saved group, and the one that upstream takes for it."""
     found: dict[int, tuple[Group, Group]] = {}
     unclear = []
@@ -69,15 +69,18 @@ def _mix_ups(current: Sequence[Group], saved: Sequence[Group]) -> dict[int, tupl
             found[at] = free[0], candidates[-1]
         elif not _are_alike(candidates):
             unclear.append(at)
-    if unclear:
+    found = {at: pair for at, pair in found.items() if pair[0] is not pair[1]}
+    # State goes by position, whatever the settings. And a repair on some ranks would part the replicas.
+    has_moved = has_state and any(at >= len(saved) or own is not saved[at] for at, (own, _) in found.items())
+    if unclear or has_moved or (found and not facts.is_on_everywhere(PATCH)):
         PATCH.doubt(
             f"rank {own_rank()}: load_state_dict can't tell which saved parameter groups belong to the groups "
-            f"{unclear}, and gives them the settings of the last one that looks like them",
-            "resume with the overrides that the checkpoint was saved with, and change the groups' settings afterwards.",
+            f"{unclear or list(found)}, and gives them the settings of the last one that looks like them",
+            "resume with the overrides that the checkpoint was saved with, in the same order and with pghardening on "
+            "every rank. Change the groups' settings afterwards.",
         )
         return {}
-    found = {at: pair for at, pair in found.items() if pair[0] is not pair[1]}
-    return found if found and facts.is_on_everywhere(PATCH) else {}  # or replicas would train with different settings
+    return found
 
 
 def _are_alike(groups: list[Group]) -> bool:
@@ -96,7 +99,11 @@ def _announce(at: int, what: str) -> None:
 def pair_sharded_groups(invocation: Invocation) -> Iterator[None]:
     """The lookup is inline here, so the groups are put right afterwards."""
     optimizer, state = invocation["self"].optimizer, invocation["state_dict"].get("optimizer") or {}
-    mix_ups = _mix_ups(optimizer.param_groups, state["param_groups"]) if optimizer and "param_groups" in state else {}
+    mix_ups = (
+        _mix_ups(optimizer.param_groups, state["param_groups"], has_state=False)
+        if optimizer and "param_groups" in state
+        else {}
+    )
     yield
     for at, (own, taken) in {} if invocation.error else mix_ups.items():
         group, strays = optimizer.param_groups[at], taken.keys() - own.keys() - {"params"}
@@ -112,7 +119,10 @@ def pair_sharded_groups(invocation: Invocation) -> Iterator[None]:
 @PATCH.guard(Target(MODULE, "MegatronOptimizer._filter_and_reorder_param_groups", "current_groups state_dict_groups"))
 def pair_groups(invocation: Invocation) -> Iterator[None]:
     saved = invocation["state_dict_groups"]
-    mix_ups, params = _mix_ups(invocation["current_groups"], saved), [group.get("params") for group in saved]
+    mix_ups, params = (
+        _mix_ups(invocation["current_groups"], saved, has_state=True),
+        [group.get("params") for group in saved],
+    )
     if not mix_ups:
         return
     invocation["state_dict_groups"] = [dict(group) for group in saved]  # upstream overwrites their "params"

@@ -30,7 +30,7 @@ class _Division:
     """What the latest training step has done to a module's gradients."""
 
     def __init__(self) -> None:
-        self.is_pending = False  # the step has left them undivided, for a later one
+        self.is_due = True  # to be divided again: not left undivided for a later step, nor applied by an optimizer
         self.versions: dict[int, tuple[int, int]] = {}  # by parameter: its gradient's id and version afterwards
         self.in_eval = 0  # by how much eval() has divided them since
         self.looks = 0
@@ -74,13 +74,13 @@ def look_for_earlier_gradients(invocation: Invocation) -> Iterator[None]:
         is_new, division = stage.submod not in state.divisions, state.divisions.setdefault(stage.submod, _Division())
         # A subclass may never divide.
         is_known = not is_new or (type(schedule).__module__, type(stage).__module__) == (SCHEDULES, STAGE)
-        if count > 1 and is_known and not division.is_pending:
-            # The job has changed a gradient whose version has moved on, by zeroing it or by making up for this.
-            found = [(each, division.versions.get(id(each), (0, 0))) for each in _with_gradients(stage.submod)]
-            earlier = [each for each, then in found if then == _version(each) or then[0] != id(each.grad)]
+        if count > 1 and is_known and division.is_due:
+            # The job has changed a gradient that has another version, by zeroing it or by making up for this.
+            found = _with_gradients(stage.submod)
+            earlier = [each for each in found if division.versions.get(id(each)) in (None, _version(each))]
             if _hold_values(division, earlier):
                 _warn("the gradients from before this step", count)
-        division.is_pending, division.in_eval = True, 0
+        division.is_due, division.in_eval = False, 0
     state.divided = set()
     yield
     state.divided = None
@@ -100,15 +100,18 @@ def note_the_division(invocation: Invocation) -> Iterator[None]:
     if not stage.has_backward:
         division.in_eval = count if is_untouched else 0
         return
-    division.is_pending, is_shared = False, not state.divided.isdisjoint(division.versions)
+    division.is_due, is_shared = True, not state.divided.isdisjoint(division.versions)
     state.divided.update(division.versions)
     if is_shared:
         _warn("the gradients of weights that two stages share", count)
 
 
 @PATCH.on(steps.BEFORE_STEP)
-def check_what_eval_has_left(optimizer: Any) -> None:
-    for division in [each for each in state.divisions.values() if each.in_eval]:
+def note_that_they_are_applied(optimizer: Any) -> None:
+    for division in list(state.divisions.values()):
+        division.is_due = False
+        if not division.in_eval:
+            continue
         stepping = (each for each in steps.parameters(optimizer) if each.grad is not None)
         divided = [each for each in stepping if division.versions.get(id(each)) == _version(each)]
         if _hold_values(division, divided):

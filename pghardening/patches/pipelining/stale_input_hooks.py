@@ -70,7 +70,8 @@ def _code(hook: Any) -> Any:
 def _run(stage_index: int, hook: Any, gradient: Any) -> Any:
     """A hook that only looks at the gradient has changed no number by running too often."""
     version, result = gradient._version, hook(gradient)
-    if gradient._version != version or (result is not None and result is not gradient):
+    is_given_the_input = gradient.is_leaf and gradient.requires_grad  # after its gradient was accumulated
+    if is_given_the_input or gradient._version != version or (result is not None and result is not gradient):
         PATCH.announce(
             f"on rank {own_rank()}, the hooks that stage {stage_index} put on its input in earlier steps no longer "
             "change this step's gradient, as they would in PyTorch."

@@ -24,7 +24,7 @@ PATCH = Patch(
 
 _NORMS = re.compile(r"(Batch|Instance)Norm\dd|SyncBatchNorm")
 _STATISTIC = re.compile(
-    r"(^|_)(running|moving|ema|avg|average|mean|count|counts|counter|num|steps?|batches|seen|total)($|_)"
+    r"(^|_)(running|moving|ema|avg|average|mean|count|counts|counter|(min|max)_val|updates|steps?|batches|seen|total)($|_)"
 )
 
 # By a stage's module: the statistics that its trial has changed, with the version that it left of each.
@@ -52,17 +52,23 @@ def _keep_statistics(stage: Any, root: Any) -> Iterator[None]:
     is_restored = hasattr(stage, "_pre_metadata_inference_backup")  # what changes in place, by upstream
     norms = [each for each in root.modules() if _is_tracking(each) and not is_restored]
     before, held = _statistics(root), list(root.buffers())  # held, so that no new buffer takes an old one's id
+    # InstanceNorm updates any buffers that it has, so it gets scratch ones.
+    own = {each: (each.running_mean, each.running_var) for each in norms if "Instance" in type(each).__name__}
     for each in norms:
         each.track_running_stats = False
+        if each in own:
+            each.running_mean, each.running_var = (buffer.clone() for buffer in own[each])
     yield
     for each in norms:
         each.track_running_stats = True
+        if each in own:
+            each.running_mean, each.running_var = own[each]
     del held
     for name, now in _statistics(root).items():
         then = before.get(name, now)
         if then[0] != now[0] or (then != now and not is_restored):
             changed.setdefault(root, {})[name] = now
-    if norms:
+    if any(each.training for each in norms):
         PATCH.announce(
             f"on rank {own_rank()}, the pipeline's trial forward no longer counts as a batch in the running "
             f"statistics of {type(norms[0]).__name__}."
