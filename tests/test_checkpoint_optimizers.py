@@ -455,7 +455,7 @@ def test_groups_and_several_optimizers():
                     try:
                         spare = fresh(partial(make, 1.0))
                         resume(old, spare, options)
-                        fails = not train(*spare)
+                        fails = rates(spare[1]) != rates(old[1])
                     except (AssertionError, LookupError, RuntimeError, ValueError):
                         fails = True
                 with says(*["Unpatched, it fails"] * fails, case=(make, options)):

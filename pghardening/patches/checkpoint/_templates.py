@@ -11,8 +11,8 @@ from weakref import WeakKeyDictionary
 from ...core.guards import Invocation
 from ...core.patch import Event, Patch, Target
 from .. import _steps as steps
+from .._starting_state import is_torchs
 from . import _upstream as upstream
-from ._starting_state import is_torchs
 
 _OPTIMIZER_KEY = re.compile(r"(?<![^.])(?=state\.|param_groups\.)")
 

@@ -44,7 +44,9 @@ def match_by_position(invocation: Invocation) -> Iterator[None]:
         and len(invocation.result["param_groups"]) == len(view.param_groups)
     ):
         if not nested or empty != [len(groups) - 1] or len(nested["param_groups"]) != len(groups):
-            PATCH.announce("set_state_dict matches empty parameter groups by position. Unpatched, it fails on them.")
+            PATCH.announce(
+                "set_state_dict matches empty parameter groups by position. Unpatched, it fails or mixes up settings."
+            )
         for place in empty:
             invocation.result["param_groups"].insert(place, {**saved[place], "params": []})
 

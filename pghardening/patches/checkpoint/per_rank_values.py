@@ -12,9 +12,9 @@ from ...core.guards import Invocation
 from ...core.patch import Harm, Patch, Target
 from ...core.upstream import dist, own_rank, torch
 from ...ranks import facts
+from .._digests import digests
 from .._tensors import is_dtensor, is_plain, local
 from . import _upstream as upstream
-from ._digests import digests
 
 PATCH = Patch(
     __name__,

@@ -8,9 +8,9 @@ from ...core.guards import Invocation
 from ...core.patch import Harm, Patch, Target
 from ...core.upstream import own_rank, torch
 from ...ranks import facts
+from .. import _starting_state as starting_state
 from .. import _steps as steps
 from .._tensors import any_nonzero, is_plain, local
-from . import _starting_state as starting_state
 from . import _templates as templates
 from . import _upstream as upstream
 

@@ -9,8 +9,8 @@ from ...core.guards import Invocation
 from ...core.patch import Harm, Patch
 from ...core.upstream import dist, own_rank, torch
 from ...ranks import facts
+from .. import _starting_state as starting_state
 from .. import _steps as steps
-from . import _starting_state as starting_state
 from . import _templates as templates
 from . import _upstream as upstream
 from ._templates import Load, Member, Template

@@ -7,8 +7,8 @@ import struct
 import zlib
 from typing import Any, Mapping, Sequence
 
-from ...core.upstream import torch
-from .._tensors import is_plain, local, on_host
+from ..core.upstream import torch
+from ._tensors import is_plain, local, on_host
 
 _WHOLE_BYTES = 8192  # a generator's state fits
 _SAMPLES = 128

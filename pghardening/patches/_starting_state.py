@@ -5,8 +5,8 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from ...core.upstream import torch
-from .. import _steps as steps
+from ..core.upstream import torch
+from . import _steps as steps
 
 # Not Rprop, ASGD and LBFGS: they start from the first gradient, or from the learning rate of that moment.
 _KNOWN = "Adadelta Adafactor Adagrad Adam AdamW Adamax Muon NAdam RAdam RMSprop SGD SparseAdam"
