@@ -141,6 +141,9 @@ class Job:
             return False
         if self.schedule in V_SHAPED and self.evaluates:  # stock raises on one rank, and the other waits
             return False
+        # Two hazards need a warning. None is due where the job counts on hooks that stock drops, as eval() does.
+        if self.hook == "in the first step" and len(self.hazards()) > 1:
+            return False
         return not self.is_tied or (self.schedule in V_SHAPED and not self.is_sharded)
 
     def hazards(self):
