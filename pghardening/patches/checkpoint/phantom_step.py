@@ -21,8 +21,8 @@ PATCH = Patch(
     cause="`get_state_dict` makes the state by a real step with zero gradients and a learning rate of 0. That step is "
     "counted, leaves weight decay in the momentum, and lets some optimizers move the weights.",
     remedy="Gives torch's own optimizers their starting state without a step. Any other takes upstream's step, and "
-    "so do Rprop, ASGD, dampened SGD and an optimizer with step hooks. If that step has left a trace and training "
-    "begins without a load, the patch warns.",
+    "so do Rprop, ASGD, dampened SGD and an optimizer with step hooks. If that step has left a trace, and is saved "
+    "or trained on, the patch warns.",
     affected="torch 2.4, 2.13 and 2.16.",
     link="https://github.com/pytorch/pytorch/issues/164929",
 )
@@ -118,11 +118,26 @@ def forget_after_a_resume(invocation: Invocation) -> Iterator[None]:
 
 @PATCH.on(steps.BEFORE_STEP)
 def warn_of_the_step(optimizer: Any) -> None:
-    step = state.stepped.pop(optimizer, None) if state.stepped else None
+    if state.stepped:
+        _warn(optimizer, "Training goes on from that step, so it differs")
+
+
+@PATCH.guard(Target(upstream.PLANNERS, "DefaultSavePlanner.create_local_plan", "self"))
+def warn_of_a_saved_step(invocation: Invocation) -> None:
+    """The job may end here, and take its next step in another process."""
+    saved = set(map(id, invocation["self"].state_dict.values())) if state.stepped else set()
+    for optimizer in list(state.stepped):
+        entries = [each for each in optimizer.state.values() if isinstance(each, dict)]
+        if any(torch.is_tensor(value) and id(value) in saved for entry in entries for value in entry.values()):
+            _warn(optimizer, "The checkpoint holds that step, so a run that resumes from it differs")
+
+
+def _warn(optimizer: Any, consequence: str) -> None:
+    step = state.stepped.pop(optimizer, None)
     if step and step.groups is optimizer.param_groups and _shows(optimizer, step):
         PATCH.doubt(
             f"on rank {own_rank()}, get_state_dict at {step.line} made the state of {type(optimizer).__name__} by a "
-            "step with zero gradients. Training goes on from that step, so it differs from a run that never asked",
+            f"step with zero gradients. {consequence} from a run that never asked",
             "leave a fresh optimizer out of a checkpoint, as in `if optimizer.state: state['optim'] = "
             "get_optimizer_state_dict(model, optimizer)`, and ask for its state only when there is one to load.",
         )
