@@ -76,10 +76,10 @@ class Counting(nn.Module):
     def __init__(self, in_place):
         super().__init__()
         self.in_place = in_place
-        self.register_buffer("rows", torch.tensor(0))
+        self.register_buffer("rows_seen", torch.tensor(0))
 
     def forward(self, x):
-        self.rows = self.rows.add_(len(x)) if self.in_place else self.rows + len(x)
+        self.rows_seen = self.rows_seen.add_(len(x)) if self.in_place else self.rows_seen + len(x)
         return x
 
 
