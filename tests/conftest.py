@@ -23,6 +23,22 @@ pghardening.disable()  # each forked rank enables it for itself
 pytest.register_assert_rewrite("jobs")
 
 
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` imports no other test file: importing Megatron-Core starts CUDA, which forked ranks then can't use."""
+    if config.option.markexpr.split(" and ")[0] == "gpu" and collection_path.match("test_*.py"):
+        return "needs_gpu" not in collection_path.read_text() or None
+    return None
+
+
+def pytest_collection_modifyitems(items):
+    """Under the emulator nothing is skipped, so that one that shows no GPU fails the run."""
+    from jobs import HAS_GPU, IS_EMULATED
+
+    for item in items:
+        if item.get_closest_marker("gpu") and not (HAS_GPU or IS_EMULATED):
+            item.add_marker(pytest.mark.skip(reason="needs a GPU, or tests/fake_gpu/run"))
+
+
 def pytest_collection_finish(load=torch.storage._load_from_bytes):
     """With Megatron-Core 0.21's replacements, torch 2.16 unpickles no tensor and no checkpoint's metadata."""
     torch.storage._load_from_bytes = load

@@ -31,14 +31,24 @@ def needs(library):
 
 
 # This count leaves CUDA uninitialised, so that forked ranks can use it.
-needs_gpu = pytest.mark.skipif(torch_release() < (2, 4) or not torch.cuda.device_count(), reason="needs a GPU")
+HAS_GPU = torch_release() >= (2, 4) and torch.cuda.device_count() > 0
+IS_EMULATED = find_spec("emugpu") is not None
+needs_gpu = pytest.mark.gpu  # conftest.py skips these tests where there is none
 
 
-def take_gpu(rank, world):
+def gpu_of(rank):
+    return torch.device("cuda", rank % torch.cuda.device_count())
+
+
+def configure_nccl(rank, world):
     os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", NCCL_RAS_ENABLE="0")
     if torch.cuda.device_count() < world:  # NCCL lets ranks share a GPU only if it takes them for different hosts
         os.environ["NCCL_HOSTID"] = f"rank{rank}"
-    torch.cuda.set_device(rank % torch.cuda.device_count())
+
+
+def take_gpu(rank, world):
+    configure_nccl(rank, world)
+    torch.cuda.set_device(gpu_of(rank))
     torch.ones(1, device="cuda")  # the first use takes seconds
 
 
@@ -179,7 +189,8 @@ def error_of(call, *args, **kwargs):
 
 
 def python(*arguments, env=None, **options):
-    environment = {**os.environ, "PYTHONPATH": str(STANDINS), **(env or {})}
+    path = os.pathsep.join(filter(None, [str(STANDINS), os.environ.get("PYTHONPATH")]))  # the emulator may be on it
+    environment = {**os.environ, "PYTHONPATH": path, **(env or {})}
     return subprocess.run(
         [sys.executable, *map(str, arguments)],
         env=environment,

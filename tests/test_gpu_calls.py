@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import error_of, has, host_syncs, job, needs_gpu, quiet, refused, repaired, said, values
+from jobs import IS_EMULATED, error_of, has, host_syncs, job, needs_gpu, quiet, refused, repaired, said, since, values
 
 pytestmark = needs_gpu
 on_both = pytest.mark.parametrize("backend", ["gloo", "nccl"])
@@ -110,6 +110,7 @@ def test_mistakes_on_nccl_are_named_and_the_group_goes_on():
     assert quiet(body, gpu="nccl") == [2, 2]
 
 
+@pytest.mark.skipif(IS_EMULATED, reason="the emulator stages all data, so only real NCCL corrupts it")
 def test_with_stock_an_exchange_in_place_is_wrong_on_nccl():
     def body(rank):
         rows = torch.arange(1 << 24, device="cuda") + rank
@@ -129,6 +130,15 @@ def test_an_unshifted_exchange_in_place_is_only_warned_of_on_nccl():
     outcomes = job(body, gpu="nccl")
     assert values(outcomes) == [None, None]
     assert [has(each, "overlap", "may be overwritten") for each in said(outcomes)] == [True, True]
+
+
+def test_a_gather_list_that_is_too_long_only_warns_on_nccl():
+    def body(rank):
+        dist.all_gather([zeros(1) for _ in range(3)], ones(1))
+
+    stock, outcomes = job(body, mode="off", gpu="nccl"), job(body, gpu="nccl")
+    assert [each.ending for each in outcomes] == [each.ending for each in stock], outcomes  # torch 2.16 raises
+    assert has(said(outcomes), "split_sizes", "holds 3 tensors"), outcomes
 
 
 def test_a_strided_view_on_gloo_is_wrong_with_stock_and_repaired():
@@ -191,6 +201,17 @@ def test_object_calls_on_nccl_deliver_the_same_with_at_most_one_more_host_sync()
     assert [each[0] for each in stock] == [each[0] for each in patched]
     counts = [each[1] for each in stock + patched]
     assert all(after <= before + 1 for rank in (0, 1) for before, after in zip(counts[rank], counts[rank + 2])), counts
+
+
+@since(2, 11)
+def test_an_empty_list_of_objects_in_a_batch():
+    def body(rank):
+        move, slots = dist.recv_object_list if rank else dist.send_object_list, [None if rank else "shapes"]
+        move([], 1 - rank, use_batch=True)
+        move(slots, 1 - rank, use_batch=True)
+        return slots
+
+    assert quiet(body, gpu="nccl") == [["shapes"]] * 2
 
 
 def test_object_faults_on_nccl_leave_the_group_in_step():

@@ -5,9 +5,13 @@ from functools import partial
 
 import pytest
 import torch
-from jobs import error_of, has, host_syncs, job, needs, needs_gpu, quiet, said, values
+from jobs import IS_EMULATED, error_of, has, host_syncs, job, needs, needs_gpu, quiet, said, values
 
-pytestmark = [needs_gpu, needs("torchrec")]
+pytestmark = [
+    needs_gpu,
+    needs("torchrec"),
+    pytest.mark.skipif(IS_EMULATED, reason="only a real GPU runs FBGEMM's kernels"),
+]
 
 
 def toy():

@@ -1,0 +1,81 @@
+"""A correct program on NCCL gives stock's results, with stock's host syncs and CUDA contexts, and hears nothing."""
+
+import os
+import time
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from jobs import HAS_GPU, IS_EMULATED, configure_nccl, free_port, gpu_of, job, needs_gpu, record, seconds, values
+
+from pghardening.core.upstream import torch_release
+
+if HAS_GPU and torch_release() >= (2, 13):
+    from nccl_programs import PROGRAMS
+else:
+    PROGRAMS = {}
+if IS_EMULATED:
+    import emugpu
+
+pytestmark = needs_gpu
+SYNC_WARNING = "called a synchronizing"
+SPARE_SYNCS = {
+    # An object call adds one on a rank that receives. A save and a load make eight such calls.
+    "objects": 4,
+    **dict.fromkeys(["dcp_ddp", "dcp_fsdp2", "dcp_full"], 8),
+    # Stock's count varies: a barrier syncs only if its kernel is still running.
+    "async_ops": 1,
+    "subgroups": 5,
+    # The capture empties the allocator's cache, and each block that we have used is one more cudaFree.
+    "graphed_ddp_step": 3,
+}
+STRAY_CONTEXTS = {"gloo_subgroup"}  # stock too opens one on GPU 0, in some runs
+UNCHECKED = {"graphed_ddp_step": "CUDA graph", "estimator": "time estimator"}
+SLOW = {"compiled", "hsdp", "gpipe", "interleaved", "1f1b_lazy", "dcp_ddp", "dcp_full", "fsdp1", "zero"}
+SLOW |= {"ddp_static", "ddp_detail", "ddp_hooks", "ddp_on_nccl2", "ddp_on_lazy", "ddp_on_default"}
+
+
+def observe(program, mode):
+    """What each rank got, and what that took."""
+    port = free_port()
+
+    def body(rank):
+        os.environ.update(program.env)
+        dist.set_debug_level_from_env()
+        configure_nccl(rank, program.world)
+        if program.sets_device:
+            torch.cuda.set_device(gpu_of(rank))
+        device = {"device_id": gpu_of(rank)} if program.is_eager else {}
+        dist.init_process_group(program.backend, f"tcp://127.0.0.1:{port}", seconds(30), program.world, rank, **device)
+        warnings.filterwarnings("always", SYNC_WARNING)
+        torch.cuda.set_sync_debug_mode("warn")
+        seen = {"result": program.body(rank)}
+        torch.cuda.set_sync_debug_mode("default")
+        if IS_EMULATED:  # which also counts the waits for events and devices, of which torch does not warn
+            seen["syncs"] = emugpu.host_syncs()
+        time.sleep(1.2 * (mode == "on"))  # a round of the audit
+        seen["unchecked"] = record("rank_agreement").reason if mode != "off" else ""
+        dist.barrier()
+        dist.destroy_process_group()
+        seen["contexts"] = list(filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())))
+        assert not IS_EMULATED or "kernels.lost" not in emugpu.stats()
+        return seen
+
+    outcomes = job(body, program.world, mode, init=False, deadline=120, grace=2)
+    assert not any("pghardening[" in each.log for each in outcomes), outcomes
+    return [{"syncs": each.log.count(SYNC_WARNING), **seen} for each, seen in zip(outcomes, values(outcomes))]
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in PROGRAMS])
+def test_a_correct_program_runs_as_on_stock(name):
+    program = PROGRAMS[name]
+    if program.backend in ("nccl2", "nccl-lazy") and torch_release() < (2, 14):
+        pytest.skip("needs torch 2.14")
+    stock = observe(program, "off")
+    for mode in ("on", "strict"):
+        for before, seen in zip(stock, observe(program, mode)):
+            assert seen["result"] == before["result"], mode
+            assert seen["syncs"] <= before["syncs"] + SPARE_SYNCS.get(name, 0), mode
+            assert seen["contexts"] == before["contexts"] or name in STRAY_CONTEXTS, mode
+            assert not seen["unchecked"] or (name in UNCHECKED and UNCHECKED[name] in seen["unchecked"]), mode
