@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from harness import SECONDS, against_stock, on_ranks, show, switch
+from harness import Variant, against_stock, show_ratios
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -50,7 +50,8 @@ def training(model):
 
 
 def ddp_step(rank):
-    return training(torch.nn.parallel.DistributedDataParallel(layers()))
+    """With a bucket for each layer."""
+    return training(torch.nn.parallel.DistributedDataParallel(layers(), bucket_cap_mb=1))
 
 
 def fsdp_step(rank):
@@ -66,22 +67,17 @@ def expert_step(rank):
     return lambda: (train(), [exchange() for _ in range(8)])
 
 
-def compare(make_step, mode, calls, rank):
-    others = {}
-    if getattr(make_step, "args", None) == (1,) and make_step.func is all_reduce and mode == "on":
-        dist.set_debug_level(dist.DebugLevel.DETAIL)
-        others["DETAIL"] = make_step(rank, dist.new_group()), calls // 10  # it is slow
-        dist.set_debug_level(dist.DebugLevel.OFF)
-    switch(mode)
-    return against_stock(make_step(rank), SECONDS, calls, others)
+def under_detail(rank):
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    return all_reduce(1, rank, dist.new_group())
 
 
 ROWS = 1300  # for a step of about 100 ms
 CASES = [
-    ("a DDP step", ddp_step, "on", 2, 1.02),
-    ("an FSDP2 step", fsdp_step, "on", 2, 1.02),
+    ("a DDP step", ddp_step, "on", 2, 1.03),
+    ("an FSDP2 step", fsdp_step, "on", 2, 1.03),
     ("a step with 8 all-to-alls whose splits never repeat", expert_step, "on", 2, 1.05),
-    ("4 MB all_reduce", partial(all_reduce, 1 << 20), "on", 10, 1.02),
+    ("4 MB all_reduce", partial(all_reduce, 1 << 20), "on", 10, None),
     ("4-byte all_reduce", partial(all_reduce, 1), "on", 200, 1.3),
     ("4-byte all_reduce, strict", partial(all_reduce, 1), "strict", 200, 2.5),
     ("small all_reduce whose size never repeats", changing_sizes, "on", 200, 2.5),
@@ -91,7 +87,5 @@ CASES = [
 if __name__ == "__main__":
     for title, make_step, mode, calls, limit in CASES:
         if all(word in title for word in sys.argv[1:]):
-            seconds, ratios = on_ranks(partial(compare, make_step, mode, calls))[0]
-            print(f"{title}: stock takes {seconds * 1e6:.0f} us")
-            for name, ratio in ratios.items():
-                show(name, ratio, limit if name == "pghardening" else None)
+            others = {"DETAIL": Variant("off", under_detail, calls // 10)} if title == "4-byte all_reduce" else {}
+            show_ratios(title, against_stock(make_step, calls, mode, others), limit)

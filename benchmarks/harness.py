@@ -1,23 +1,26 @@
 """Runs the benchmarks' ranks, and times variants against each other."""
 
+import itertools
+import multiprocessing
 import os
 import random
-import sys
 import time
 from datetime import timedelta
 from operator import truediv
+from pathlib import Path
 from statistics import median
+from typing import Callable, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 import pghardening
-from pghardening.calls import operators
 from pghardening.core import settings
-from pghardening.ranks import lifetime, session
+from pghardening.core.patch import load_patches
 from pghardening.testbed.ranks import free_port, run_ranks
 
 SECONDS = float(os.environ.get("BENCHMARK_SECONDS", 60))  # for each comparison
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 
 def switch(mode, only=None, without=()):
@@ -38,8 +41,7 @@ def on_ranks(body, world=2, seconds=900, backend="gloo"):
         switch("off")
         dist.init_process_group(backend, f"tcp://127.0.0.1:{port}", timedelta(seconds=300), world, rank)
         result = body(rank)
-        failed = [record for record in pghardening.status() if record.state == "failed"]
-        assert not failed, failed
+        _require_no_fault()
         dist.barrier()
         return result
 
@@ -49,49 +51,98 @@ def on_ranks(body, world=2, seconds=900, backend="gloo"):
     return [outcome.value for outcome in outcomes]
 
 
-def flip(on):
-    """Swaps every wrapper and kernel with its original at once, so that variants can alternate faster than noise.
+class Variant(NamedTuple):
+    """`make_step(rank)` returns the function to time, and `calls` of it make a block."""
 
-    The audit's thread runs on through stock's blocks, where it finds nothing new.
+    mode: str
+    make_step: Callable
+    calls: int
+
+
+class Figures(NamedTuple):
+    """Each is the median over the rounds."""
+
+    seconds: float  # of a step on rank 0
+    ratio: float  # to stock's in the same round
+    peak: float  # in bytes above an idle rank's, on the rank where it is highest
+
+
+def against_stock(make_step, calls, mode="on", others=None, backend="gloo", before_block=None, rounds=5):
+    """Runs stock, stock again, pghardening and `others` as jobs of their own, side by side.
+
+    They take turns, a block at a time and in shuffled order, so that all meet the same noise.
     """
-    lifetime._start() if on else operators.uninstall()
-    for route in session.current.routes._routes.values() if session.current else ():
-        route.counted = None  # stock's launches are no gap
-    for site in getattr(sys.modules.get("pghardening.core.installer"), "_sites", ()):
-        function = site.wrapper if on else site.original
-        setattr(site.owner, site.name, function)
-        if site.owner is dist.distributed_c10d and site.name in vars(dist):
-            setattr(dist, site.name, function)
+    stock = Variant("off", make_step, calls)
+    variants = {"stock": stock, "stock again": stock, "pghardening": stock._replace(mode=mode), **(others or {})}
+    jobs = {name: _start(variant, backend, before_block) for name, variant in variants.items()}
+    blocks, order = {name: [] for name in jobs}, random.Random(0)
+    try:
+        for ranks in jobs.values():
+            _block(ranks)
+        deadline = time.monotonic() + SECONDS
+        while time.monotonic() < deadline or len(blocks["stock"]) < rounds:
+            for name in order.sample(list(jobs), len(jobs)):
+                blocks[name].append(_block(jobs[name]))
+    finally:
+        for process, _ in itertools.chain(*jobs.values()):
+            process.kill()
+    base = [seconds for seconds, _ in blocks["stock"]]
+    columns = {name: list(zip(*rows)) for name, rows in blocks.items()}
+    return {
+        name: Figures(median(times), median(map(truediv, times, base)), median(peaks))
+        for name, (times, peaks) in columns.items()
+    }
 
 
-def against_stock(step, seconds, calls, others=None, together=True, before_block=None):
-    """Alternates blocks of `calls` steps, in shuffled order, between stock, stock again, pghardening and `others`.
+def _start(variant, backend, before_block):
+    port, ranks = free_port(), []
+    for rank in range(2):
+        ours, theirs = multiprocessing.Pipe()
+        arguments = variant, backend, before_block, port, rank, theirs
+        ranks.append((multiprocessing.get_context("fork").Process(target=_serve, args=arguments, daemon=True), ours))
+        ranks[-1][0].start()
+        theirs.close()
+    return ranks
 
-    Each of `others` is a step and the length of its blocks.
-    Returns stock's seconds a step, and each variant's ratio to it: the median over the rounds.
-    """
-    variants = {"stock": (False, step, calls), "stock again": (False, step, calls), "pghardening": (True, step, calls)}
-    variants.update({name: (False, other, count) for name, (other, count) in (others or {}).items()})
-    times, order = {name: [] for name in variants}, random.Random(0)
-    deadline, is_over = time.monotonic() + seconds, torch.zeros(1)
-    while not is_over:
-        for name in order.sample(list(variants), len(variants)):
-            is_patched, act, count = variants[name]
-            flip(is_patched)
-            act()
-            if before_block:
-                before_block()
-            start = time.perf_counter()
-            for _ in range(count):
-                act()
-            times[name].append((time.perf_counter() - start) / count)
-        flip(False)
-        is_over.fill_(time.monotonic() > deadline and len(times["stock"]) >= 5)
-        if together:
-            dist.broadcast(is_over, 0)
-    flip(True)
-    base = times.pop("stock")
-    return median(base), {name: median(map(truediv, each, base)) for name, each in times.items()}
+
+def _block(ranks):
+    for _, pipe in ranks:
+        pipe.send(None)
+    times, peaks = zip(*(pipe.recv() for _, pipe in ranks))
+    return times[0], max(peaks)
+
+
+def _serve(variant, backend, before_block, port, rank, pipe):
+    torch.set_num_threads(1)
+    switch(variant.mode)
+    dist.init_process_group(backend, f"tcp://127.0.0.1:{port}", timedelta(seconds=900), 2, rank)
+    idle, step = _memory("VmRSS"), variant.make_step(rank)
+    while pipe.recv() is None:
+        step()  # the other jobs have emptied the caches
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        if before_block:
+            before_block()
+        start = time.perf_counter()
+        for _ in range(variant.calls):
+            step()
+        seconds = (time.perf_counter() - start) / variant.calls
+        _require_no_fault()
+        pipe.send((seconds, _memory("VmHWM") - idle))
+
+
+def _memory(field):
+    line = next(each for each in Path("/proc/self/status").read_text().splitlines() if each.startswith(field))
+    return int(line.split()[1]) * 1024
+
+
+def _require_no_fault():
+    assert not [patch.fault for patch in load_patches().values() if patch.fault]
+
+
+def show_ratios(title, figures, limit):
+    print(f"{title}: stock takes {figures['stock'].seconds * 1e6:.0f} us")
+    for name in list(figures)[1:]:
+        show(name, figures[name].ratio, limit if name == "pghardening" else None)
 
 
 def show(label, value, limit=None, at_least=False, unit="x"):

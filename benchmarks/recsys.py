@@ -6,7 +6,7 @@ from statistics import median
 
 import torch
 import torchrec
-from harness import flip, on_ranks, show, switch
+from harness import on_ranks, show, switch
 
 from pghardening.core.guards import Invocation
 from pghardening.patches.torchrec import kjt_keys, kjt_lengths, kjt_unique_indices
@@ -27,7 +27,7 @@ def share(dedup, is_stock_deduped, rank):
     lengths = torch.full((FEATURES * BATCH,), IDS, dtype=torch.int32)
     batch = partial(torchrec.KeyedJaggedTensor, keys=keys, values=values, lengths=lengths)
     module.input_dist(module.create_context(), batch()).wait().wait()
-    flip(False)
+    switch("off")
     stock, checks = [], []
     for _ in range(40):
         start = time.perf_counter()

@@ -16,7 +16,7 @@ def check_time(width, rank):
     model = torch.nn.parallel.DistributedDataParallel(
         torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(16)))
     )
-    (replicas,), checks, steps = replica_drift._watched, [], []
+    (replicas,), checks, steps = replica_drift.state.watched, [], []
     check = replicas.after_backward
 
     def timed_check():

@@ -7,7 +7,7 @@ from harness import show
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
-from simulator import Job, all_reduce
+from simulator import Collective, Job, all_reduce
 
 WORLD = int(sys.argv[1]) if len(sys.argv) > 1 else 16_384
 ODD, STEP_SECONDS, ACCIDENT_STEP = WORLD * 2 // 3, 10, 7
@@ -29,14 +29,14 @@ def simulate(accident):
             is_odd = (rank, step) == (ODD, ACCIDENT_STEP)
             yield 1000 * (is_odd and accident == "hang")
             for group in groups_of(rank):
-                yield group, all_reduce(1 + (is_odd and group == "world"))
+                yield Collective(group, all_reduce(1 + (is_odd and group == "world")))
             yield STEP_SECONDS
         yield 1000
 
     job = Job(WORLD, "nccl", groups_of=groups_of).start(program)
     job.advance(300, until=lambda: job.logs)
     (time, _, finding), started = job.logs[0], ACCIDENT_STEP * STEP_SECONDS
-    assert finding["suspects"] == [ODD], finding
+    assert finding.suspects == [ODD], finding
     print(f"A {accident} on one of {WORLD} ranks, each in three groups")
     show("requests a second in a steady job, at most", max(map(job.requests.get, range(45, started))), 2000, unit="")
     show("seconds to the report, less any stall time", time - started - 60 * (accident == "hang"), 30, unit="s")

@@ -1,57 +1,261 @@
-"""Runs the real protocol on simulated ranks, with a virtual clock, a model of the store and a model of the backend."""
+"""Runs the real state machines on simulated ranks, with a virtual clock, a model of the store and one of the backend.
+
+A rank gives its machine the same inputs as a Session does, and never writes its state.
+"""
 
 import heapq
 import itertools
 import random
 from collections import Counter
+from typing import NamedTuple
 
-from pghardening.ranks.protocol import audit, gate, hangs, life
+from pghardening.core import text
+from pghardening.core.finding import Finding
+from pghardening.ranks.protocol import report
 from pghardening.ranks.protocol.actions import AwaitKey, Log, Observe, Sleep, StoreDown
-from pghardening.ranks.protocol.channel import COLLECTIVES, Channel, Entry, Signature
-from pghardening.ranks.protocol.node import Node
+from pghardening.ranks.protocol.channel import COLLECTIVES, CREATIONS, HELD, MESSAGES, Signature
+from pghardening.ranks.protocol.machine import RankMachine
+from pghardening.ranks.protocol.meeting import ROLL, Meeting
+from pghardening.ranks.protocol.records import FAILURE, Description, Failure, Observation, Process
+from pghardening.ranks.protocol.rules import minority
+from pghardening.ranks.protocol.state import Checks
 
 STORE_SECONDS = 1 / 50_000  # for one request, or ten keys of a read_many
+COUNTERS = "counters"  # in place of a run's name, for the job's own store object
+SITE, THREAD = "train.py:7", 1
+DIE = "die"
+
+
+# What a program may yield, besides DIE and a number for seconds of other work
+
+
+class Collective(NamedTuple):
+    group: str
+    what: Description
+    is_rejected: bool = False  # by upstream, after we have let it through
+
+
+class Message(NamedTuple):
+    """Yielded by both ends."""
+
+    source: int
+    destination: int
+    size: int
+
+
+class NewGroup(NamedTuple):
+    name: str
+    members: list
+
+
+class Values(NamedTuple):
+    """Of this rank's replica."""
+
+    digests: list
+
+
+class Raise(NamedTuple):
+    error: str
+
+
+def _tensor(call, family, size, dtype="float32", **more):
+    return Description(call, family, f"{dtype}[{size}] {more.get('op', '')}", dtype=dtype, bytes=4 * size, **more)
 
 
 def all_reduce(size, op="SUM"):
-    facts = {"call": "all_reduce", "family": "all_reduce", "dtype": "float32", "bytes": 4 * size}
-    return {**facts, "op": op, "known_op": op, "text": f"float32[{size}] op={op}"}
+    return _tensor("all_reduce", "all_reduce", size, op=op, is_reduction=True)
+
+
+def all_gather(size, dtype):
+    return _tensor("all_gather", "all_gather", size, dtype)
 
 
 def all_to_all(sent, expected):
-    facts = {"call": "all_to_all", "family": "all_to_all", "dtype": "float32", "width": 4, "bytes": 4 * sum(sent)}
-    return {**facts, "sent": sent, "expected": expected, "text": f"{sent} {expected}"}
+    return _tensor("all_to_all", "all_to_all", sum(sent), width=4, sent=sent, expected=expected)
+
+
+class Run(NamedTuple):
+    """A rank's own thread runs a procedure, and is sent its result: None if the store is down."""
+
+    owner: object
+    procedure: object
+    space: str = ""  # of its keys, if not the owner's run
 
 
 class Rank:
     def __init__(self, job, rank, is_patched):
-        self.node = Node(job.run, rank, job.world, job.mode)
-        self.node.about = {"host": f"host{rank // 8}"}
-        self.stalls, self.is_patched, self.is_alive = hangs.Stalls(self.node), is_patched, True
-        self.ending, self.error = None, None
-        for name, members in job.groups_of(rank).items():
-            self.node.channels[name] = Channel(name, COLLECTIVES, f"group {name}", members, rank, job.backend)
+        self.job, self.rank, self.is_patched = job, rank, is_patched
+        self.meeting = Meeting(rank, Process(f"host{rank // 8}", rank, job.world), job.draw.getrandbits(48))
+        self.machine, self.channels = None, {}
+        self.has_come, self.is_alive, self.has_met_all = False, True, False
+        self.ending, self.error, self.warnings = None, None, []
+
+    def main(self, program):
+        yield self.job.start_seconds(self.rank)
+        if self.rank in self.job.absent:
+            self.is_alive, self.ending = False, "died"
+            return
+        yield from self._start()
+        for step in program(self.rank):
+            if step == DIE:
+                self.is_alive, self.ending = False, "died"
+                return
+            self._take_verdicts()
+            if not self.error:
+                yield from self._perform(step)
+            if self.error:
+                break
+        if self.is_patched:
+            yield Run(self.machine, self.machine.process_ending("has exited", not self.error, deletes_keys=True))
+        self._take_verdicts()
+        self.is_alive, self.ending = False, "raised" if self.error else "returned"
+
+    def _start(self):
+        job, meeting = self.job, self.meeting
+        if self.is_patched:
+            yield Run(meeting, meeting.join(), COUNTERS)
+        self.has_come = True
+        job.arrivals += 1
+        if job.calls_the_roll and self.is_patched:
+            job.run(self, Run(meeting, meeting.attend_the_roll(), ROLL))
+        if job.backend == "gloo":
+            yield from self._connect()
+        meeting.ended(self.has_met_all)
+        checks = Checks(job.mode if self.is_patched else "off")
+        machine = self.machine = RankMachine(meeting.run, self.rank, meeting.process, checks, job.now)
+        self.channels["new_group"] = machine.channel_opened("new_group", CREATIONS, "the job", range(job.world))
+        for name, members in job.groups_of(self.rank).items():
+            self._open(name, members)
+        if self.is_patched:
+            yield Run(machine, machine.joined(meeting.run))
+            for start in machine.background():
+                job.run(self, Run(machine, start()))
+
+    def _connect(self):
+        """The backend's part, which Gloo does at the start and NCCL at the first launch."""
+        while self.job.arrivals < self.job.world:
+            yield 0.01 + self.job.world / 20_000
+        self.has_met_all = True
+        has_moved = self.is_patched and (yield Run(self.meeting, self.meeting.confirm(True), COUNTERS))
+        if has_moved and self.machine:
+            yield Run(self.machine, self.machine.joined(self.meeting.run))
+
+    def _open(self, name, members):
+        self.channels[name] = self.machine.channel_opened(name, COLLECTIVES, f"group {name}", members, self.job.backend)
+        if name in self.job.timeouts:
+            self.machine.timeout_set(self.channels[name], self.job.timeouts[name])
+
+    def _take_verdicts(self):
+        for verdict in iter(self.machine.take_verdict, None):
+            if verdict.is_error:
+                self.error = self.error or verdict.finding
+            else:
+                self.warnings.append(verdict.finding)
+
+    def _perform(self, step):
+        machine, world = self.machine, self.channels.get("world")
+        if isinstance(step, Collective):
+            yield from self._launch(self.channels[step.group], step.what, step.is_rejected)
+        elif isinstance(step, Message):
+            ends, name = step[:2], f"world-{step.source}-{step.destination}"
+            if name not in self.channels:
+                self.channels[name] = machine.channel_opened(name, MESSAGES, name, ends, self.job.backend, world)
+            sends = self.rank == step.source
+            yield from self._launch(self.channels[name], _tensor("send", "message", step.size, sends=sends))
+        elif isinstance(step, NewGroup):
+            what = Description("new_group", "new_group", str(step.members), members=text.runs(step.members))
+            yield from self._launch(self.channels["new_group"], what)
+            if self.rank in step.members:
+                self._open(step.name, step.members)
+        elif isinstance(step, Values):
+            if "values" not in self.channels:
+                self.channels["values"] = machine.series_opened("values", world, _diagnose)
+            what = Description("values", "values", values=step.digests, details={"persistence": 3, "at_the_end": 3})
+            machine.values_added(self.channels["values"], Signature(what), SITE, 0, self.job.now)
+        elif isinstance(step, Raise):
+            own = Finding(f"rank {self.rank} failed first: {step.error}", "mend it.", topic=FAILURE)
+            first = yield Run(machine, machine.process_failed(Failure(own, is_uncaught=True)))
+            self.error = first.finding if first else own
+        else:
+            yield step
+
+    def _launch(self, channel, what, is_rejected=False):
+        machine = self.machine
+        entry = machine.launch_asked(channel, Signature(what, channel.index), SITE, THREAD, self.job.now)
+        if entry.stage == HELD:
+            self.job.waited += 1
+            verdict = yield Run(machine, machine.compare(entry, is_async=False))
+            if verdict:
+                yield Run(machine, machine.verdict_raised(verdict))
+                machine.launch_withdrawn(entry)
+                self.error, self.job.was_stopped = verdict.finding, True
+                return
+            machine.launch_allowed(entry)
+        if is_rejected:
+            yield 1.0  # in which the audit runs
+            machine.launch_withdrawn(entry)
+            return
+        if not self.has_met_all:
+            yield from self._connect()
+        machine.launch_made(entry)
+        if channel.backend == "gloo":
+            yield from self._wait(entry)
+
+    def _wait(self, entry):
+        """Gloo's part: it aborts on a mismatch, and a call ends once all have made it, or fails when one has gone."""
+        job, machine, channel, what = self.job, self.machine, entry.channel, entry.signature.what
+        calls = job.launched.setdefault((channel.name, entry.position), {})
+        calls[channel.index] = what
+        for index, other in calls.items():
+            if _aborts(what, channel.index, other, index) and not job.ranks[channel.members[index]].ending:
+                job.aborts.append(entry.position)
+        machine.wait_began(entry, THREAD, job.now)
+        pause = job.latency
+        while len(calls) < len(channel.members) and not self.error:
+            yield pause
+            pause = min(2 * pause, 1)
+            if any(index not in calls and job.ranks[each].ending for index, each in enumerate(channel.members)):
+                cause = self.is_patched and (yield Run(machine, machine.wait_failed(entry, report.LOST)))
+                self.error = cause or Finding("connection closed", "")
+        machine.wait_ended(THREAD)
+        if not self.error:
+            machine.call_completed(entry)
+
+
+def _aborts(one, i, two, j):
+    if one.sent and two.sent:
+        return one.sent[j] != two.expected[i] or two.sent[i] != one.expected[j]
+    if one.family == two.family == "message":
+        return (one.bytes > two.bytes) if one.sends else (two.bytes > one.bytes)
+    return (one.family, one.bytes, one.op) != (two.family, two.bytes, two.op)
+
+
+def _diagnose(earliest, latest, is_exact):
+    suspects = minority({each.rank: each.what.values for each in latest})
+    return Finding(f"drifted from step {earliest[0].position}", "", "drift", identity="drift", suspects=suspects)
 
 
 class Job:
-    """`program(rank)` yields (group, facts) for a call, and a number for seconds of other work."""
+    """`bare` ranks run without pghardening, and `absent` ones die before init_process_group."""
 
-    def __init__(
-        self, world, backend, seed=0, mode="on", bare=(), groups_of=None, latency=0.0005, loss=0.0, store=None
-    ):
+    def __init__(self, world, backend, seed=0, mode="on", bare=(), latency=0.0005, loss=0.0, store=None, **options):
         self.world, self.backend, self.mode, self.latency, self.loss = world, backend, mode, latency, loss
-        self.draw, self.run = random.Random(seed), f"{seed:x}"
-        self.groups_of = groups_of or (lambda rank: {"world": range(world)})
+        self.draw = random.Random(seed)
+        self.groups_of = options.get("groups_of", lambda rank: {"world": range(world)})
+        self.start_seconds = options.get("start_seconds", lambda rank: self.draw.uniform(0, 0.01))
+        self.absent, self.timeouts = options.get("absent", ()), options.get("timeouts", {})
+        self.calls_the_roll = options.get("calls_the_roll", False)
         self.store = {} if store is None else store
         self.now = self._store_is_free_at = 0.0
         self.requests = Counter()  # by whole second
-        self.logs, self.aborts, self.waited = [], [], 0  # `waited` counts the requests of the ranks' own threads
-        self._events, self._order, self._waiters, self._launched = [], itertools.count(), {}, {}
+        self.logs, self.aborts, self.launched, self.was_stopped = [], [], {}, False
+        self.arrivals = self.waited = 0  # `waited` counts the launches that were held
+        self._events, self._order, self._waiters = [], itertools.count(), {}
         self.ranks = [Rank(self, rank, rank not in bare) for rank in range(world)]
 
     def start(self, program):
         for rank in self.ranks:
-            self._schedule(self.draw.uniform(0, 0.01), self._step, rank, self._main(rank, program), None)
+            self._continue(rank, rank.main(program), None)
         return self
 
     def advance(self, seconds, until=lambda: False):
@@ -64,6 +268,12 @@ class Job:
     def errors(self):
         return [rank.error for rank in self.ranks if rank.error]
 
+    def warnings(self):
+        return [each for rank in self.ranks for each in rank.warnings]
+
+    def run(self, rank, task, then=lambda result: None):
+        self._schedule(0, self._step, rank, task, then, None)
+
     def _schedule(self, delay, act, *arguments):
         heapq.heappush(self._events, (self.now + delay, next(self._order), act, arguments))
 
@@ -71,122 +281,63 @@ class Job:
         """Mostly short, with a long tail, so that ranks overtake each other."""
         return self.latency * self.draw.choice([0.5, 1, 1, 2, 6]) * self.draw.random()
 
-    def _step(self, rank, procedure, result):
-        if not rank.is_alive:
-            return
-        rank.node.now = self.now
+    def _continue(self, rank, main, result):
         try:
-            action = procedure.throw(result) if isinstance(result, StoreDown) else procedure.send(result)
+            step = main.send(result)
         except StopIteration:
             return
-        if isinstance(action, Sleep):
-            self._schedule(action.seconds, self._step, rank, procedure, None)
-        elif isinstance(action, Observe):
-            place = "train.py:7 in step"
-            self._schedule(0, self._step, rank, procedure, {"stack": [place], "place": place, "notes": []})
-        elif isinstance(action, Log):
-            self.logs.append((self.now, rank.node.rank, action.finding))
-            self._schedule(0, self._step, rank, procedure, None)
+        if isinstance(step, Run):
+            self.run(rank, step, lambda result: self._continue(rank, main, result))
         else:
-            self._schedule(self._delay(), self._serve, rank, procedure, action)
+            self._schedule(step, self._continue, rank, main, None)
 
-    def _serve(self, rank, procedure, action):
-        requests = [action] if isinstance(action, AwaitKey) else action
+    def _step(self, rank, task, then, answer):
+        if not rank.is_alive:
+            return
+        try:
+            action = task.owner.resume(task.procedure, answer, self.now)
+        except (StopIteration, StoreDown) as end:
+            then(getattr(end, "value", None))
+            return
+        if isinstance(action, Sleep):
+            self._schedule(action.seconds, self._step, rank, task, then, None)
+        elif isinstance(action, Observe):
+            self._schedule(0, self._step, rank, task, then, Observation([f"{SITE} in step"], f"{SITE} in step"))
+        elif isinstance(action, Log):
+            self.logs.append((self.now, rank.rank, action.finding))
+            self._schedule(0, self._step, rank, task, then, None)
+        else:
+            self._schedule(self._delay(), self._serve, rank, task, then, action)
+
+    def _serve(self, rank, task, then, action):
+        requests, space = [action] if isinstance(action, AwaitKey) else action, task.space or task.owner.state.run
         keys = sum(len(each.arguments) for each in requests if getattr(each, "name", "") == "read_many")
         self._store_is_free_at = max(self.now, self._store_is_free_at) + STORE_SECONDS * (len(requests) + keys / 10)
         self.requests[int(self._store_is_free_at)] += len(requests)
-        is_lost = self.draw.random() < self.loss
+        is_lost = space != COUNTERS and self.draw.random() < self.loss  # a job that loses its own connection ends
         if isinstance(action, AwaitKey):
-            if f"{self.run}/{action.key}" not in self.store and not is_lost:
-                self._waiters[f"{self.run}/{action.key}"] = rank, procedure
+            if f"{space}/{action.key}" not in self.store and not is_lost:
+                self._waiters[f"{space}/{action.key}"] = rank, task, then
                 return
             answers = None
         else:  # a connection may break before the store has acted, or after
-            answers = [self._answer(*each) for each in requests] if not is_lost or self.draw.random() < 0.5 else None
+            has_acted = not is_lost or self.draw.random() < 0.5
+            answers = [self._answer(space, *each) for each in requests] if has_acted else None
             answers = StoreDown("lost") if is_lost else answers
-        self._schedule(self._store_is_free_at - self.now + self._delay(), self._step, rank, procedure, answers)
+        self._schedule(self._store_is_free_at - self.now + self._delay(), self._step, rank, task, then, answers)
 
-    def _answer(self, name, key, arguments):
-        key = f"{self.run}/{key}"
+    def _answer(self, space, name, key, arguments):
+        key = f"{space}/{key}"
         if name == "read_many":
-            return [self.store[f"{self.run}/{each}"] for each in arguments]
+            return [self.store.get(f"{space}/{each}", "") for each in arguments]
+        if name == "add":
+            self.store[key] = str(int(self.store.get(key, 0)) + int(arguments[0]))
+            return int(self.store[key]) if space == COUNTERS else ""
         if name == "delete":
             self.store.pop(key, None)
         elif name == "put" or (name == "swap" and self.store.get(key, "") == arguments[0]):
             self.store[key] = arguments[-1]
             if name == "put" and key in self._waiters:
-                self._schedule(
-                    self._store_is_free_at - self.now + self._delay(), self._step, *self._waiters.pop(key), None
-                )
+                delay = self._store_is_free_at - self.now + self._delay()
+                self._schedule(delay, self._step, *self._waiters.pop(key), None)
         return self.store.get(key, "")
-
-    def _main(self, rank, program):
-        node = rank.node
-        if rank.is_patched:
-            yield from _attempt(audit.publish(node))
-            for procedure in (life.serve(node), life.watch(node, rank.stalls)):
-                self._schedule(0, self._step, rank, procedure, None)
-        for step in program(node.rank):
-            if step == "die":
-                rank.is_alive, rank.ending = False, "died"
-                return
-            if isinstance(step, tuple):
-                yield from self._call(rank, *step)
-            else:
-                yield Sleep(step)
-            if rank.error:
-                break
-        if rank.is_patched:
-            yield from _attempt(life.leave(node, rank.stalls, "has exited", not rank.error))
-        rank.error = rank.error or next((each for each in node.due if each["is_error"]), None)
-        rank.is_alive, rank.ending = False, "raised" if rank.error else "returned"
-
-    def _call(self, rank, group, facts):
-        node = rank.node
-        channel = node.channels[group]
-        rank.error = next((each for each in node.due if each["is_error"]), None)
-        entry = Entry(channel, Signature(facts, channel.index), "train.py:7", self.now)
-        if rank.error:
-            return
-        if not rank.is_patched:
-            channel.append(entry)
-        elif gate.hold(node, entry):
-            self.waited += 1
-            rank.error = yield from _attempt(gate.ask(node, entry, is_async=False))
-            if rank.error:
-                channel.held = None
-                return
-            gate.release(node, entry)
-        entry.state = "launched"
-        if self.backend == "gloo":
-            yield from self._wait(rank, entry)
-
-    def _wait(self, rank, entry):
-        """Gloo's part: it aborts on a mismatch, and a call ends once all have made it, or fails when one has gone."""
-        channel, node = entry.channel, rank.node
-        calls = self._launched.setdefault((channel.name, entry.position), {})
-        calls[channel.index] = facts = entry.signature.facts
-        for index, other in calls.items():
-            pairs = [(facts, channel.index, other, index), (other, index, facts, channel.index)]
-            if "sent" in facts and "sent" in other:
-                is_wrong = any(one["sent"][j] != two["expected"][i] for one, i, two, j in pairs)
-            else:
-                is_wrong = facts != other
-            self.aborts += [entry.position] * (is_wrong and not self.ranks[channel.members[index]].ending)
-        node.blocked[0], pause = (entry, self.now), self.latency
-        while len(calls) < len(channel.members) and not rank.error:
-            yield Sleep(pause)
-            pause = min(2 * pause, 1)
-            if any(index not in calls and self.ranks[each].ending for index, each in enumerate(channel.members)):
-                node.failed_at = self.now
-                rank.error = node.verdicts[-1] if node.verdicts else {"lines": ["connection closed"]}
-                if rank.is_patched and not node.verdicts:
-                    rank.error = yield from hangs.explain(node, entry, "lost a connection")
-        del node.blocked[0]
-
-
-def _attempt(procedure):
-    try:
-        return (yield from procedure)
-    except StoreDown:
-        return None

@@ -358,7 +358,7 @@ def test_splits_are_read_at_the_call_and_not_later():
         counts = torch.tensor([2, 2])
         dist.all_to_all_single(torch.zeros(4), torch.zeros(4), list(counts), list(counts), async_op=True).wait()
         counts.fill_(7)
-        return session.current.node.last.signature.facts["sent"]
+        return session.current.state.last.signature.what.sent
 
     assert quiet(body) == [[2, 2]] * 2
 

@@ -7,9 +7,11 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import job, quiet, record, seconds, since, values
+from jobs import after, job, quiet, record, seconds, signal, since, values
 
 import pghardening
+from pghardening.ranks import lifetime
+from pghardening.ranks.startup import Startup
 
 pytestmark = since(2, 4)
 LONG = timedelta(hours=3)
@@ -216,15 +218,26 @@ def test_an_unpatched_newcomer_costs_one_wait(newcomer):
     assert waits[2] < 10
 
 
-def test_a_dead_ranks_offer_is_passed_over():
-    def body(rank):
-        store, kept = dist.FileStore(os.path.abspath("store"), -1), []
-        start(rank, store=store)
-        if rank == 0:
-            store.set("pghardening/second_init/0/1/offer", "dead")
-        stop(kept)
-        time.sleep(0.3 * (rank == 0))
-        start(rank, store=store)
-        return total(), store.add("pghardening/second_init/0/1/dead/present", 0), dist.barrier()
+def test_a_rank_that_died_before_its_init_comes_back_first():
+    """Rank 0 of the dead attempt has joined a run, in which rank 1 then finds its own seat free."""
 
-    assert quiet(body, init=False) == [(2, 1, None)] * 2
+    def body(rank):
+        store = dist.FileStore(os.path.abspath("store"), -1)
+        if rank == 0:
+            dead = Startup(0, 2, [], can_wait=True)
+            dead.join(dist.PrefixStore("0/", store), store, 0)
+            assert dead.meeting.number
+            signal("the first attempt has died")
+            time.sleep(0.5)
+        after("the first attempt has died")
+        start(rank, store=store)
+        assert rank or lifetime.session.current.state.run != dead.meeting.run
+        return (
+            total(),
+            lifetime.session.current.state.run,
+            dist.barrier(),
+            lifetime.session.current.startup.meeting._turn,
+        )
+
+    first, second = quiet(body, init=False)
+    assert first == second and first[-1] == 2

@@ -197,7 +197,8 @@ def test_a_rank_that_catches_a_mismatch_and_lives_on():
         for _ in range(3):
             dist.all_reduce(torch.ones(1), group=group)
         if rank == 0:
-            until(lambda: session.current.node.position_of(session.current.node.last.channel, 1) == 4)
+            state = session.current.state
+            until(lambda: getattr(state.progress_of(state.last.channel, 1), "position", 0) == 4)
             error_of(dist.all_reduce, torch.ones(2), group=group)
             load_the_data()
         try:

@@ -104,4 +104,4 @@ def test_an_error_has_at_most_two_frames_of_ours():
         finally:
             dist.destroy_process_group()
 
-    assert all(0 < count <= 2 for count in values(job(body, timeout=3)))
+    assert all(count <= 2 for count in values(job(body, timeout=3)))

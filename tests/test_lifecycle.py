@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import wrapt
-from jobs import alone, job, python, quiet, record, values
+from jobs import alone, job, python, record, repaired, values
 
 import pghardening
 from pghardening.calls import dispatch
@@ -216,7 +216,7 @@ def test_guards_and_another_wrapper_both_run_once(place):
         dist.all_reduce(matrix[:, 0])
         return len(calls), matrix.tolist()
 
-    assert quiet(body, bare=(0, 1)) == [(1, [[2, 1], [2, 1]])] * 2
+    assert repaired("strided_views", body, bare=(0, 1)) == [(1, [[2, 1], [2, 1]])] * 2
 
 
 def test_aliases_follow_a_late_enable_and_a_disable():

@@ -6,7 +6,7 @@ import threading
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import error_of, has, job, quiet, refused, said, since, values
+from jobs import error_of, has, job, quiet, refused, repaired, said, since, values
 
 c10d = dist.distributed_c10d
 CALLS = ["broadcast_object_list", "all_gather_object", "gather_object", "scatter_object_list"]
@@ -230,4 +230,4 @@ def test_an_object_may_make_calls_of_its_own(pickling):
         dist.all_gather_object(gathered, Metric())
         return gathered
 
-    assert quiet(body, env={"OBJECT_PICKLING": pickling}) == [[[[2, 7], [2, 7]]] * 2] * 2
+    assert repaired("strided_views", body, env={"OBJECT_PICKLING": pickling}) == [[[[2, 7], [2, 7]]] * 2] * 2

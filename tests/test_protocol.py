@@ -3,10 +3,23 @@
 import random
 
 import pytest
-from simulator import Job, all_reduce, all_to_all
+from simulator import (
+    COUNTERS,
+    DIE,
+    Collective,
+    Job,
+    Message,
+    NewGroup,
+    Raise,
+    Values,
+    all_gather,
+    all_reduce,
+    all_to_all,
+)
 
 from pghardening.ranks.protocol import report
 from pghardening.ranks.protocol.channel import LOG_LENGTH
+from pghardening.ranks.protocol.records import Observation, OpenCall, Process, Progress, Snapshot, Status
 
 SEEDS = range(60)
 
@@ -19,7 +32,9 @@ def random_program(seed, world, has_mistake):
     """Loops with rare branches, changing sizes and changing splits. Returns it, and the rank that errs."""
     plan = random.Random(seed)
     culprit, wrong_at = plan.randrange(world), plan.randrange(80) if has_mistake else None
-    loop = [plan.choice(["steady", "steady", "parity", "varying", "splits"]) for _ in range(plan.randrange(1, 5))]
+    loop = [
+        plan.choice(["steady", "steady", "parity", "varying", "splits", "ring"]) for _ in range(plan.randrange(1, 5))
+    ]
 
     def program(rank):
         draw, own = random.Random(seed), random.Random(seed * 100 + rank)
@@ -33,9 +48,15 @@ def random_program(seed, world, has_mistake):
             yield own.choice([0, 0, 0.001, 0.02, 0.4 * (own.random() < 0.2)])
             if kind == "splits":
                 expected = [row[rank] + (off and sender == (rank + 1) % world) for sender, row in enumerate(rows)]
-                yield "world", all_to_all(rows[rank], expected)
+                yield Collective("world", all_to_all(rows[rank], expected))
+            elif kind == "ring" and step != wrong_at:
+                for source in range(world):
+                    ends = source, (source + 1) % world
+                    yield from [Message(*ends, 1 + step % 3)] * (rank in ends)
+                yield Values([step])
             else:
-                yield f"parity{rank % 2}" if kind == "parity" and world > 3 else "world", all_reduce(size + 100 * off)
+                group = f"parity{rank % 2}" if kind == "parity" and world > 3 else "world"
+                yield Collective(group, all_reduce(size + 100 * off))
 
     return program, culprit
 
@@ -55,22 +76,22 @@ def run(seed, backend, has_mistake, **options):
 def test_no_correct_job_is_accused(backend, options):
     for seed in SEEDS[::3]:
         job, _ = run(seed, backend, False, **options)
-        assert (job.errors(), job.logs) == ([], []), f"seed {seed}"
+        assert (job.errors(), job.warnings(), job.logs) == ([], [], []), f"seed {seed}"
 
 
 @pytest.mark.parametrize(("backend", "mode"), [("gloo", "on"), ("gloo", "strict"), ("nccl", "on"), ("nccl", "strict")])
 def test_every_mismatch_is_found_and_gloo_never_meets_one(backend, mode):
     for seed in SEEDS:
         job, _ = run(seed, backend, True, mode=mode)
-        assert any("disagree" in each.get("problem", "") for each in job.errors()), f"seed {seed}"
+        assert any("disagree" in each.problem for each in job.errors()), f"seed {seed}"
         assert not job.aborts, f"seed {seed}"
-        assert mode == "on" or any(each.get("is_stopped") for each in job.errors()), f"seed {seed}"
+        assert mode == "on" or job.was_stopped, f"seed {seed}"
 
 
 def steady(steps, odd=None, at=None, pause=0.05):
     def program(rank):
         for step in range(steps):
-            yield "world", all_reduce(1 + ((rank, step) == (odd, at)))
+            yield Collective("world", all_reduce(1 + ((rank, step) == (odd, at))))
             yield pause
 
     return program
@@ -80,8 +101,8 @@ def steady(steps, odd=None, at=None, pause=0.05):
 def test_a_mismatch_is_found_through_lost_connections_and_beside_an_unpatched_rank(options):
     for seed in SEEDS[::3]:
         job = Job(4, "nccl", seed, **options).start(steady(300, odd=3, at=40)).advance(60)
-        assert "rank 3 " in job.logs[0][2]["problem"], f"seed {seed}"
-        assert job.logs[0][2]["suspects"] == [3] or "loss" in options
+        assert "rank 3 " in job.logs[0][2].problem, f"seed {seed}"
+        assert job.logs[0][2].suspects == [3] or "loss" in options
 
 
 def test_on_nccl_the_report_takes_seconds_and_a_steady_loop_never_waits():
@@ -90,29 +111,134 @@ def test_on_nccl_the_report_takes_seconds_and_a_steady_loop_never_waits():
     assert job.waited == 8  # each rank's first call
 
 
-def test_a_mismatch_that_has_left_the_logs_is_still_reported():
+def test_a_mismatch_that_has_left_the_logs_draws_only_a_warning():
     job = Job(2, "nccl").start(steady(4 * LOG_LENGTH, odd=1, at=5, pause=1e-5)).advance(60)
-    assert "details are no longer known" in job.errors()[0]["problem"]
+    assert job.errors() == []
+    assert "details are no longer known" in job.warnings()[0].problem
+
+
+@pytest.mark.parametrize("pause", [1e-5, 0.001])
+def test_a_harmless_difference_never_ends_the_job_nor_its_audit(pause):
+    def program(rank):
+        for step in range(3 * LOG_LENGTH):
+            yield Message(0, 1, 4 + (rank == 1 and step % 1000 == 5))  # into a roomy buffer
+            yield pause
+        yield 5
+        for step in range(20):
+            yield Message(0, 1, 4 - (rank == 1 and step == 10))
+            yield 0.3
+
+    job = Job(2, "nccl").start(program).advance(100)
+    assert job.errors() and all(f"#{3 * LOG_LENGTH + 11} " in each.problem for each in job.errors())
+
+
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+def test_a_doubt_draws_one_warning_a_job(backend):
+    def program(rank):
+        for _ in range(50):
+            yield Collective("world", all_gather(4, "int32" if rank == 1 else "float32"))
+            yield 0.05
+
+    job = Job(3, backend).start(program).advance(100)
+    assert (job.errors(), ["dtypes differ" in each.problem for each in job.warnings()]) == ([], [True])
+
+
+def test_a_call_that_upstream_rejects_accuses_nobody():
+    def program(rank):
+        yield from steady(3)(rank)
+        yield 0.7 * rank
+        yield Collective("world", all_reduce(50), is_rejected=True)
+        yield from steady(30)(rank)
+
+    for seed in SEEDS[::3]:
+        job = Job(3, "nccl", seed).start(program).advance(100)
+        assert (job.errors(), job.warnings(), job.logs) == ([], [], []), f"seed {seed}"
+
+
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_new_groups(backend, is_wrong):
+    def program(rank):
+        order = [[0, 1], [1, 2]][:: -1 if is_wrong and rank == 2 else 1]
+        for members in order:
+            yield NewGroup(str(members), members)
+        yield from (Collective(str(members), all_reduce(1)) for members in order if rank in members)
+
+    for seed in SEEDS[::6]:
+        job = Job(3, backend, seed).start(program).advance(100)
+        assert any("new_group" in each.problem for each in job.errors() + job.warnings()) == is_wrong, f"seed {seed}"
+
+
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+def test_a_message_that_does_not_fit(backend):
+    def program(rank):
+        for step in range(40):
+            yield Message(0, 1, 8 - (rank == 1 and step == 20))
+            yield 0.1
+
+    job = Job(2, backend).start(program).advance(100)
+    assert "does not fit" in job.errors()[0].problem
+    assert not job.aborts
+
+
+@pytest.mark.parametrize(("last", "expected"), [(21, []), (99, [("drifted from step 20", [2])])])
+def test_replicas_values_must_differ_for_a_while(last, expected):
+    def program(rank):
+        for step in range(60):
+            yield Collective("world", all_reduce(1))
+            yield Values([step + (rank == 2 and 20 <= step <= last)])
+            yield 0.1
+
+    job = Job(4, "nccl").start(program).advance(100)
+    assert [(each.problem, each.suspects) for each in job.warnings()] == expected
+
+
+def test_every_rank_hears_of_the_first_failure():
+    def program(rank):
+        yield from steady(5)(rank)
+        yield Raise("no data") if rank == 2 else Collective("world", all_reduce(1))
+
+    for seed in SEEDS[::6]:
+        job = Job(4, "gloo", seed).start(program).advance(100)
+        assert [each.problem.splitlines()[0] for each in job.errors()] == ["rank 2 failed first: no data"] * 4
 
 
 def test_splits_between_distant_ranks_of_a_large_group():
     def program(rank):
         for step in range(40):
-            yield "world", all_to_all([1] * 70, [1 + ((rank, step, sender) == (66, 9, 40)) for sender in range(70)])
+            yield Collective(
+                "world", all_to_all([1] * 70, [1 + ((rank, step, sender) == (66, 9, 40)) for sender in range(70)])
+            )
             yield 0.1
 
     job = Job(70, "nccl").start(program).advance(60)
-    assert "rank 40 sends 1 element to rank 66, which expects 2" in job.logs[0][2]["problem"]
+    assert "rank 40 sends 1 element to rank 66, which expects 2" in job.logs[0][2].problem
 
 
-def test_a_restart_meets_the_keys_of_the_attempt_before():
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+@pytest.mark.parametrize("absent", [(), (0,), (2,), (1, 2)], ids=str)
+@pytest.mark.parametrize("odd", [None, 2])
+def test_a_restart_is_a_run_of_its_own_whoever_comes_first(backend, absent, odd):
     for seed in SEEDS[::6]:
-        first, _ = run(seed, "gloo", True)
-        # A run has a name of its own, but even without one, old calls and leads must accuse nobody.
-        stale = {key: value for key, value in first.store.items() if key.split("/")[1] in ("call", "lead")}
-        job = Job(first.world, "gloo", seed, groups_of=first.groups_of, store=stale)
-        job.start(random_program(seed + 1, first.world, False)[0]).advance(300)
-        assert [rank.ending for rank in job.ranks] == ["returned"] * job.world, f"seed {seed}"
+        first = Job(3, backend, seed, absent=absent).start(steady(20, odd=1, at=0)).advance(3)
+        order = random.Random(seed).sample(range(3), 3)
+        job = Job(3, backend, seed + 1, store=first.store, start_seconds=order.index)
+        job.start(steady(60, odd=odd, at=30)).advance(100)
+        runs = {rank.meeting.run for rank in job.ranks}
+        assert len(runs) == 1 and runs.isdisjoint(rank.meeting.run for rank in first.ranks), f"seed {seed}"
+        assert {"#31 " in each.problem for each in job.errors()} == ({True} if odd else set()), f"seed {seed}"
+
+
+def test_the_roll_call_names_who_has_not_come():
+    job = Job(5, "gloo", absent=(3,), calls_the_roll=True).start(steady(1)).advance(10)
+    assert [rank.meeting.absentees.suspects for rank in job.ranks if rank.has_come] == [[3]] * 4
+
+
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+def test_a_run_that_ends_well_leaves_only_the_meetings_counters(backend):
+    for seed in SEEDS[::6]:
+        job, _ = run(seed, backend, False)
+        assert [key for key in job.store if not key.startswith(COUNTERS)] == [], f"seed {seed}"
 
 
 @pytest.mark.parametrize("backend", ["gloo", "nccl"])
@@ -120,41 +246,39 @@ def test_a_restart_meets_the_keys_of_the_attempt_before():
 def test_a_dead_rank_is_named(backend, victim):
     def program(rank):
         yield from steady(20)(rank)
-        yield "die" if rank == victim else ("world", all_reduce(1))
+        yield DIE if rank == victim else Collective("world", all_reduce(1))
         yield 100
 
     job = Job(4, backend).start(program).advance(200)
-    findings = job.errors() or [finding for _, _, finding in job.logs if finding["kind"] == "stall"]
-    assert [each["suspects"] for each in findings] == [[victim]] * (3 if backend == "gloo" else 1)
+    findings = job.errors() or [finding for _, _, finding in job.logs if finding.kind == "stall"]
+    assert [each.suspects for each in findings] == [[victim]] * (3 if backend == "gloo" else 1)
 
 
 def test_a_stall_is_logged_once_at_half_of_its_own_groups_timeout():
     def program(rank):
         for group in ("world", "hasty"):
             yield 20 * (rank == 1)
-            yield group, all_reduce(1)
+            yield Collective(group, all_reduce(1))
             yield 20 * (rank != 1) + 2
 
-    job = Job(3, "nccl", groups_of=lambda rank: dict.fromkeys(("world", "hasty"), range(3)))
-    for rank in job.ranks:
-        rank.node.channels["hasty"].timeout = 10
+    job = Job(3, "nccl", groups_of=lambda rank: dict.fromkeys(("world", "hasty"), range(3)), timeouts={"hasty": 10})
     job.start(program).advance(100)
     (time, _, stall), (_, _, end) = job.logs
-    assert "of group hasty has waited" in stall["problem"]
+    assert "of group hasty has waited" in stall.problem
     assert 27 <= time < 29
-    assert "completed" in end["problem"]
+    assert "completed" in end.problem
 
 
 @pytest.mark.parametrize("backend", ["gloo", "nccl"])
 def test_keys_and_memory_are_bounded(backend):
     def program(rank):
         for step in range(3 * LOG_LENGTH):
-            yield "world", all_reduce(step)
+            yield Collective("world", all_reduce(step))
             yield 0.01
 
-    job = Job(2, backend).start(program).advance(1000)
+    job = Job(2, backend).start(program).advance(2.5 * LOG_LENGTH * 0.01)
     assert len(job.store) < 500
-    assert len(job.ranks[0].node.channels["world"].log) == LOG_LENGTH
+    assert len(job.ranks[0].channels["world"].log) == LOG_LENGTH
 
 
 def test_the_load_on_nccl_does_not_grow_with_the_call_rate():
@@ -166,21 +290,26 @@ def test_the_load_of_a_large_job():
     """benchmarks/scale.py runs 16,384 ranks."""
     job = Job(2048, "nccl").start(steady(12, odd=1777, at=10, pause=1)).advance(30)
     assert max(job.requests[second] for second in range(6, 10)) < 2000
-    assert job.logs[0][2]["suspects"] == [1777]
+    assert job.logs[0][2].suspects == [1777]
 
 
 def test_a_report_on_ten_thousand_ranks_fits_a_screen():
     world = 10_000
 
-    def snapshot(rank):
-        call = {"channel": f"c{rank % 50}", "position": 1, "members": [[0, world, 1]], "title": "barrier #2 of a group"}
-        call.update(details=["", f"train.py:{rank}", ""], seconds=60, is_blocked=True, is_last=True, holds_up=True)
-        process = {"stack": [f"train.py:{rank} in step"] * 6, "notes": [], "host": f"host{rank // 8}"}
-        place = {"positions": {call["channel"]: 2} if rank % 3 else {}, "calls": [call] if rank % 3 else []}
-        return {**process, **place, "idle": 60, "is_busy": False, "has_failed": False}
+    def status(rank, **channels):
+        return Status(Process(f"host{rank // 8}", rank, world), "barrier #1", channels)
 
-    states = {rank: {"host": f"host{rank // 8}"} for rank in range(world)}
-    lines = report.lay_out({rank: snapshot(rank) for rank in range(5, world)}, states, world, "")["lines"]
+    def snapshot(rank):
+        name, details = f"c{rank % 50}", ["", f"train.py:{rank}", ""]
+        call = OpenCall(name, 1, [[0, world, 1]], "barrier #2 of a group", details, 60, True, True, True)
+        observed = Observation([f"train.py:{rank} in step"] * 6)
+        if rank % 3:
+            return Snapshot(status(rank, **{name: Progress(2)}), observed, [call], 60)
+        return Snapshot(status(rank), observed, [], 60)
+
+    snapshots = {rank: snapshot(rank) for rank in range(5, world)}
+    laid_out = report.lay_out(snapshots, {rank: status(rank) for rank in range(world)}, world, "")
+    lines = laid_out.finding.problem.splitlines()
     assert len(lines) <= 34
     assert max(map(len, lines)) < 220
-    assert lines[-1] == "  ranks 0-4 (host0) did not answer: dead or frozen"
+    assert "  ranks 0-4 (host0) did not answer: dead or frozen" in lines

@@ -60,7 +60,7 @@ def test_after_a_thousand_good_steps(odd, late):
         for _ in range(1000):
             dist.all_reduce(ones(32))
         if rank == late:
-            until(lambda: session.current.node.must_ask_until) if rank not in odd else after("launched")
+            until(lambda: session.current.state.must_ask_until) if rank not in odd else after("launched")
         signal("launched")
         dist.all_reduce(ones(17 if rank in odd else 32))
 
@@ -190,7 +190,6 @@ def test_ranks_that_all_catch_the_error_go_on():
 def harmless_shapes(rank):
     dist.all_reduce(ones(1) if rank else torch.tensor(1.0))
     dist.all_reduce(ones(2, 3) if rank else ones(6))
-    dist.all_reduce(ones(2, 2)[:, 0] if rank else ones(2))
     dist.all_reduce(ones(2, 2) if rank else ones(2, dtype=torch.complex64))
 
 

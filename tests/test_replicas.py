@@ -78,7 +78,7 @@ def bypass_after_an_evaluation(rank):
 def only_the_last_steps(rank):
     model = DDP(net())
     train(model)
-    train(model.module, 2)
+    train(model.module, 10)
 
 
 def hybrid_shards(rank):
@@ -130,8 +130,8 @@ def test_strict_raises_and_the_patch_off_says_nothing():
 def test_drift_from_the_start_needs_no_more_than_ten_steps():
     def body(rank):
         model = DDP(net())
-        train(model.module, 10)
-        until(lambda: session.current.node.doubts)
+        train(model, 10, skip=0 if rank else None)
+        until(lambda: session.current.state.doubts)
 
     assert len(said(job(body))) == 1
 
@@ -199,11 +199,18 @@ def noise_in_every_pass(rank):
 
 def local_steps_between_averages(rank):
     model = DDP(net())
-    for _ in range(4):
-        train(model.module, 7)
+    for _ in range(3):
+        train(model.module, 20)
         for parameter in model.parameters():
             dist.all_reduce(parameter.data.div_(2))
     train(model.module, 5)
+
+
+def local_steps_and_one_average_at_the_end(rank):
+    model = DDP(net())
+    train(model.module, 30)
+    for parameter in model.parameters():
+        dist.all_reduce(parameter.data.div_(2))
 
 
 def an_attack_with_no_optimizer(rank):
@@ -247,6 +254,7 @@ def samplers(rank):
         several_models_and_a_backward_pass_on_one_rank,
         noise_in_every_pass,
         local_steps_between_averages,
+        local_steps_and_one_average_at_the_end,
         an_attack_with_no_optimizer,
         samplers,
     ],

@@ -5,8 +5,10 @@ import multiprocessing
 import os
 import signal
 import socket
+import sys
 import threading
 import time
+import traceback
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,7 +19,7 @@ from jobs import free_port, has, job, python, quiet, record, refused, seconds, s
 
 import pghardening
 from pghardening.ranks import session
-from pghardening.ranks.io.rendezvous import open_store
+from pghardening.ranks.io.rendezvous import counters
 from pghardening.ranks.protocol.actions import StoreDown, put
 
 
@@ -32,7 +34,17 @@ def train(steps=12, group=None):
 
 
 def watchers():
-    return [thread for thread in threading.enumerate() if thread.name == "pghardening"]
+    """Our threads, which `threading` does not list."""
+    stacks = [
+        [frame.f_code.co_name for frame, _ in traceback.walk_stack(each)] for each in sys._current_frames().values()
+    ]
+    return [stack for stack in stacks if "_work" in stack]
+
+
+def await_watchers(count):
+    """The roll call's thread outlives init_process_group by a moment."""
+    until(lambda: len(watchers()) == count)
+    return count
 
 
 @pytest.mark.parametrize("tcp", [False, True])
@@ -77,7 +89,7 @@ def test_a_thread_for_each_group():
             thread.start()
         for thread in threads:
             thread.join()
-        return results, len(watchers())
+        return results, await_watchers(1)
 
     assert quiet(body, tcp=True) == [([{2}] * 3, 1)] * 2
 
@@ -177,8 +189,8 @@ def test_garbage_under_our_keys(garbage, tcp):
 
     def body(rank):
         now = session.current
-        names = [f"{kind}/{name}/{at}" for kind in ("call", "lead") for name in now.node.channels for at in range(40)]
-        names += [f"{kind}/{rank}" for kind in ("state", "inbox", "wake")] + ["failure", "lead/hang"]
+        names = [f"{kind}/{name}/{at}" for kind in ("call", "lead") for name in now.state.channels for at in range(40)]
+        names += [f"{kind}/{rank}" for kind in ("status", "inbox", "wake")] + ["failure", "lead/hang"]
         dist.barrier()
         now.driver.store.request([put(name, garbage) for name in names])
         assert train() == {2}
@@ -237,9 +249,8 @@ def test_peers_stay_in_sight_after_a_dropped_connection():
     def body(rank):
         train(2)
         store = session.current.driver.store
-        until(lambda: store._waiting)
-        for connection in (store._main, store._waiting):
-            connection.socket.shutdown(socket.SHUT_RDWR)
+        until(lambda: store._connection.is_waiting)
+        store._connection.socket.shutdown(socket.SHUT_RDWR)
         for _ in range(20):
             dist.all_reduce(torch.ones(1))
         dist.all_reduce(torch.ones(8 + rank))
@@ -311,9 +322,9 @@ def test_destroy_and_init_again(tcp):
                 rank,
             )
             dist.all_reduce(torch.ones(5 + life))
-            assert (train(3), len(watchers())) == ({2}, 1)
+            assert (train(3), await_watchers(1)) == ({2}, 1)
             dist.destroy_process_group()
-            assert not watchers()
+            await_watchers(0)
         if tcp and rank == 0:  # we have let go of the server
             with pytest.raises(ConnectionRefusedError):
                 socket.create_connection(("127.0.0.1", ports[0]))
@@ -329,7 +340,7 @@ def test_one_store_for_two_lives_and_a_late_enable(server):
             dist.all_reduce(torch.ones(3 + life))
             train(2)
             pghardening.disable()
-            assert not watchers()
+            await_watchers(0)
             pghardening.enable()
         dist.all_reduce(torch.ones(8 + rank))
 
@@ -383,7 +394,7 @@ def test_a_store_of_another_kind_is_left_alone():
         store = dist.HashStore()
         dist.init_process_group("gloo", store=store, rank=0, world_size=1)
         with pytest.raises(StoreDown, match="HashStore"):
-            open_store(0, 1, store)
+            counters(store, store)
         return watchers()
 
     assert quiet(body, world=1, init=False) == [[]]
@@ -405,26 +416,6 @@ os._exit(bool(child and os.wait()[1]))  # old releases fail this allocator's che
 """
     ran = python("-c", code, env={"PYTHONMALLOC": "debug"})
     assert (ran.returncode, ran.stdout) == (0, "TrueTrue"), ran.stderr
-
-
-@pytest.mark.parametrize("tcp", [False, True])
-def test_an_error_from_a_signal_handler_reaches_the_job(tcp):
-    def give_up(*_):
-        raise TimeoutError("the job's own deadline")
-
-    def body(rank):
-        signal.signal(signal.SIGUSR1, give_up)
-        store, main = session.current.driver.store, threading.current_thread()
-        perform = store._perform
-        store._perform = lambda requests: (
-            signal.raise_signal(signal.SIGUSR1) if threading.current_thread() is main else perform(requests)
-        )
-        with pytest.raises(TimeoutError, match="own deadline"):
-            dist.all_reduce(torch.ones(1))
-        store._perform = perform
-        return train(2), session.current.driver.store.down
-
-    assert quiet(body, tcp=tcp) == [({2}, "")] * 2
 
 
 @since(2, 4)

@@ -29,7 +29,7 @@ if __name__ == "__main__":
 
 def test_import_loads_next_to_nothing():
     code = "import sys; before = set(sys.modules); import pghardening; print(*set(sys.modules) - before)"
-    ours = {"pghardening", "pghardening.core", "pghardening.core.settings", "pghardening.core.errors"}
+    ours = {"pghardening", *(f"pghardening.core{each}" for each in ("", ".settings", ".errors", ".exit_status"))}
     assert ours <= set(python("-c", code).stdout.split()) <= {*ours, "__future__", "warnings"}
 
 

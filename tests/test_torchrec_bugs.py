@@ -9,10 +9,10 @@ import pytest
 import torch
 from jobs import alone, has, job, needs, quiet, record, said, since, values
 
-from pghardening.patches.torchrec._recsys import release
+from pghardening.core.upstream import installed_release
 
 pytestmark = [needs("torchrec"), since(2, 4)]
-if find_spec("torchrec") and release() >= (0, 8):
+if find_spec("torchrec") and installed_release("torchrec") >= (0, 8):
     import torchrec
     from torchrec.distributed import fp_embeddingbag, sharding_plan, types
     from torchrec.modules import feature_processor, feature_processor_, fp_embedding_modules, mc_modules
@@ -53,7 +53,7 @@ def pooled(output):
 
 def test_processors_keep_inverse_indices():
     def body():
-        for model in models()[::2] if release() >= (1, 8) else models()[:2]:
+        for model in models()[::2] if installed_release("torchrec") >= (1, 8) else models()[:2]:
             names = list(model.state_dict())
             output = model(batch([1, 2], [5, 6], torch.tensor([[0, 0, 1], [1, 0, 1]])))
             assert pooled(output) == [[1, 1, 2], [6, 5, 6]]
@@ -67,7 +67,7 @@ def test_processors_keep_inverse_indices():
     assert has(message, "kjt_inverse_indices", "rank 0", "inverse indices")
 
 
-@pytest.mark.skipif(release() < (1, 8), reason="needs TorchRec 1.8")
+@pytest.mark.skipif(installed_release("torchrec") < (1, 8), reason="needs TorchRec 1.8")
 def test_a_dict_of_processors_is_only_warned_of():
     def body(inverse):
         return pooled(models()[1](batch([1, 2], [5, 6], torch.tensor(inverse))))
@@ -90,7 +90,7 @@ def test_sharded_processors_keep_batch_sizes():
             shard.tensor.data.copy_(torch.arange(10.0)[:, None])
         return pooled(model(batch([1, 2], [5, 6], torch.tensor([[0, 0, 1], [1, 0, 1]]))).wait())
 
-    if release() < (1, 8):
+    if installed_release("torchrec") < (1, 8):
         pytest.skip("needs TorchRec 1.8")
     outcomes = job(body)
     assert values(outcomes) == [[[1, 1, 2], [6, 5, 6]]] * 2
@@ -105,7 +105,7 @@ def test_collisions_keep_inverse_indices():
         output = mc_modules.ManagedCollisionCollection({"t": manager}, [table])(batch([1, 2], [5, 6], inverse))
         return output.inverse_indices()[0], output.inverse_indices()[1].equal(inverse), output.stride()
 
-    if release() < (1, 8):
+    if installed_release("torchrec") < (1, 8):
         pytest.skip("needs TorchRec 1.8")
     assert alone(body).value == (KEYS, True, 3)
 
@@ -131,7 +131,7 @@ def test_processors_still_script_trace_compile_and_copy():
     assert outcome.value == alone(body, bare=(0,)).value
 
 
-collisions = pytest.mark.skipif(release() < (1, 1), reason="needs TorchRec 1.1")
+collisions = pytest.mark.skipif(installed_release("torchrec") < (1, 1), reason="needs TorchRec 1.1")
 
 
 @collisions
@@ -146,7 +146,7 @@ def test_dedup_keeps_ids_with_their_features():
         for size in (1, 2, 5) * 10:
             lengths = torch.randint(4, (3 * size,))
             ids = torch.randint(8, (int(lengths.sum()),))
-            weights = (ids + 0.5) if release() >= (1, 8) else None
+            weights = (ids + 0.5) if installed_release("torchrec") >= (1, 8) else None
             sent = torchrec.KeyedJaggedTensor(keys=keys, values=ids, lengths=lengths, weights=weights)
             context = SimpleNamespace(input_features=[], reverse_indices=[])
             (out,) = collection._dedup_indices(context, [sent])

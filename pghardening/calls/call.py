@@ -75,6 +75,9 @@ class Call:
         self.tag = arguments.get("tag") or 0
 
         self.steps: list[Step] = []  # the guards that each repeat of this call goes through
+        self.is_plain = False  # torch's own function gets just these tensors, so each repeat makes the same launch
+        self.launch: Call | None = None  # that launch, as the operator sees it
+        self.route: Any = None  # the session's, for a launch that always takes the same
         self.signatures: dict[Any, Any] = {}  # what peers are told of it, by the label that it is launched under
 
         given = arguments.get(spec.peer), arguments.get(f"group_{spec.peer}")
@@ -102,6 +105,9 @@ class Call:
         else:
             names = set(group.backends.values())
             self.backend = names.pop() if len(names) == 1 else ""
+        self.may_be_captured = (
+            spec.is_operator and self.backend != "gloo" and any(each.device.type == "cuda" for each in self.views)
+        )
 
     def _operand(self, name: str, arguments: dict[str, Any]) -> Operand:
         argument = None if self.spec.carries_objects else arguments.get(name)

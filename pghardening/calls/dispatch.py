@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import os
 import sys
+from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Callable, Iterator, Optional
+from typing import Any, Callable, Iterator, Optional
 
-from ..core import callsite
+from ..core.errors import HardeningError
 from ..core.guards import Invocation, merged
-from ..core.patch import Guard, Patch, Target, contain
-from ..core.upstream import C10D, c10d, torch
+from ..core.patch import STOPPING, Guard, Patch, Target, contain
+from ..core.upstream import C10D, c10d, is_torchs_own, torch
 from . import groups, known
 from .call import Call, Outer
-from .table import ABORT, BATCH, DESTROY, SPECS, Spec
+from .table import ABORT, BATCH, COALESCE, DESTROY, SPECS, Spec
 from .threads import Scope, state, swap_scope
 
 Check = Callable[[Call], Optional[Guard]]
@@ -29,8 +30,9 @@ def checks(patch: Patch) -> Callable[[Check], Check]:
 
     def declare(check: Check) -> Check:
         checkers[patch] = check
-        patch.guards += _GUARDS
-        patch.tear_downs.append(forget)
+        for target, guard in _GUARDS:
+            patch.guard(target)(guard)
+        patch.on(STOPPING)(forget)
         return check
 
     return declare
@@ -44,19 +46,18 @@ def forget() -> None:
 def _plan(spec: Spec, invocation: Invocation, outer: Outer | None) -> Call | None:
     """None for a call that is left alone."""
     try:
-        arguments = invocation.arguments()
+        arguments = dict(zip(invocation.places, invocation.args), **invocation.kwargs)
         handle = groups.resolve(arguments.get("group"))
         key = (*known.key_of(spec, arguments), handle, arguments.get("op"), bool(arguments.get("async_op")), outer)
         call = known.calls.get(key)
-    except Exception as error:
-        if callsite.is_from_a_signal_handler(error):
-            raise
+    except Exception:
         return None
-    group = groups.find(handle)
+    group = call.group if call and not call.group.may_change else groups.find(handle)
     if not group or (handle in groups.registry("pg_coalesce_state") and _is_coalesced(spec, group)):
         return None
     if not call and not torch._C._get_tracing_state():  # under torch.jit.trace, sizes are tensors
         call = Call(spec, group, arguments, outer)
+        call.is_plain = is_torchs_own(invocation.function) and all(view.is_contiguous for view in call.views)
         if _check(call):  # one that drew a warning may come again from another line
             known.remember(key, call)
     return call
@@ -68,7 +69,7 @@ def _is_coalesced(spec: Spec, group: groups.Group) -> bool:
 
 def _check(call: Call) -> bool:
     """Returns whether no patch had anything to say."""
-    active = sorted((patch for patch in checkers if patch.is_active(C10D)), key=lambda patch: patch.order)
+    active = sorted((patch for patch in checkers if patch.is_active(C10D)), key=lambda patch: patch.phase)
     fired = [patch.fired for patch in active]
     for patches, check in merged((patch, checkers[patch]) for patch in active):
         try:
@@ -91,10 +92,10 @@ def _tensor_call(spec: Spec, invocation: Invocation) -> Iterator[None]:
     call = _plan(spec, invocation, outer)
     invocation.steps += call.steps if call else ()
     try:
-        state.is_in_call, state.call = True, call
+        state.is_in_call, state.call, state.unlaunched = True, call, call if call and call.is_plain else None
         yield
     finally:
-        state.is_in_call, state.call = False, None
+        state.is_in_call, state.call, state.unlaunched = False, None, None
 
 
 def _object_call(spec: Spec, invocation: Invocation) -> Iterator[None]:
@@ -125,6 +126,28 @@ def _batch(invocation: Invocation) -> Iterator[None]:
         swap_scope(around)
 
 
+def _coalesce(invocation: Invocation) -> Iterator[None]:
+    yield
+    if not invocation.error:
+        invocation.result = _closed_at_a_refusal(
+            invocation.result, groups.resolve(invocation["group"]), invocation["device"]
+        )
+
+
+@contextmanager
+def _closed_at_a_refusal(manager: Any, group: Any, device: Any) -> Iterator[Any]:
+    """Upstream has no `finally`, so every later call would be queued and never launched."""
+    try:
+        with manager as entered:
+            yield entered
+    except HardeningError as error:
+        if error.is_refusal:
+            groups.registry("pg_coalesce_state").pop(group, None)
+            with suppress(RuntimeError):
+                group._end_coalescing(device) if device else None
+        raise
+
+
 def _release_groups(invocation: Invocation) -> Iterator[None]:
     yield
     known.calls.clear()
@@ -141,7 +164,7 @@ _MESSAGES = {spec.name: spec for spec in SPECS if spec.always_async}
 _GUARDS: list[tuple[Target, Guard]] = [
     (spec.target, partial(_object_call if spec.carries_objects else _tensor_call, spec)) for spec in SPECS
 ]
-_GUARDS += [(BATCH, _batch), (DESTROY, _release_groups), (ABORT, _release_groups)]
+_GUARDS += [(BATCH, _batch), (COALESCE, _coalesce), (DESTROY, _release_groups), (ABORT, _release_groups)]
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)

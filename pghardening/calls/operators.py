@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from functools import lru_cache, partial
-from typing import Any, Callable, Iterator, Optional, Sequence
+from functools import lru_cache
+from typing import Any, Callable, Sequence
 
-from ..core import compiler, guards
-from ..core.guards import Invocation
-from ..core.patch import Guard, Patch
+from ..core import compiler, guards, signals
+from ..core.patch import Guard, Patch, contain
 from ..core.upstream import dist, torch, torch_release
 from . import groups, known
 from .call import Call, Outer
 from .table import OPERATORS, Spec
 from .threads import state
 
-Watcher = Callable[[Call, Invocation], Optional[Iterator[None]]]
+# Takes the call, the operator and its arguments. It calls the operator once, and contains its own faults.
+Launcher = Callable[[Call, Callable[..., Any], Sequence[Any]], Any]
 
 _libraries: list[Any] = []  # a kernel stays registered while its library is alive
 
 
+@lru_cache(maxsize=None)
 def is_possible() -> bool:
     return torch_release() >= (2, 4) and hasattr(dist.ProcessGroup, "unbox")
 
@@ -29,14 +30,12 @@ def shows_reduce_ops() -> bool:
     return any("c10d.ReduceOp" in str(each) and each.name == "op" for each in torch._C._jit_get_custom_class_schemas())
 
 
-def install(patches: Sequence[Patch], on_launch: Watcher, on_wait: Guard) -> None:
-    """`on_launch` guards each launch on a known group, and `on_wait` each wait for a functional collective."""
+def install(patches: Sequence[Patch], launch: Launcher, on_wait: Guard) -> None:
+    """`launch` makes each launch on a known group, and `on_wait` guards each wait for a functional collective."""
     if not _libraries:
         _libraries.extend(torch.library.Library(name, "IMPL") for name in ("c10d", "_c10d_functional"))
         for name, spec in OPERATORS.items():
-            _register(
-                _libraries[0], name, guards.handler([(patches, partial(_launch, spec, on_launch))], spec.parameters)
-            )
+            _register(_libraries[0], name, _watching(spec, patches, launch))
         _register(_libraries[1], "wait_tensor", guards.handler([(patches, on_wait)], {}))
 
 
@@ -50,11 +49,41 @@ def _register(library: Any, name: str, handle: guards.Handler) -> None:
     if operator is None or torch._C._dispatch_has_kernel_for_dispatch_key(f"{library.ns}::{name}", "BackendSelect"):
         return
     redispatch, later_keys = operator.default._handle.redispatch_boxed, torch._C._dispatch_keyset_full_after(key)
+    set_hook, held = compiler.frame_hook_setter(), signals.held
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        return handle(redispatch, None, (keys & later_keys, *args), kwargs)
+        hook = set_hook(None)
+        try:
+            return handle(redispatch, None, (keys & later_keys, *args), kwargs)
+        except BaseException as error:
+            guards.drop_our_frames(error)
+            raise
+        finally:
+            if hook is not None:
+                set_hook(hook)
+            if held:
+                signals.release()
 
-    library.impl(name, compiler.transparent(kernel), "BackendSelect", with_keyset=True)
+    kernel = signals.holds_within_native_code(compiler.uncompiled(kernel))
+    library.impl(name, kernel, "BackendSelect", with_keyset=True)
+
+
+def _watching(spec: Spec, patches: Sequence[Patch], launch: Launcher) -> guards.Handler:
+    @signals.holds
+    def handle(redispatch: Any, instance: None, args: Any, kwargs: Any) -> Any:
+        # A repeat of a plain call to torch.distributed comes down to the same launch, so that is described once.
+        wrapped = state.unlaunched
+        state.unlaunched, call = None, wrapped.launch if wrapped else None
+        if not call or call.spec is not spec:
+            try:
+                call = _describe(spec, args)
+            except Exception as error:
+                call = contain(patches, error)
+            if wrapped:
+                wrapped.launch = call
+        return launch(call, redispatch, args) if call and not kwargs else redispatch(*args, **kwargs)
+
+    return handle
 
 
 @lru_cache(maxsize=None)
@@ -62,10 +91,11 @@ def _op_names() -> dict[int, str]:
     return {int(op): name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 
 
-def _launch(spec: Spec, on_launch: Watcher, invocation: Invocation) -> Iterator[None] | None:
-    arguments = invocation.arguments()
+def _describe(spec: Spec, args: Any) -> Call | None:
+    arguments = dict(zip(spec.parameters, args))
     group = groups.look_up(dist.ProcessGroup.unbox(arguments["group"]))
-    if not group:
+    # Tracers call the operators on meta tensors, whose sizes may be symbols.
+    if not group or args[0].has(torch._C.DispatchKey.Meta):
         return None
     wrapped, op = state.call, arguments.get("op")
     outer = wrapped.outer or Outer(wrapped.name, 0) if wrapped else None
@@ -76,4 +106,4 @@ def _launch(spec: Spec, on_launch: Watcher, invocation: Invocation) -> Iterator[
     if not call:
         call = Call(spec, group, {**arguments, "op": op}, outer)
         known.remember(key, call)
-    return on_launch(call, invocation)
+    return call

@@ -157,11 +157,13 @@ OPERATORS = {
 
 # Functions around the calls, which several patches watch.
 INIT = Target(C10D, "init_process_group", "backend init_method timeout world_size rank store")
+CONNECT = Target(C10D, "_new_process_group_helper")  # old releases name its first five parameters otherwise
 NEW_GROUP = Target(C10D, "new_group", "ranks timeout backend | pg_options use_local_synchronization")
 SPLIT_GROUP = Target(C10D, "split_group", optional=True)
 DESTROY = Target(C10D, "destroy_process_group", "group")
 ABORT = Target(C10D, "_abort_process_group", "group", optional=True)
 BATCH = Target(C10D, "batch_isend_irecv", "p2p_op_list", optional=True)
+COALESCE = Target(C10D, "_coalescing_manager", "group | device", optional=True)
 WAIT = Target(C10D, "torch._C._distributed_c10d.Work.wait", "self timeout", optional=True)
 BACKWARD = Target("torch.autograd", "backward", "tensors")
 PICKLE = Target(C10D, "_object_to_tensor", "obj | device group weights_only")

@@ -24,6 +24,8 @@ class _State(threading.local):
     scope: Scope | None = None
     is_in_call = False  # what upstream calls from inside a tensor call is the same call
     call: Call | None = None  # that call, if we could read it
+    unlaunched: Call | None = None  # the same if it is plain, until its first launch
+    last: Any = None  # the session's entry for its latest launch
     label: tuple[str, str] | None = None  # what a patch says the launches are for, and the fix if they mismatch
 
 

@@ -10,10 +10,12 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ..core import text
-from ..ranks.io import visitor
+from ..ranks.io import outside
 from ..ranks.io.driver import Driver
-from ..ranks.protocol import mail, report, roll
-from ..ranks.protocol.actions import Message, StoreDown, read
+from ..ranks.protocol import questions, records, report
+from ..ranks.protocol.actions import StoreDown, read
+from ..ranks.protocol.meeting import ROLL
+from ..ranks.protocol.state import RankState
 
 _ASKING_SECONDS, _MOST_SECONDS = 2.0, 4.5
 _MOST_GROUPS = 12
@@ -38,37 +40,36 @@ def _address(typed: str | None) -> tuple[str, int]:
     raise _Refusal(f"{typed!r} is not HOST:PORT, as in node1:29500")
 
 
-def _place(rank: int, snapshot: Message | None, state: Message, waits: dict[int, report.Wait]) -> dict[str, Any]:
-    known = snapshot or state
-    place = {"rank": rank, "host": known.get("host"), "pid": known.get("pid"), "last_call": known.get("last")}
-    if not snapshot:
-        word = "left" if "left" in state else "no answer" if state else "unknown"
-        return {
-            **place,
-            "state": word,
-            "call": None,
-            "stack": [],
-            "notes": [state["left"]] * (word == "left"),
-            "idle_seconds": None,
-        }
-    wait, is_busy = waits.get(rank), snapshot["is_busy"]
-    call = "  ".join(filter(None, [wait.call["title"], *wait.details])) if wait else None
-    return {
-        **place,
-        "state": "waiting" if wait else "moving" if is_busy else "outside any call",
-        "call": call,
-        "stack": [snapshot["place"]] if is_busy else snapshot["stack"],
-        "notes": snapshot["notes"],
-        "idle_seconds": round(snapshot["idle"], 1),
+def _place(rank: int, snapshot: records.Snapshot | None, job: RankState, wait: report.Wait | None) -> dict[str, Any]:
+    status = snapshot.status if snapshot else job.peers.get(rank)
+    place: dict[str, Any] = {
+        "rank": rank,
+        "host": None,
+        "pid": None,
+        "last_call": None,
+        "state": "unknown",
+        "call": None,
     }
+    place.update(stack=[], notes=[], idle_seconds=None)
+    if status:
+        place.update(host=status.process.host, pid=status.process.pid, last_call=status.last)
+        place.update(state="left" if status.left else "no answer", notes=[status.left] * bool(status.left))
+    if snapshot:
+        place.update(
+            state="waiting" if wait else "moving" if snapshot.is_busy else "outside any call",
+            call="  ".join(filter(None, [wait.call.title, *wait.details])) if wait else None,
+            stack=[snapshot.observed.place] if snapshot.is_busy else snapshot.observed.stack,
+            notes=snapshot.observed.notes,
+            idle_seconds=round(snapshot.idle_seconds, 1),
+        )
+    return place
 
 
-def _ask(job: Driver) -> list[dict[str, Any]]:
-    node = job.node
-    present = job.run(node.present(range(node.world)))
-    snapshots = job.run(mail.ask(node, present, {"subject": "snapshot"}, _ASKING_SECONDS))
-    waits = {rank: wait for wait in reversed(report.find_waits(snapshots, node.states)) for rank in wait.ranks}
-    return [_place(rank, snapshots.get(rank), node.states.get(rank, {}), waits) for rank in range(node.world)]
+def _ask(job: RankState, driver: Driver) -> list[dict[str, Any]]:
+    present = driver.run(job.present(range(job.world)))
+    snapshots = driver.run(questions.ask(job, present, records.AskSnapshot(), _ASKING_SECONDS))
+    waits = {rank: wait for wait in reversed(report.find_waits(snapshots, job.peers)) for rank in wait.ranks}
+    return [_place(rank, snapshots.get(rank), job, waits.get(rank)) for rank in range(job.world)]
 
 
 def fold(places: list[dict[str, Any]]) -> list[str]:
@@ -86,18 +87,17 @@ def fold(places: list[dict[str, Any]]) -> list[str]:
     groups = sorted(alike.items(), key=lambda each: len(each[1]))
     for (words, *details), same in groups[: _MOST_GROUPS - 1] + groups[_MOST_GROUPS - 1 :][-1:]:
         idle = [each["idle_seconds"] for each in same if each["idle_seconds"] is not None]
-        named = report.named([each["rank"] for each in same], {each["rank"]: each for each in same if each["host"]})
+        named = text.ranks_on_hosts([each["rank"] for each in same], [each["host"] for each in same if each["host"]])
         lines.append(text.printable(f"{named}: {words}{f'; last moved {min(idle):.0f} s ago' if idle else ''}", 600))
         lines += [f"    {text.printable(each, 400)}" for each in details]
     return lines + [f"... and {len(groups) - _MOST_GROUPS} more kinds, which --json has"] * (len(groups) > _MOST_GROUPS)
 
 
 def _no_job(address: tuple[str, int]) -> _Refusal:
-    driver = visitor.connect(address, roll.RUN)
-    summary = (driver.node.decode(*driver.store.request([read("call")])) or {}).get("summary")
-    if summary:
-        lines = (f"  {text.printable(line)}" for line in summary["lines"])
-        return _Refusal("\n".join([f"the job has not got through init_process_group: {summary['cause']}", *lines]))
+    roll = records.decode(ROLL, outside.connect(address, ROLL).request([read("call")])[0], records.Roll)
+    if roll and roll.absentees:
+        lines = "\n  ".join(map(text.printable, roll.absentees.problem.splitlines()))
+        return _Refusal(f"the job has not got through init_process_group: {lines}")
     return _Refusal("the store answers, but no job on it runs with pghardening on rank 0")
 
 
@@ -112,10 +112,10 @@ def show(typed: str | None, as_json: bool) -> int:
     try:
         address = _address(typed)
         where = f"{address[0]}:{address[1]}: "
-        job = visitor.find_job(address)
+        job = outside.find_job(address)
         if not job:
             raise _no_job(address)
-        places = _ask(job)
+        places = _ask(*job)
     except (_Refusal, StoreDown) as reason:
         hint = ". Is that the address of a live job's TCPStore?" if isinstance(reason, StoreDown) else ""
         print(f"pghardening inspect: {where}{reason}{hint}", file=sys.stderr)

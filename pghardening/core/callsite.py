@@ -60,6 +60,10 @@ def user_frame(frame: FrameType | None = None) -> FrameType:
     return best
 
 
+def has_user_code(frame: FrameType) -> bool:
+    return _owner(user_frame(frame).f_code.co_filename) == _USER
+
+
 def _place(frame: FrameType) -> str:
     return f"{frame.f_code.co_filename.rpartition(os.sep)[2]}:{frame.f_lineno}"
 
@@ -106,11 +110,8 @@ def uncaught_error() -> BaseException | None:
     return error if is_main and not hasattr(sys, "ps1") else None
 
 
-def is_from_a_signal_handler(error: BaseException) -> bool:
-    """Whether the job's own handler raised it, while our code happened to run. Only a handler is given its caller."""
-    frames = [frame for frame, _ in walk_tb(error.__traceback__)]
-    for interrupted, frame in zip(frames, frames[1:]):
-        values = [] if _owner(frame.f_code.co_filename) == _OURS else list(frame.f_locals.values())
-        if any(each is interrupted for value in values for each in (value if type(value) is tuple else [value])):
-            return True
-    return False
+def was_raised_in_torch_distributed(error: BaseException) -> bool:
+    files = [frame.f_code.co_filename for frame, _ in walk_tb(error.__traceback__)]
+    return bool(files) and any(
+        f"{os.sep}torch{os.sep}{part}" in files[-1] for part in ("distributed", "nn/parallel", "futures")
+    )

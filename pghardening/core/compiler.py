@@ -22,6 +22,10 @@ def transparent(function: Function) -> Function:
     # Python skips only frames whose file name has these two words, which are those of its import system.
     code = function.__code__
     function.__code__ = code.replace(co_filename=f"{code.co_filename}#importlib_bootstrap")
+    return uncompiled(function)
+
+
+def uncompiled(function: Function) -> Function:
     api = _hook_api()
     if hasattr(api, "set_code_exec_strategy"):
         api.set_code_exec_strategy(

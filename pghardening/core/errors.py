@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from . import exit_status
 from .settings import toggle
 
 
@@ -14,6 +15,20 @@ class HardeningError(RuntimeError):
 
     _like: type[BaseException] = RuntimeError
     _replaced: tuple[BaseException, str] | None = None  # upstream's error, whose `args` this one has, and our text
+
+    @property
+    def is_refusal(self) -> bool:
+        """Whether we have stopped a call, and not only explained upstream's error."""
+        return not self._replaced
+
+    def __del__(self) -> None:
+        """One that has only ended a thread or an exit hook must still end the job badly, as upstream's abort would."""
+        link = self.__traceback__
+        if link and self.is_refusal:
+            frame, name = link.tb_frame, link.tb_frame.f_code.co_name
+            is_from_a_hook = not frame.f_back and frame.f_lasti == link.tb_lasti and exit_status.is_exiting()
+            if name == "_bootstrap_inner" or (is_from_a_hook and name != "<module>"):
+                exit_status.reason = str(self)
 
     def __str__(self) -> str:
         return self._replaced[1] if self._replaced else BaseException.__str__(self)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence, Tuple
+from typing import Any, Callable, Iterable, Iterator, List, Mapping, Sequence, Tuple
 
-from . import callsite, compiler
+from . import callsite, compiler, signals
 from .errors import HardeningError
 from .patch import Guard, Patch, contain
 
 Step = Tuple[Sequence[Patch], Guard]  # a guard, and the patches that share it
 Handler = Callable[[Any, Any, Any, Any], Any]  # wrapt's: the function, its instance, args and kwargs
+Suspended = List[Tuple[Sequence[Patch], Iterator[None]]]
 _NOWHERE = 1 << 20
 
 
@@ -36,10 +37,6 @@ class Invocation:
         args, place = self.args, self.places.get(name, _NOWHERE)
         return args[place] if place < len(args) else self.kwargs.get(name)
 
-    def arguments(self) -> dict[str, Any]:
-        """Those that the caller gave, all at once."""
-        return dict(zip(self.places, self.args), **self.kwargs)
-
     def __setitem__(self, name: str, value: Any) -> None:
         place = self.places.get(name, _NOWHERE)
         if place < len(self.args):
@@ -57,49 +54,61 @@ def merged(declared: Iterable[tuple[Patch, Any]]) -> list[tuple[list[Patch], Any
 
 
 def handler(steps: Sequence[Step], places: Mapping[str, int]) -> Handler:
-    set_hook = compiler.frame_hook_setter()
+    set_hook, held = compiler.frame_hook_setter(), signals.held
 
     def handle(function: Any, instance: Any, args: Any, kwargs: Any) -> Any:
         hook = set_hook(None)  # torch.compile sees upstream as the caller had it, and none of our code
+        invocation = Invocation(function, places, args, kwargs)
+        invocation.steps += steps
+        suspended: Suspended = []
         try:
-            invocation = Invocation(function, places, args, kwargs)
-            invocation.steps += steps
-            _run(invocation, set_hook, hook)
+            try:
+                _run_before(invocation, suspended)
+                if held:
+                    signals.release()
+                if hook is not None:
+                    set_hook(hook)
+                invocation.result = invocation.function(*invocation.args, **invocation.kwargs)
+            except BaseException as error:
+                invocation.error = error
+            finally:
+                if hook is not None:
+                    set_hook(None)
+                if invocation.error is not None:
+                    drop_our_frames(invocation.error)
+                if suspended:
+                    _run_after(invocation, suspended)
+            if held:
+                signals.release()
+            if invocation.error is None:
+                return invocation.result
+            raise invocation.error
+        except BaseException as error:
+            drop_our_frames(error)
+            raise  # which, from Python 3.11, adds no frame
         finally:
+            invocation.error = None  # its traceback holds the caller's frames, and so its tensors
             if hook is not None:
                 set_hook(hook)
-        if invocation.error is None:
-            return invocation.result
-        try:
-            raise invocation.error
-        finally:
-            invocation.error = None  # its traceback holds this frame, and so the caller's tensors
 
     return compiler.transparent(handle)
 
 
-@compiler.transparent
-def _run(invocation: Invocation, set_hook: Callable[[Any], Any], hook: Any) -> None:
-    suspended: list[tuple[Sequence[Patch], Iterator[None]]] = []
-    try:
-        for patches, guard in invocation.steps:
-            untouched = invocation.function, invocation.args, invocation.kwargs
-            try:
-                rest = guard(invocation)
-                if rest is not None and next(rest, True) is None:
-                    suspended.append((patches, rest))
-            except Exception as error:
-                contain(patches, error)
-                invocation.function, invocation.args, invocation.kwargs = untouched
+@signals.holds
+def _run_before(invocation: Invocation, suspended: Suspended) -> None:
+    for patches, guard in invocation.steps:
+        untouched = invocation.function, invocation.args, invocation.kwargs
         try:
-            if hook is not None:
-                set_hook(hook)
-            invocation.result = invocation.function(*invocation.args, **invocation.kwargs)
-        finally:
-            if hook is not None:
-                set_hook(None)
-    except BaseException as error:
-        invocation.error = _without_our_frames(error)
+            rest = guard(invocation)
+            if rest is not None and next(rest, True) is None:
+                suspended.append((patches, rest))
+        except Exception as error:
+            contain(patches, error)
+            invocation.function, invocation.args, invocation.kwargs = untouched
+
+
+@signals.holds
+def _run_after(invocation: Invocation, suspended: Suspended) -> None:
     while suspended:
         patches, rest = suspended.pop()
         try:
@@ -108,17 +117,17 @@ def _run(invocation: Invocation, set_hook: Callable[[Any], Any], hook: Any) -> N
             except Exception as error:
                 contain(patches, error)
         except BaseException as error:
-            invocation.error = _without_our_frames(error)
+            invocation.error = error
 
 
-def _without_our_frames(error: BaseException) -> BaseException:
+def drop_our_frames(error: BaseException) -> None:
     """They say nothing of the job's mistake. Those of a repair stay, in case the mistake is the repair's."""
     link, kept = error.__traceback__, []
     while link:
         file = link.tb_frame.f_code.co_filename
-        if not file.startswith(__file__) and not (isinstance(error, HardeningError) and callsite.is_ours(file)):
+        if not callsite.is_ours(file) or ("patches" in file and not isinstance(error, HardeningError)):
             kept.append(link)
         link = link.tb_next
     for outer, inner in zip(kept, [*kept[1:], None]):
         outer.tb_next = inner
-    return BaseException.with_traceback(error, kept[0] if kept else None)
+    BaseException.with_traceback(error, kept[0] if kept else None)

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 import inspect
+import signal
 import sys
 from threading import RLock
-from typing import Any
+from typing import Any, Iterator, Sequence
 
 import wrapt
 
-from . import aliases, compiler, guards, reports
-from .guards import Handler
-from .patch import Guard, NotNeeded, Patch, Target, Unsupported, fault, load_patches, logger
+from . import aliases, compiler, guards, reports, signals
+from .guards import Handler, Invocation
+from .patch import STARTED, STOPPING, Guard, NotNeeded, Patch, Target, Unsupported, fault, load_patches, logger
 from .settings import LIBRARIES, Settings
 from .upstream import C10D
 
@@ -78,24 +79,38 @@ def _method_wrapper(original: Any, handler: Handler, live: list[bool]) -> Any:
     def guarded(*args: Any, **kwargs: Any) -> Any:
         if compiler.is_tracing() or not live:
             return original(*args, **kwargs)
-        return handler(original, None, args, kwargs)
+        try:
+            return handler(original, None, args, kwargs)
+        except BaseException as error:
+            guards.drop_our_frames(error)
+            raise
 
     return functools.wraps(original)(compiler.transparent(guarded))
 
 
 def install(settings: Settings) -> None:
-    patches = sorted(load_patches().values(), key=lambda patch: patch.order)
+    patches = sorted(load_patches().values(), key=lambda patch: patch.phase)
     reports.folder = settings.report_folder
     for patch in patches:
         patch.reset()
         patch.mode, patch.settings = settings.modes[patch.name], settings
     _enabled[:] = [patch for patch in patches if patch.mode != "off"]
     names = list(dict.fromkeys(module for patch in _enabled for module in patch.modules))
-    _patch_modules({name: sys.modules[name] for name in names if sys.modules.get(name) is not None})
+    signals.convert_installed_handlers(signals.wrapped)
+    handle = guards.handler([(_enabled, _hold_the_handler)], {"signalnum": 0, "handler": 1})
+    own = [Site(signal, name, handle) for name in ("signal", "getsignal")]
+    _patch_modules({name: sys.modules[name] for name in names if sys.modules.get(name) is not None}, own)
     for name in names:
         if sys.modules.get(name) is None and name not in _hooked:
             _hooked.add(name)
             wrapt.register_post_import_hook(functools.partial(_on_import, name), name)
+
+
+def _hold_the_handler(invocation: Invocation) -> Iterator[None]:
+    if callable(invocation["handler"]):
+        invocation["handler"] = signals.wrapped(invocation["handler"])
+    yield
+    invocation.result = signals.unwrapped(invocation.result)
 
 
 def _on_import(name: str, module: Any) -> None:
@@ -105,20 +120,21 @@ def _on_import(name: str, module: Any) -> None:
 def uninstall() -> None:
     with _lock:
         for patch in _enabled:
-            for tear_down in patch.tear_downs:
-                tear_down()
+            STOPPING.emit(only=patch)
             patch.mode = "off"
             patch.drop_state()
         for site in reversed(_sites):
             site.retire()
         aliases.rebind({id(site.wrapper): site.original for site in _sites})
+        signals.convert_installed_handlers(signals.unwrapped)
         _enabled.clear()
         _sites.clear()
 
 
-def _patch_modules(modules: dict[str, Any]) -> None:
+def _patch_modules(modules: dict[str, Any], own: Sequence[Site] = ()) -> None:
     with _lock:
         first = len(_sites)
+        _sites.extend(own)
         for name, module in modules.items():
             _patch_module(name, module)
         try:  # once for all, since it looks at every module
@@ -170,11 +186,10 @@ def _wrap_targets(name: str, module: Any, patches: list[Patch]) -> None:
             for patch, _ in pairs:
                 patch.states[name] = "failed", str(reason)
     for attribute, pairs in watchers.items():
-        steps = guards.merged(sorted(pairs, key=lambda pair: pair[0].order))
+        steps = guards.merged(sorted(pairs, key=lambda pair: pair[0].phase))
         _sites.append(Site(*attribute, guards.handler(steps, places[attribute])))
     for patch in patches:
-        for set_up in patch.set_ups:
-            set_up()
+        STARTED.emit(only=patch)
 
 
 def _locate(module: Any, target: Target) -> list[tuple[Any, str]]:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import logging
+import re
 import sys
 import warnings
-from enum import Enum
+from enum import Enum, IntEnum, auto
 from functools import lru_cache
 from importlib import import_module
 from importlib.machinery import PathFinder
@@ -16,15 +17,15 @@ from typing import (
     Dict,
     Hashable,
     Iterator,
-    Mapping,
     NamedTuple,
     Optional,
     Sequence,
     TypeVar,
 )
 
-from . import callsite, reports, settings, text
+from . import callsite, reports, settings, signals, text
 from .errors import HardeningError, HardeningWarning, error_for, error_like, message
+from .finding import Finding
 
 if TYPE_CHECKING:
     from .guards import Invocation
@@ -32,9 +33,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger("pghardening")
 
 Guard = Callable[["Invocation"], Optional[Iterator[None]]]
-Finding = Mapping[str, Any]
-_PLAIN: Finding = {}
-Listener = TypeVar("Listener", bound=Callable[..., None])
+_PLAIN = Finding("", "")
+Listener = TypeVar("Listener", bound=Callable[..., Any])
 State = TypeVar("State")
 
 
@@ -45,6 +45,19 @@ class Harm(Enum):
     HANG = "hang or crash"
     ERROR = "unclear error"
     WASTE = "wasted time or memory"
+
+
+class Phase(IntEnum):
+    """The order in which patches see a call. They see its result in the opposite one."""
+
+    PROCESS = auto()  # whether this process may make such calls
+    DEVICE = auto()  # whether the backend serves these tensors
+    ARGUMENTS = auto()  # what later checks take for granted
+    CHECK = auto()
+    COPY = auto()  # hands upstream other tensors
+    REINTERPRET = auto()  # or other views of them
+    COMPARE = auto()  # between ranks, and so only calls that the others let through
+    OBSERVE = auto()
 
 
 class NotNeeded(Exception):
@@ -81,17 +94,20 @@ class Status(Dict[str, Any]):
 class Event:
     """Something that patches hear of through `on`. `attach` gives a listening patch the guards that emit it."""
 
-    def __init__(self, attach: Callable[[Patch], None]) -> None:
+    def __init__(self, attach: Callable[[Patch], None] | None = None) -> None:
         self.attach = attach
-        self.listeners: list[tuple[Patch, Callable[..., None]]] = []
+        self.listeners: list[tuple[Patch, Callable[..., Any]]] = []
 
-    def emit(self, *details: Any) -> None:
-        for patch, listener in self.listeners:
-            if patch.mode != "off":
-                try:
-                    listener(*details)
-                except Exception as error:
-                    contain([patch], error)
+    def emit(self, *details: Any, only: Patch | None = None) -> list[Any]:
+        """Returns what the listeners answer, other than None."""
+        chosen = [each for each in self.listeners if each[0].mode != "off" and only in (None, each[0])]
+        answers = [contained([patch], listener, *details) for patch, listener in chosen]
+        return [each for each in answers if each is not None]
+
+
+# Each is for one patch alone: a module of its targets has been wrapped; it is about to be disabled; and `status()`
+# wants to know what it can't see just now, and why.
+STARTED, STOPPING, STATUS_IS_ASKED = Event(), Event(), Event()
 
 
 class Patch:
@@ -107,7 +123,7 @@ class Patch:
         remedy: str,
         affected: str,
         link: str,
-        order: int = 0,
+        phase: Phase = Phase.CHECK,
         proviso: str = "",
         needs: str = "",
     ) -> None:
@@ -120,14 +136,11 @@ class Patch:
             affected,
             link,
         )
-        self.order = order  # among the patches of one function, the lowest sees the call first
+        self.phase = phase
         self.proviso = proviso  # what `status` adds while the patch is waiting
         self.needs = needs  # another patch, through whose message it speaks
         self.guards: list[tuple[Target, Guard]] = []
         self.probe_release: Callable[[Any], None] = lambda module: None
-        self.set_ups: list[Callable[[], None]] = []  # after each of its modules is wrapped
-        self.tear_downs: list[Callable[[], None]] = []
-        self.find_unchecked: Callable[[], str] = str  # what it can't see just now, and why
         self.fired = 0
         self.settings = settings.Settings({})
         self.mode = "off"
@@ -164,13 +177,19 @@ class Patch:
         """Runs each time that the event happens while the patch is on. Its faults are contained, as a guard's are."""
 
         def declare(listener: Listener) -> Listener:
-            if event.attach not in self._attached:
-                self._attached.add(event.attach)
-                event.attach(self)
+            if event.attach:
+                self.uses(event.attach)
             event.listeners.append((self, listener))
             return listener
 
         return declare
+
+    def uses(self, *services: Callable[[Patch], None]) -> None:
+        """For shared code, which declares its guards and listeners in the name of each patch that needs it."""
+        for attach in services:
+            if attach not in self._attached:
+                self._attached.add(attach)
+                attach(self)
 
     def keeps(self, kind: Callable[[], State]) -> State:
         """The one object that holds what the patch remembers. `disable()` empties it."""
@@ -190,8 +209,6 @@ class Patch:
         return self.mode != "off" and self.states.get(module, ("",))[0] == "active"
 
     # Speaking
-
-    # `finding` holds what a report says beyond the text: its kind, ranks, hosts and suspects.
 
     def refuse(
         self, problem: str, fix: str, like: type[BaseException] = RuntimeError, finding: Finding = _PLAIN
@@ -220,20 +237,25 @@ class Patch:
         self.warn(problem, fix, once)
 
     def warn(self, problem: str, fix: str, once: Hashable = None, finding: Finding = _PLAIN) -> None:
-        """Warns once for each value of `once`, by default for each line of the user's code."""
+        """Warns once for each value of `once`, by default for each line of the user's code.
+
+        With a `finding`, it is about several ranks, and only a filter that names pghardening hides it.
+        """
         frame = callsite.user_frame()
         file, line, module = frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", "")
         key = (file, line) if once is None else once
         if key in self._warned:
             self.fired += 1
-        else:
-            self._warned.add(key)
-            said = self._say(problem, fix, "warning", {"identity": key, **finding})
-            warnings.warn_explicit(said, HardeningWarning, file, line, module)
+            return
+        self._warned.add(key)
+        said = self._say(problem, fix, "warning", finding, key)
+        if finding is not _PLAIN and _is_ignored_by_a_blanket_filter(said, module, line):
+            logger.warning("%s", said)
+        warnings.warn_explicit(said, HardeningWarning, file, line, module)
 
-    def log(self, problem: str, fix: str, finding: Finding = _PLAIN) -> None:
+    def log(self, finding: Finding) -> None:
         """For what the operator must hear now, from any thread."""
-        logger.warning("%s", self._say(problem, fix, "warning", finding))
+        logger.warning("%s", self._say(finding.problem, finding.fix, "warning", finding))
 
     def announce(self, change: str) -> None:
         """For a repair that changes a job's numbers: logs it once, so that a changed loss curve has its explanation."""
@@ -241,18 +263,14 @@ class Patch:
         if not self._has_announced:
             self._has_announced = True
             said = f"pghardening[{self.name}]: {change}\nTurn off: {settings.toggle(self.name)}=off"
-            reports.write(self.name, "repair", said, {}, None)
+            reports.write(self.name, "repair", said, _PLAIN, None)
             logger.warning("%s", said)
 
-    def contain(self, error: Exception) -> None:
-        """For an error in code of the patch that runs outside its guards."""
-        contain([self], error)
-
-    def _say(self, problem: str, fix: str, kind: str, finding: Finding) -> str:
+    def _say(self, problem: str, fix: str, kind: str, finding: Finding, identity: Hashable = None) -> str:
         self.fired += 1
         said = message(self.name, problem, fix) if fix else f"pghardening[{self.name}]: {problem}"
-        identity = finding["identity"] if "identity" in finding else callsite.user_line()
-        reports.write(self.name, finding.get("kind", kind), said, finding, identity)
+        known = next((each for each in (finding.identity, identity) if each is not None), None)
+        reports.write(self.name, finding.kind or kind, said, finding, callsite.user_line() if known is None else known)
         return said
 
     # Reporting
@@ -270,16 +288,42 @@ class Patch:
         state, reason = min(states, key=lambda each: ("failed", "active", "not needed", "waiting").index(each[0]))
         if state == "waiting" and self.proviso:
             return state, f"{reason}; {self.proviso}"
-        unchecked = state == "active" and self.find_unchecked()
+        unchecked = state == "active" and "; ".join(filter(None, STATUS_IS_ASKED.emit(only=self)))
         if state == "active" and self.needs and self.settings.modes[self.needs] == "off":
             unchecked = f"it speaks through {self.needs}, which is off"
         return state, f"unchecked: {unchecked}" if unchecked else reason
 
 
-def contain(patches: Sequence[Patch], error: Exception) -> None:
+def _is_ignored_by_a_blanket_filter(said: str, module: str, line: int) -> bool:
+    for action, words, category, modules, number in warnings.filters:
+        is_here = number in (0, line) and (modules is None or re.match(modules, module))
+        if is_here and issubclass(HardeningWarning, category) and (words is None or words.match(said)):
+            is_named = category is HardeningWarning or (words is not None and not words.match("any other warning"))
+            return action == "ignore" and not is_named
+    return False
+
+
+def contained(patches: Sequence[Patch], function: Callable[..., Any], *arguments: Any) -> Any:
+    """Runs code of these patches that no guard surrounds. After a fault it returns None."""
+    try:
+        return _run_contained(patches, function, arguments)
+    finally:
+        if signals.held:
+            signals.release()
+
+
+@signals.holds
+def _run_contained(patches: Sequence[Patch], function: Callable[..., Any], arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except Exception as error:
+        return contain(patches, error)
+
+
+def contain(patches: Sequence[Patch], error: Exception) -> Any:
     """For an error out of a guard: raises it again if it is for the caller, and else it is a fault."""
     # A warning is raised under `-W error`.
-    if isinstance(error, (HardeningError, HardeningWarning)) or callsite.is_from_a_signal_handler(error):
+    if isinstance(error, (HardeningError, HardeningWarning)):
         raise error
     fault(patches, error)
 

@@ -9,9 +9,9 @@ import socket
 import time
 import zlib
 from contextlib import suppress
-from typing import Any, Mapping
 
 from . import text
+from .finding import Finding
 
 VERSION = 1
 _MOST_FILES = 200  # of one process
@@ -23,20 +23,20 @@ _written: set[str] = set()
 _has_complained = False
 
 
-def write(patch_name: str, kind: str, said: str, details: Mapping[str, Any], identity: object) -> None:
+def write(patch_name: str, kind: str, said: str, details: Finding, identity: object) -> None:
     """Ranks that find the same thing, by its `identity`, leave one file between them."""
     global _has_complained
     if not folder:
         return
-    own_run = details.get("of_run") or run
+    own_run = details.run or run
     name = f"{kind}-{patch_name}-{zlib.crc32(repr((own_run or _attempt(), identity)).encode()):08x}.json"
     if name in _written or len(_written) >= _MOST_FILES:
         return
     _written.add(name)
     launched_as = os.environ.get("RANK", "")
     own = [rank] if rank is not None else [int(launched_as)] if launched_as.isdecimal() else []
-    ranks, suspects = text.unpack(details["ranks"]) if "ranks" in details else own, details.get("suspects", [])
-    hosts = {**{str(each): socket.gethostname() for each in own if each in ranks}, **details.get("hosts", {})}
+    ranks, suspects = own if details.ranks is None else text.unpack(details.ranks), details.suspects
+    hosts = {**{str(each): socket.gethostname() for each in own if each in ranks}, **details.hosts}
     finding = {
         "version": VERSION,
         "run": own_run or _attempt(),

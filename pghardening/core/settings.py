@@ -79,7 +79,11 @@ class Settings:
         self.ncclx_affected = self._choice(NCCLX_AFFECTED, _SWITCH, "off") == "on"
         self.stall_seconds = self._seconds(STALL_SECONDS, 60.0)
         folder = self._values.get(REPORT_DIR)
-        self.report_folder = os.path.abspath(os.path.expanduser(folder)) if folder else ""
+        try:
+            self.report_folder = os.path.abspath(os.path.expanduser(folder)) if folder else ""
+        except OSError:
+            self.report_folder = ""
+            self._complain(f"{REPORT_DIR}={folder!r} is ignored, because the working directory has been deleted.")
         known = [MASTER, ONLY, STALL_SECONDS, REPORT_DIR, NCCLX_AFFECTED, *map(toggle, folders)]
         for name in sorted(set(self._values) - set(known)):
             self._complain(f"{name} is not a setting and is ignored. Did you mean {nearest(name, known)}?")

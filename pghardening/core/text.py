@@ -45,6 +45,12 @@ def ranks(values: Iterable[int]) -> str:
     return f"rank{'' if len(ordered) == 1 else 's'} {numbers(ordered)}"
 
 
+def ranks_on_hosts(values: Iterable[int], hosts: Iterable[str]) -> str:
+    names = list(dict.fromkeys(hosts))
+    more = f" and {len(names) - 3} more hosts" if len(names) > 3 else ""
+    return f"{ranks(values)} ({', '.join(names[:3])}{more})" if names else ranks(values)
+
+
 def listing(values: Sequence[Any], most: int = 12) -> str:
     rest = f", ... ({len(values)} in all)" if len(values) > most else ""
     return f"[{', '.join(map(repr, values[:most]))}{rest}]"

@@ -31,10 +31,34 @@ dist: Any = _Module("torch.distributed")
 c10d: Any = _Module(C10D)
 
 
+def _release(version: str) -> tuple[int, ...]:
+    """(2, 6) for 2.6.0, and for a vendor's 2.6.0a0+ecf3bae."""
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
 @lru_cache(maxsize=None)
 def torch_release() -> tuple[int, ...]:
-    """(2, 6) for 2.6.0, and for a vendor's 2.6.0a0+ecf3bae."""
-    return tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+    return _release(torch.__version__)
+
+
+def installed_release(package: str) -> tuple[int, ...]:
+    """Without importing it. A build without package metadata is taken for a recent one."""
+    from importlib import metadata
+
+    return _release(next((each.version for each in metadata.distributions(name=package)), "999"))
+
+
+def is_torchs_own(function: Any) -> bool:
+    """torch wraps many of its functions itself. False if another library has too."""
+    while function:
+        if getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0] not in (
+            "torch",
+            "typing_extensions",
+            "warnings",
+        ):
+            return False
+        function = getattr(function, "__wrapped__", None)
+    return True
 
 
 def own_rank() -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from ..core.upstream import torch
+from ..core.upstream import is_torchs_own, torch
 from . import _steps as steps
 
 # Not Rprop, ASGD and LBFGS: they start from the first gradient, or from the learning rate of that moment.
@@ -20,12 +20,7 @@ def is_known(optimizer: Any) -> bool:
     """Whether we know all that its first step does."""
     if not is_torchs(optimizer) or type(optimizer).__name__ not in _KNOWN.split() or steps.has_hooks(optimizer):
         return False
-    step = optimizer.step
-    while step:  # torch wraps it several times, and another library may have too
-        if not getattr(step, "__globals__", {}).get("__name__", "").startswith("torch."):
-            return False
-        step = getattr(step, "__wrapped__", None)
-    return not any(group.get("dampening") for group in optimizer.param_groups)
+    return is_torchs_own(optimizer.step) and not any(group.get("dampening") for group in optimizer.param_groups)
 
 
 def of(optimizer: Any, parameters: list[Any]) -> dict[Any, dict[str, Any]]:

@@ -6,7 +6,7 @@ import sys
 from typing import Any, Callable
 
 from ..core import compiler
-from ..core.patch import Event, Patch
+from ..core.patch import STARTED, STOPPING, Event, Patch
 from ..core.upstream import torch
 
 _MODULE = "torch.optim.optimizer"
@@ -14,8 +14,8 @@ _hooks: list[Any] = []
 
 
 def _attach(patch: Patch) -> None:
-    patch.set_ups.append(_add_hooks)
-    patch.tear_downs.append(_remove_hooks)
+    patch.on(STARTED)(_add_hooks)
+    patch.on(STOPPING)(_remove_hooks)
 
 
 # Listeners get the optimizer that steps, which for a wrapper is the one within.

@@ -12,8 +12,8 @@ def is_dtensor(value: Any) -> bool:
 
 
 def local(tensor: Any) -> Any:
-    """This rank's part of a DTensor, or the tensor itself, outside autograd."""
-    if hasattr(type(tensor), "local_shards"):  # a ShardedTensor, which warns of any operation
+    """This rank's part of a DTensor, or the tensor itself, outside autograd. None stays None."""
+    if tensor is None or hasattr(type(tensor), "local_shards"):  # a ShardedTensor, which warns of any operation
         return tensor
     return (tensor._local_tensor if is_dtensor(tensor) else tensor).detach()
 
@@ -23,6 +23,13 @@ def is_plain(tensor: Any) -> bool:
     return (
         type(tensor) is torch.Tensor and tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized)
     )
+
+
+def fsdp_parameter_groups(module: Any) -> list[Any]:
+    """Of a module that fully_shard was applied to."""
+    fsdp = module._get_fsdp_state()
+    groups = fsdp._fsdp_param_groups if hasattr(fsdp, "_fsdp_param_groups") else [fsdp._fsdp_param_group]
+    return [group for group in groups if group]
 
 
 def any_nonzero(tensors: list[Any]) -> list[bool]:

@@ -1,23 +1,20 @@
-"""How a patch compares facts of its own between ranks, with no collective."""
+"""How a patch compares facts of its own between ranks, with no collective. It declares `uses(lifetime.meeting)`."""
 
 from __future__ import annotations
 
 from contextlib import contextmanager
+from dataclasses import replace
 from time import monotonic
 from typing import Any, Iterator, Sequence
 
 from ..calls import groups, threads
 from ..core import callsite
+from ..core.finding import Finding
 from ..core.patch import Patch, Unsupported
 from ..core.upstream import dist, torch_release
-from . import lifetime, session
-from .protocol import notes
-from .protocol.actions import Message
-from .protocol.channel import VALUES, Channel, Diagnosis, Entry, Signature
-
-_MOST_SERIES = 32
-
-used_by = lifetime.joins  # lets a patch use this module when no other is on
+from . import session
+from .protocol.channel import Channel, Diagnosis, Signature
+from .protocol.records import CallRecord, Description
 
 
 def _channels_of(handle: Any) -> list[Channel]:
@@ -26,23 +23,17 @@ def _channels_of(handle: Any) -> list[Channel]:
     return session.current.routes.of_group(group) if session.current and group else []
 
 
-def _channel_of(handle: Any) -> Channel | None:
-    return next(iter(_channels_of(handle)), None)
-
-
 def publish(handle: Any, topic: str, value: Any) -> None:
     """Leaves a JSON value for the group's other members. All must publish a topic equally often. Waits for no rank."""
-    channel = _channel_of(handle)
-    if session.current and channel:
-        session.current.attempt(notes.publish(session.current.node, channel, topic, value))
+    current, channels = session.current, _channels_of(handle)
+    if current and channels:
+        current.attempt(current.machine.publish_note(channels[0], topic, value))
 
 
 def collect(handle: Any, topic: str) -> dict[int, Any]:
     """By global rank, the values that match this rank's last `publish`, as far as they are there by now."""
-    channel = _channel_of(handle)
-    if session.current and channel:
-        return session.current.attempt(notes.collect(session.current.node, channel, topic)) or {}
-    return {}
+    current, channels = session.current, _channels_of(handle)
+    return (current.attempt(current.machine.collect_notes(channels[0], topic)) if current and channels else {}) or {}
 
 
 @contextmanager
@@ -59,13 +50,13 @@ def is_on_everywhere(patch: Patch, handle: Any = None) -> bool:
     """Whether every member of the group runs the patch. All who ask get the same answer, even if others never ask."""
     if not dist.is_initialized() or dist.get_world_size(handle) == 1:
         return True
-    now, channel = session.current, _channel_of(handle)
-    if not now or not channel:
+    current, channels = session.current, _channels_of(handle)
+    if not current or not channels:
         return False
-    if channel.common_patches is None:
-        channel.common_patches = now.attempt(notes.agree_on_patches(now.node, channel))
+    if channels[0].common_patches is None:
+        current.attempt(current.machine.agree_on_patches(channels[0]))
     # A rank that has just lost the store must not part from peers that have their answer, which is nearly always yes.
-    return channel.common_patches is None or patch.name in channel.common_patches
+    return channels[0].common_patches is None or patch.name in channels[0].common_patches
 
 
 def require_audit(module: Any) -> None:
@@ -76,59 +67,59 @@ def require_audit(module: Any) -> None:
 class Series:
     """Values that should be equal on a group's ranks, entry by entry. The audit compares them in the background.
 
-    While the job runs, values must differ in as many entries in a row as the detail "persistence" says.
-    Series with one `cause` draw one warning between them.
+    They must differ in as many entries in a row as the detail "persistence" says. At the end of the job, or once they
+    have differed for the detail "seconds", "at_the_end" entries will do. Series with one `cause` draw one warning.
     """
 
     def __init__(self, patch: Patch, handle: Any, name: str, diagnose: Diagnosis, cause: str = "") -> None:
-        now, self._groups = session.current, _channels_of(handle)
-        self._channel: Channel | None = None
-        if not now or not self._groups:
-            return
-        group = self._groups[0]
-        group.published[name] += 1
-        unique = f"{group.name}-{name}-{group.published[name]}"
-        doubt = f"{group.name}-{cause or name}-{group.published[name]}"
+        self._patch, self._diagnose, self._session = patch, diagnose, session.current
+        self._groups = _channels_of(handle)
+        self._channel: Channel | None = None  # from the first entry, so that unused series crowd out no others
+        self._is_closed = not self._groups
+        if self._session and self._groups:
+            with self._session.lock:
+                count = self._session.machine.series_counted(self._groups[0], name)
+            self._name, self._cause = (f"{self._groups[0].name}-{each}-{count}" for each in (name, cause or name))
 
-        def conclude(earliest: Sequence[Message], latest: Sequence[Message]) -> Message | None:
-            found = diagnose(earliest, latest)
-            details = {"patch": patch.name, "kind": "drift", "doubt": doubt, "identity": doubt}
-            return found and {**found, **details, "is_error": patch.mode == "strict"}
+    def _conclude(self, earliest: Sequence[CallRecord], latest: Sequence[CallRecord], is_exact: bool) -> Finding | None:
+        found = self._diagnose(earliest, latest, is_exact)
+        return found and replace(found, kind="drift", topic=self._patch.name, identity=self._cause)
 
-        channel = self._channel = Channel(unique, VALUES, f"the values of {group.label}", group.members, now.node.rank)
-        channel.diagnose = conclude
-        with now.lock:
-            older = [each for each in now.node.channels.values() if each.kind == VALUES]
-            if len(older) >= _MOST_SERIES:
-                now.node.close_channel(min(older, key=lambda each: each.latest_time or monotonic()).name)
-            now.node.channels[unique] = channel
-
-    def is_of(self, now: session.Session) -> bool:
-        return any(now.node.channels.get(each.name) is each for each in self._groups)
+    @property
+    def is_current(self) -> bool:
+        return self._session is session.current
 
     @property
     def is_open(self) -> bool:
-        now, channel = session.current, self._channel
-        return bool(now and channel and channel.is_audited and now.node.channels.get(channel.name) is channel)
+        return self.is_current and not self._is_closed and (not self._channel or self._channel.is_audited)
 
     @property
     def launches(self) -> int:
-        """On the group so far. As an entry's "offset", it shows whether the ranks' entries are of one moment."""
+        """On the group so far. As an entry's `offset`, it shows whether the ranks' entries are of one moment."""
         return sum(each.position for each in self._groups)
 
-    def add(self, values: Any, details: Message, is_urgent: bool = False) -> None:
-        now, channel = session.current, self._channel
-        if now and channel and self.is_open:
-            facts = {**details, "call": "values", "family": "values", "text": "", "values": values}
-            site = callsite.user_line()
-            with now.lock:
-                entry = Entry(channel, Signature(facts), site, monotonic())
-                entry.offset = details["offset"]
-                channel.append(entry)
+    @property
+    def bytes_moved(self) -> int:
+        return sum(each.bytes for each in self._groups)
+
+    def add(self, values: list[Any], offset: int, details: dict[str, Any], is_urgent: bool = False) -> None:
+        current = self._session
+        if current and self.is_open:
+            what = Description(
+                "values", "values", values=values, details={**details, "is_error": self._patch.mode == "strict"}
+            )
+            signature, site = Signature(what), callsite.user_line()
+            with current.lock:
+                self._channel = self._channel or current.machine.series_opened(
+                    self._name, self._groups[0], self._conclude
+                )
+                current.machine.values_added(self._channel, signature, site, offset, monotonic())
             if is_urgent:
-                now.hurry()
+                current.audit_soon()
 
     def close(self) -> None:
         """For values that turn out to differ on purpose."""
-        if self._channel:
-            self._channel.is_compared = self._channel.is_audited = False
+        self._is_closed = True
+        if self._session and self._channel:
+            with self._session.lock:
+                self._session.machine.channel_lost_sight(self._channel, "")

@@ -1,25 +1,24 @@
-"""Enters each launch in its channel, and has the gate compare it first where it must."""
+"""Tells the machine of each launch, and has the gate compare it first where it must."""
 
 from __future__ import annotations
 
-import threading
 from functools import partial
+from threading import get_ident
 from time import monotonic
-from typing import Iterator
+from typing import Any, Callable, Iterator, Sequence
 
-from ..calls import groups, operators, threads
+from ..calls import groups, operators
 from ..calls.call import Call, read_splits
+from ..calls.threads import state as thread
 from ..core import callsite
 from ..core.guards import Invocation
-from ..core.patch import Guard
+from ..core.patch import Guard, contain
 from ..core.upstream import torch
 from . import session, signatures, waits
-from .protocol import gate
-from .protocol.channel import Entry, Signature
+from .protocol.channel import COLLECTIVES, HELD, Entry, Signature
 from .routes import Route
 from .session import Session
 
-_MOST_LINES = 256
 _EVERY_CALLER_ASKS = 64  # up to this world size. Beyond it, only a new group's members compare their calls.
 
 
@@ -30,115 +29,152 @@ def check(call: Call) -> Guard | None:
     if call.views and call.views[0].device.type == "meta" and not call.backend:
         return partial(_note_meta, call)
     if not operators.is_possible():
-        return partial(_wrapped_launch, call)
+        return partial(_add_wrapped_launch, call)
     return waits.remember_handle if call.is_async else None
 
 
-def _note_meta(call: Call, invocation: Invocation) -> None:
-    """A meta tensor on one rank only may be a dry run, so it is only mentioned once something goes wrong."""
-    for channel in session.current.routes.of_group(call.group) if session.current else ():
-        channel.note = f"(its earlier {call.name} at {callsite.user_line()} was on a meta tensor, and did nothing)"
+def launch(call: Call, operator: Callable[..., Any], args: Sequence[Any]) -> Any:
+    """The dispatcher's kernel calls this for every launch of the job, so it is written for speed."""
+    current = session.current
+    try:
+        route = current and (call.route or _route(current, call))
+        signature = route and _signature(current, route, call, args)  # type: ignore[arg-type]
+    except Exception as error:
+        route = contain(session.active_users(), error)
+    if not (current and route and signature):
+        return operator(*args)
+    with route.lock:  # so that threads launch in the order of their positions
+        try:
+            entry = _admit(current, route, signature, not thread.call or thread.call.is_async)
+        except Exception as error:
+            contain(session.active_users(), error)
+            return operator(*args)
+        failure = None
+        try:
+            return operator(*args)
+        except BaseException as error:
+            failure = error
+            raise
+        finally:
+            try:
+                _conclude(current, route, entry, failure)
+            except Exception as error:
+                contain(session.active_users(), error)
+            finally:
+                del failure  # its traceback holds this frame
 
 
-def _wrapped_launch(call: Call, invocation: Invocation) -> None:
-    guards: list[Guard] = [waits.remember_handle] if call.is_async else []
-    guards.append(partial(on_launch, call))
-    invocation.steps += [(session.active_users(), guard) for guard in guards]
+def _route(current: Session, call: Call) -> Route | None:
+    with current.lock:
+        return current.routes.of_call(call)
 
 
-def is_capturing(call: Call) -> bool:
-    return call.backend != "gloo" and call.views[0].device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+def is_capturing() -> bool:
+    return bool(torch._C._cuda_isCurrentStreamCapturing())
 
 
-def on_launch(call: Call, invocation: Invocation) -> Iterator[None] | None:
-    now = session.current
-    if not now:
-        return None
-    with now.lock:
-        route = now.routes.of_call(call)
-    if not route:
-        return None
-    channel, state = route.channel, threads.state
-    if call.spec.is_operator and call.views and is_capturing(call):
-        # Nothing counts a graph's replays, which a peer may meet with plain calls.
-        now.node.stop_comparing(channel, f"a CUDA graph holds calls of {channel.label}")
+def _signature(current: Session, route: Route, call: Call, args: Sequence[Any]) -> Signature:
+    if call.may_be_captured and is_capturing():  # nothing counts a graph's replays, which a peer may meet with calls
+        with current.lock:
+            current.machine.channel_lost_sight(route.channel, f"a CUDA graph holds calls of {route.channel.label}")
     if route.parent and call.backend == "nccl" and call.group.handle in groups.registry("pg_coalesce_state"):
-        channel.offset += 1  # NCCL can carry batches on another communicator, where they overtake single messages
-    signature = signatures.of_call(call, read_splits(invocation) if call.spec.has_splits else None, state.label)
-    site = callsite.user_line() if state.is_in_call or not now.backward_site else now.backward_site
-    return _launch(now, route, signature, site, not state.call or state.call.is_async, invocation)
+        with current.lock:  # NCCL can carry batches on another communicator, where they overtake single messages
+            current.machine.channel_shifted(route.channel, 1)
+    splits = read_splits(Invocation(len, call.spec.parameters, args, {})) if call.spec.has_splits else None
+    return call.signatures.get(thread.label) or signatures.of_call(call, splits, thread.label)
 
 
-def _launch(
-    now: Session, route: Route, signature: Signature, site: str, is_async: bool, invocation: Invocation
-) -> Iterator[None]:
-    node, channel, thread = now.node, route.channel, threading.get_ident()
-    if node.due:
-        now.settle()
-    # Without the operators, upstream's call includes its wait, through which another thread must be able to launch.
-    with route.lock if node.sees_every_launch else threading.Lock():
-        if channel.held:
-            node.stop_comparing(channel, f"calls of {channel.label} have interrupted each other")
-        if route.counter and route.counted is not None:
-            channel.offset += route.counter() - route.counted
-        entry = _admit(now, route, Entry(channel, signature, site, monotonic()), is_async)
-        if route.parent:
-            route.parent.counted = None
+def _admit(current: Session, route: Route, signature: Signature, is_async: bool) -> Entry:
+    machine, is_in_backward = current.machine, current.backward_site and not thread.is_in_call
+    if current.state.undelivered:
+        current.deliver_verdicts()
+    site, unseen = current.backward_site if is_in_backward else callsite.user_line(), route.count_unseen()
+    with current.lock:
+        if unseen:
+            machine.channel_shifted(route.channel, unseen)
+        entry = thread.last = machine.launch_asked(route.channel, signature, site, get_ident(), monotonic())
+    if entry.stage == HELD:
         try:
-            node.blocked[thread] = entry, entry.time  # NCCL's first launch waits for its peers
-            yield
-            with now.lock:
-                is_launched = invocation.error is None or bool(waits.failure_of(invocation.error))
-                entry.state = "launched" if is_launched else entry.state
-                if not is_launched:
-                    channel.retract(entry)
-            route.counted = route.counter() if route.counter else None
-            if route.parent:
-                route.parent.counted = None
-            if invocation.error:
-                waits.explain(now, entry, invocation.error)
-        finally:
-            node.blocked.pop(thread, None)
-
-
-def _admit(now: Session, route: Route, entry: Entry, is_async: bool) -> Entry:
-    node, channel = now.node, route.channel
-    route.counted = None  # until it is launched
-    with now.lock:
-        must_ask = gate.hold(node, entry)
-    if must_ask:
-        try:
-            verdict = now.attempt(gate.ask(node, entry, is_async))
-            if not verdict and now.driver.store.down:  # its host may have exited with a verdict on this very call
-                place = channel.name, entry.position
-                verdict = next(
-                    (each for each in list(node.verdicts) if (each["channel"], each["position"]) == place), None
-                )
-            if verdict:
-                now.pronounce(verdict)
-            if node.due:
-                now.settle()
-            with now.lock:
-                gate.release(node, entry)
-        finally:
-            channel.held = None
-    waits.state.last = entry
-    if entry.site not in now.lines and len(now.lines) < _MOST_LINES:  # so that peers know of it, should this rank die
-        now.lines.add(entry.site)
-        now.hurry()
+            current.deliver(current.driver.run(machine.compare(entry, is_async)))
+            current.deliver_verdicts()
+        except BaseException:
+            with current.lock:
+                machine.launch_withdrawn(entry)
+            route.note_launch()
+            raise
+        with current.lock:
+            machine.launch_allowed(entry)
+    if not current.backward_site:
+        current.thread = entry.thread
+    if entry.is_new_line:  # so that peers know of it, should this rank die
+        current.audit_soon(is_for_a_new_line=True)
     return entry
+
+
+def _conclude(current: Session, route: Route, entry: Entry, error: BaseException | None) -> None:
+    is_made = error is None or waits.failure_of(error)
+    with current.lock:
+        (current.machine.launch_made if is_made else current.machine.launch_withdrawn)(entry)
+    route.note_launch()
+    if error:
+        waits.explain(current, entry, error)
+    elif not (current.has_met_all or entry.position) and entry.channel.kind == COLLECTIVES:
+        current.note_first_launch(entry.channel)
+
+
+# Launches that only a wrapper sees: new_group, and all before torch 2.4
+
+
+def _guard_launch(current: Session, route: Route, signature: Signature, invocation: Invocation) -> Iterator[None]:
+    """Without the route's lock, since upstream's call includes its wait."""
+    entry = _admit(current, route, signature, bool(thread.call and thread.call.is_async))
+    yield
+    _conclude(current, route, entry, invocation.error)
+
+
+def _add_wrapped_launch(call: Call, invocation: Invocation) -> None:
+    current = session.current
+    route = current and _route(current, call)
+    if current and route:
+        signature = signatures.of_call(call, read_splits(invocation) if call.spec.has_splits else None, thread.label)
+        guards: list[Guard] = [waits.remember_handle] if call.is_async else []
+        guards.append(partial(_guard_launch, current, route, signature))
+        invocation.steps += [(session.active_users(), guard) for guard in guards]
 
 
 def on_new_group(invocation: Invocation) -> Iterator[None]:
     """Ordinary groups are numbered by our own count: from torch 2.14, local ones advance upstream's on some ranks."""
-    now, ranks = session.current, invocation["ranks"]
-    if not now or invocation["use_local_synchronization"]:
+    current, ranks = session.current, invocation["ranks"]
+    if not current or invocation["use_local_synchronization"]:
         return
-    world, is_readable = now.node.world, isinstance(ranks, (list, tuple, range, type(None)))
+    world, is_readable = current.state.world, isinstance(ranks, (list, tuple, range, type(None)))
     members = [int(rank) for rank in (range(world) if ranks is None else ranks)] if is_readable else []
-    if members and (world <= _EVERY_CALLER_ASKS or now.node.rank in members):
+    if members and (world <= _EVERY_CALLER_ASKS or current.state.rank in members):
         signature = signatures.of_new_group(members if invocation["sort_ranks"] is False else sorted(members))
-        yield from _launch(now, now.creations, signature, callsite.user_line(), False, invocation)
-    else:
-        yield
-        now.creations.channel.position += invocation.error is None
+        yield from _guard_launch(current, current.creations, signature, invocation)
+        return
+    yield
+    if invocation.error is None:
+        with current.lock:
+            current.machine.launch_skipped(current.creations.channel)
+
+
+def _note_meta(call: Call, invocation: Invocation) -> None:
+    """A meta tensor on one rank only may be a dry run, so it is only mentioned once something goes wrong."""
+    current, note = (
+        session.current,
+        f"(its earlier {call.name} at {callsite.user_line()} was on a meta tensor, and did nothing)",
+    )
+    if current:
+        with current.lock:
+            for channel in current.routes.of_group(call.group):
+                current.machine.call_did_nothing(channel, note)
+
+
+def on_estimate(invocation: Invocation) -> None:
+    """NCCL only simulates these calls, and one rank may do that alone."""
+    current, group = session.current, groups.find(invocation["group"])
+    if current and group:
+        with current.lock:
+            for each in (each for each in current.routes.of_group(group) if each.backend == "nccl"):
+                current.machine.channel_lost_sight(each, f"the time estimator has simulated calls of {each.label}")

@@ -3,39 +3,52 @@
 from __future__ import annotations
 
 import atexit
-import logging
 import os
 import sys
-from contextlib import suppress
 from typing import Any, Callable, Iterator
 
-from ..calls import groups, operators
+from ..calls import groups, known, operators
 from ..calls.dispatch import checks
-from ..calls.table import ABORT, BACKWARD, DESTROY, INIT, NEW_GROUP, SPLIT_GROUP, WAIT
-from ..core import callsite, text
+from ..calls.table import ABORT, BACKWARD, CONNECT, DESTROY, INIT, NEW_GROUP, SPLIT_GROUP, WAIT
+from ..core import callsite, errors, exit_status, text
 from ..core.errors import HardeningError, HardeningWarning
 from ..core.guards import Invocation
-from ..core.patch import Patch, Target, Unsupported, contain
-from ..core.upstream import C10D, torch_release
+from ..core.patch import STARTED, STATUS_IS_ASKED, STOPPING, Event, Patch, Target, Unsupported, contained
+from ..core.upstream import C10D, c10d, dist, torch_release
 from . import launches, session, waits
+from .io import rendezvous
+from .protocol.actions import StoreDown
+from .session import Session
+from .startup import Startup
 
 # These processes end without the interpreter's exit hooks.
 _CHILD = Target("multiprocessing.process", "BaseProcess.run", "self", optional=True)
 _SPAWNED = Target("torch.multiprocessing.spawn", "_wrap", "fn", optional=True)
+RESTART = "restart"  # the topic of the patch that waits for all ranks on a used store
 
-# Told of an exception that is on its way when the session ends, with whether it is known to be uncaught.
-on_error: list[Callable[[BaseException, bool], None]] = []
-before_end: list[Callable[[], None]] = []
+# The session is about to end. Listeners get the exception that is on its way, if any, and whether it is uncaught.
+ENDING = Event()
+
+
+class _Process:
+    startup: Startup | None = None  # from init_process_group to the end of the session
+    left = 0  # the number of the last run that it was in
+    why_no_session = ""
+
+
+_process = _Process()
 _watchers: list[Patch] = []
 
 
-def joins(patch: Patch) -> None:
-    """For a patch that needs the session. Whichever of them are on, its guards run once."""
-    session.users[patch.name] = patch
-    patch.find_unchecked = session.unchecked
-    patch.set_ups.append(_start)
-    patch.tear_downs.append(_tear_down)
+def meeting(patch: Patch) -> None:
+    """For `uses`, as is the next: the patch needs a session. Whichever such patches are on, these guards run once."""
+    session.users.append(patch)
+    session.speakers[patch.name] = patch
+    patch.on(STARTED)(_start)
+    patch.on(STOPPING)(_tear_down)
+    patch.on(STATUS_IS_ASKED)(_unchecked)
     patch.guard(INIT)(_on_init)
+    patch.guard(CONNECT)(_on_connect)
     patch.guard(NEW_GROUP, SPLIT_GROUP)(_on_group_made)
     patch.guard(DESTROY)(_before_destroy)
     patch.guard(DESTROY, ABORT)(_on_destroy)
@@ -43,9 +56,9 @@ def joins(patch: Patch) -> None:
     patch.guard(_CHILD)(_on_child)
 
 
-def watches_launches(patch: Patch) -> None:
-    """For a patch that also needs to see launches and waits."""
-    joins(patch)
+def launches_and_waits(patch: Patch) -> None:
+    """The patch needs the session to see those too."""
+    patch.uses(meeting)
     _watchers.append(patch)
     patch.probe(require_store)
     checks(patch)(launches.check)
@@ -54,7 +67,12 @@ def watches_launches(patch: Patch) -> None:
     patch.guard(BACKWARD)(waits.on_backward)
     for name in ("_broadcast_coalesced", "_verify_params_across_processes"):  # DDP's
         patch.guard(Target("torch.distributed", name, optional=True))(waits.on_hidden_wait)
-    patch.guard(Target(C10D, "_time_estimator", "group", optional=True))(_on_estimate)
+    patch.guard(Target(C10D, "_time_estimator", "group", optional=True))(launches.on_estimate)
+
+
+def speaking_of(topic: str) -> Callable[[Patch], None]:
+    """For `uses`: the session looks for such findings while the patch is on, and the patch says them."""
+    return lambda patch: session.speakers.update({topic: patch})
 
 
 def require_store(module: Any) -> None:
@@ -62,25 +80,100 @@ def require_store(module: Any) -> None:
         raise Unsupported("needs the store of torch 1.10 or later")
 
 
-def _start(given_store: Any = None) -> None:
-    """Also for a job that has made its default group before it enables pghardening."""
-    if session.active_users() and torch_release() >= (1, 10):
-        session.start(given_store)
-        watchers = [patch for patch in _watchers if patch.is_active(C10D)]
-        if session.current and watchers and operators.is_possible():
-            operators.install(watchers, launches.on_launch, waits.on_wait)
+def _unchecked() -> str:
+    current = session.current
+    if not current:
+        group = groups.look_up(groups.default()) if session.active_users() else None
+        is_shrunk = group and group.size > 1 and group.is_known
+        return (_process.why_no_session or "the default group was not made by init_process_group") if is_shrunk else ""
+    reasons = [current.driver.store.down, *list(current.state.unchecked.values())[:3]]
+    if not current.state.checks.sees_every_launch:
+        reasons.append("this release shows only the calls of torch.distributed's functions, and allows no audit")
+    return "; ".join(filter(None, reasons))
 
 
-def _tear_down() -> None:
-    session.stop()
-    operators.uninstall()
+# The start
+
+
+def startup_of(rank: int, world: int) -> Startup:
+    """That of the init_process_group that is under way."""
+    known_one = _process.startup
+    if not known_one or (known_one.meeting.rank, known_one.meeting.process.world) != (rank, world):
+        names = [patch.name for patch in session.active_users()]
+        known_one = _process.startup = Startup(rank, world, names, can_wait=bool(session.speaker(RESTART)))
+    return known_one
 
 
 def _on_init(invocation: Invocation) -> Iterator[None]:
+    if dist.is_initialized():  # upstream will refuse
+        return
+    _stop("has made its default group anew")  # if the last one went away behind our back
+    _process.startup, _process.why_no_session = None, ""
     yield
     if invocation.error is None:
-        session.stop()  # if the last default group went away behind our back
         _start(invocation["store"])
+    elif _process.startup:
+        _process.startup.close()
+
+
+def _on_connect(invocation: Invocation) -> None:
+    """Before the backend connects, so that a rank that has met its peers knows that they have all been counted."""
+    world, rank, _, backend, store = invocation.args[:5]
+    # The ranks of a fake or a reconfigurable group don't start together.
+    is_alone = world < 2 or "fake" in str(backend) or invocation["enable_reconfigure"]
+    if not (dist.is_initialized() or is_alone or torch_release() < (1, 10)):
+        name = invocation.args[5] if len(invocation.args) > 5 else invocation["group_name"]
+        _join(
+            startup_of(rank, world), dist.PrefixStore(f"{name}/", store) if torch_release() >= (2, 0) else store, store
+        )
+
+
+def _join(startup: Startup, store: Any, given: Any) -> None:
+    try:
+        startup.join(store, given, _process.left)
+    except StoreDown as reason:
+        _process.why_no_session = str(reason)
+
+
+def _start(given_store: Any = None) -> None:
+    """Also for a job that has made its default group before it enables pghardening."""
+    if not session.active_users() or torch_release() < (1, 10):
+        return
+    group = None if session.current else groups.look_up(groups.default())
+    if group and group.size > 1 and group.handle not in groups.inherited and set(group.backends.values()) != {"fake"}:
+        try:
+            session.current = _open_session(group, given_store)
+        except StoreDown as reason:
+            _process.why_no_session = str(reason)
+    watchers = [patch for patch in _watchers if patch.is_active(C10D)]
+    if session.current and watchers and operators.is_possible():
+        operators.install(watchers, launches.launch, waits.on_wait)
+
+
+def _open_session(group: groups.Group, given_store: Any) -> Session:
+    if group.is_reconfigurable:
+        raise StoreDown("the members of the default group can change in place")
+    startup = startup_of(group.rank, group.size)
+    _join(startup, c10d._get_default_store(), given_store)
+    # Gloo, and NCCL with a device_id, connect all ranks before init_process_group returns.
+    has_met_all = "gloo" in group.backends.values() or getattr(group.handle, "bound_device_id", None) is not None
+    with startup.lock:
+        startup.meeting.ended(has_met_all)
+    try:
+        if not startup.meeting.number:
+            raise StoreDown(_process.why_no_session)
+        opened = Session(startup, rendezvous.open_store(group.rank, group.size, given_store))
+    except StoreDown:
+        startup.confirm(has_met_all)
+        startup.close()
+        raise
+    known.calls.clear()
+    opened.start(has_met_all)
+    exit_status.reason = ""  # the job has started anew
+    return opened
+
+
+# Groups
 
 
 def _on_group_made(invocation: Invocation) -> Iterator[None]:
@@ -91,39 +184,73 @@ def _on_group_made(invocation: Invocation) -> Iterator[None]:
 
 
 def _before_destroy(invocation: Invocation) -> None:
-    group = groups.look_up(invocation["group"])
-    if session.current and group and not group.is_default:
-        session.current.finish_audit(group)
+    current, group = session.current, groups.look_up(invocation["group"])
+    if current and group and not group.is_default:
+        current.attempt(current.machine.group_is_ending(current.routes.with_messages(group)))
 
 
 def _on_destroy(invocation: Invocation) -> Iterator[None]:
-    now, group, passing = session.current, invocation["group"], sys.exc_info()[1]
+    current, group, passing = session.current, invocation["group"], sys.exc_info()[1]
     is_last = group is None or group is groups.default()
     yield
-    if now and is_last:
+    if current and is_last:
         _end("has called destroy_process_group", passing, is_uncaught=False)
-    elif now:
-        with now.lock:
-            now.routes.drop()
-        now.settle()
+    elif current:
+        with current.lock:
+            current.routes.drop()
+        current.deliver_verdicts()
 
 
-def _end(how: str, error: BaseException | None, is_uncaught: bool) -> None:
-    """Raises if the last audit finds a mismatch."""
-    for prepare in before_end if session.current else ():
-        prepare()
-    for tell in on_error if isinstance(error, Exception) else ():
-        tell(error, is_uncaught)  # type: ignore[arg-type]
-    how += f" while handling {text.cause(error)}" if error and isinstance(error, Exception) and not is_uncaught else ""
-    ended = session.stop(how, is_clean=not isinstance(error, Exception))
-    if ended and not isinstance(error, Exception):
-        ended.settle()
+# The end
+
+
+def _stop(how: str, has_last_audit: bool = False) -> Session | None:
+    ended = session.current
+    if ended:
+        try:
+            ended.close(how, has_last_audit)
+        finally:
+            session.current, _process.startup, _process.left = None, None, ended.startup.meeting.number
+    return ended
+
+
+def _tear_down() -> None:
+    _stop("has disabled pghardening")
+    _process.startup, exit_status.reason = None, ""
+    operators.uninstall()
+
+
+def _end(how: str, passing: BaseException | None, is_uncaught: bool) -> None:
+    """Raises if the last audit finds a mismatch, unless that would hide the job's own error."""
+    error = passing if isinstance(passing, Exception) else None
+    ENDING.emit(error, is_uncaught)
+    how += f" while handling {text.cause(error)}" if error and not is_uncaught else ""
+    ended = _stop(how, has_last_audit=not (error and is_uncaught))
+    try:
+        if ended and not (error and is_uncaught):
+            ended.deliver_verdicts()
+    except HardeningError:
+        if not error:
+            raise
+    finally:
+        refusal = ended and ended.state.unmended and ended.state.unmended.finding
+        if refusal:
+            exit_status.reason = errors.message(session.speakers[refusal.topic].name, refusal.problem, refusal.fix)
+
+
+def _end_with_the_process(error: BaseException | None) -> None:
+    how = f"has exited{f' with {type(error).__name__}' if isinstance(error, Exception) else ''}"
+    contained(session.active_users(), _end, how, error, True)
 
 
 def _on_child(invocation: Invocation) -> Iterator[None]:
     yield
-    if session.current and session.current.node.about["pid"] == invocation["self"].pid:
-        _end_contained(invocation.error)
+    if invocation["self"].pid == os.getpid():
+        if session.current:
+            _end_with_the_process(invocation.error)
+        has_succeeded = invocation.error is None or getattr(invocation.error, "code", 1) in (None, 0)
+        if exit_status.reason and has_succeeded:
+            raise HardeningError(exit_status.reason)
 
 
 def _on_spawned(invocation: Invocation) -> None:
@@ -134,41 +261,20 @@ def _on_spawned(invocation: Invocation) -> None:
         try:
             function(*args)
         except Exception as error:
-            _end_contained(error)
+            _end_with_the_process(error)
             raise
 
     invocation["fn"] = run
 
 
-def _end_contained(error: BaseException | None) -> None:
-    try:
-        _end(
-            f"has exited{f' with {type(error).__name__}' if isinstance(error, Exception) else ''}",
-            error,
-            is_uncaught=True,
-        )
-    except Exception as raised:
-        contain(session.active_users(), raised)
-
-
 @atexit.register
 def _at_exit() -> None:
+    error = callsite.uncaught_error()
     try:
-        _end_contained(callsite.uncaught_error())
-    except (HardeningError, HardeningWarning) as verdict:
-        print(verdict, file=sys.stderr)
-        logging.shutdown()
-        for stream in (sys.stdout, sys.stderr):
-            with suppress(Exception):
-                stream.flush()
-        os._exit(1)  # nothing else can change the status now
+        _end_with_the_process(error)
+    except (HardeningError, HardeningWarning) as verdict:  # the latter under `-W error`
+        exit_status.reason = str(verdict)
     finally:
         operators.uninstall()  # Gloo's threads must not come back into an interpreter that is ending
-
-
-def _on_estimate(invocation: Invocation) -> None:
-    """NCCL only simulates these calls, and one rank may do that alone."""
-    now, group = session.current, groups.find(invocation["group"])
-    for channel in now.routes.of_group(group) if now and group else ():
-        if now and channel.backend == "nccl":
-            now.node.stop_comparing(channel, f"the time estimator has simulated calls of {channel.label}")
+    if not error:
+        exit_status.enforce()

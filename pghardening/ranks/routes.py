@@ -11,7 +11,7 @@ from ..calls import groups
 from ..calls.call import Call
 from ..calls.groups import Group
 from .protocol.channel import COLLECTIVES, MESSAGES, UNNUMBERED, Channel
-from .protocol.node import Node
+from .protocol.machine import RankMachine
 
 _MOST_GLOO_STREAMS = 1024  # as when every message has a new tag
 
@@ -21,10 +21,27 @@ class Route:
 
     def __init__(self, channel: Channel, parent: Route | None = None) -> None:
         self.channel, self.parent = channel, parent
-        self.lock = threading.RLock()  # so that threads launch in the order of their positions
-        self.counter: Callable[[], int] | None = None  # the backend's own, which shows launches that we miss
-        self.counted: int | None = 0  # after our last launch; None after a message, which it may or may not count
+        self.lock = threading.RLock()
         self.any_source_tags: set[int | None] = set()  # None stands for all, once there are too many
+        self.counter: Callable[[], int] | None = None  # the backend's own, which shows launches that we miss
+        # It may or may not count messages, so it tells nothing across one, or while another thread launches one.
+        self.messages_begun = self.messages_ended = 0
+        self._counted: tuple[int, int] = 0, 0  # after our last launch, with the messages that had ended before
+
+    def count_unseen(self) -> int:
+        """Before a launch: those since the last."""
+        if self.parent:
+            self.parent.messages_begun += 1
+        count = self.counter() if self.counter else 0
+        return count - self._counted[0] if self.messages_begun == self._counted[1] else 0
+
+    def note_launch(self) -> None:
+        """After one, made or not."""
+        if self.parent:
+            self.parent.messages_ended += 1
+        elif self.counter:
+            ended = self.messages_ended
+            self._counted = self.counter(), ended
 
 
 def _counter(backend: Any) -> Callable[[], int] | None:
@@ -38,42 +55,43 @@ def _counter(backend: Any) -> Callable[[], int] | None:
 class Routes:
     """Only for groups of this job. One that spans two jobs numbers its ranks in its own way."""
 
-    def __init__(self, node: Node) -> None:
-        self._node = node
+    def __init__(self, machine: RankMachine) -> None:
+        self._machine, self._rank = machine, machine.state.rank
         self._routes: dict[tuple[Any, ...], Route] = {}  # by the group's handle, the backend, and for messages more
         self._incarnations: Counter[str] = Counter()  # a destroyed group's name can come again
         self._gloo_streams = 0
 
     def adopt(self, handle: Any) -> None:
-        group, node = groups.look_up(handle), self._node
-        if not group or group.size == 1 or group.rank != node.rank or group.is_reconfigurable:
+        group, machine = groups.look_up(handle), self._machine
+        if not group or group.size == 1 or group.rank != self._rank or group.is_reconfigurable:
             return
         for backend in sorted(set(group.backends.values()) - {"fake"}):
             if (handle, backend) not in self._routes:
                 name = f"{group.name}-{zlib.crc32(repr(group.members).encode()):x}-{backend}"
                 self._incarnations[name] += 1
-                name = f"{name}-{self._incarnations[name]}"
-                route = self._open(
-                    (handle, backend), Channel(name, COLLECTIVES, group.label, group.members, node.rank, backend)
-                )
-                backend_object = group.backend_object(backend)
-                route.counter = _counter(backend_object) if node.sees_every_launch else None
+                name, backend_object = f"{name}-{self._incarnations[name]}", group.backend_object(backend)
+                route = Route(machine.channel_opened(name, COLLECTIVES, group.label, group.members, backend))
+                route.counter = _counter(backend_object) if machine.state.checks.sees_every_launch else None
+                self._routes[handle, backend] = route
                 timeout = getattr(getattr(backend_object, "options", None), "_timeout", None)
                 if backend != "gloo" and timeout:
-                    route.channel.timeout = timeout.total_seconds()
-
-    def _open(self, key: tuple[Any, ...], channel: Channel, parent: Route | None = None) -> Route:
-        self._node.channels[channel.name] = channel
-        route = self._routes[key] = Route(channel, parent)
-        return route
+                    machine.timeout_set(route.channel, timeout.total_seconds())
 
     def drop(self, everything: bool = False) -> None:
         """Lets go of destroyed groups, which close only with their last reference."""
         for key in [key for key in self._routes if everything or key[0] not in groups.registry("pg_map")]:
             route = self._routes.pop(key)
-            self._node.close_channel(route.channel.name)
+            self._machine.channel_closed(route.channel)
             self._gloo_streams -= bool(route.parent) and key[1] == "gloo"
             route.counter = None
+
+    def with_messages(self, group: Group) -> list[Channel]:
+        """The group's channels that have had a call."""
+        return [
+            route.channel
+            for key, route in list(self._routes.items())
+            if key[0] is group.handle and route.channel.position
+        ]
 
     def of_group(self, group: Group) -> list[Channel]:
         routes = (self._routes.get((group.handle, backend)) for backend in sorted(set(group.backends.values())))
@@ -85,24 +103,24 @@ class Routes:
             return None
         if call.kind == "monitored_barrier":  # it is made of messages, more on rank 0 than on others
             return self._unnumbered(route, call.group.label, call.group.members)
-        return self._of_message(call, route) if call.spec.is_p2p else route
+        if call.spec.is_p2p:
+            return self._of_message(call, route)
+        call.route = route
+        return route
 
     def _unnumbered(self, parent: Route, label: str, members: Sequence[int]) -> Route:
-        channel = Channel("", UNNUMBERED, label, members, self._node.rank, parent.channel.backend)
-        channel.is_compared = False
-        return Route(channel, parent)
+        return Route(self._machine.channel_opened("", UNNUMBERED, label, members, parent.channel.backend), parent)
 
-    def _of_message(self, call: Call, parent: Route) -> Route | None:
-        group, rank = call.group, self._node.rank
+    def _of_message(self, call: Call, parent: Route) -> Route:
+        group, rank = call.group, self._rank
         tag = call.tag if call.backend == "gloo" else 0  # NCCL ignores tags
         if call.backend not in groups.KNOWN_BACKENDS or call.peer == rank:
-            parent.counted = None
-            return None
+            return self._unnumbered(parent, group.label, group.members)
         if call.peer is None:  # from now on we can't count this tag's messages by their sender
             parent.any_source_tags.add(tag if len(parent.any_source_tags) < _MOST_GLOO_STREAMS else None)
             for key, route in self._routes.items():
                 if route.parent is parent and key[3:] == (rank, tag):
-                    route.channel.is_compared = False
+                    self._machine.channel_lost_sight(route.channel, "")
             return self._unnumbered(parent, f"{group.label}, from any rank", group.members)
         ends = (rank, call.peer) if call.kind == "send" else (call.peer, rank)
         key = group.handle, call.backend, *ends, tag
@@ -113,10 +131,8 @@ class Routes:
             return self._unnumbered(parent, group.label, ends)
         if key not in self._routes:
             label = f"rank {ends[0]} to rank {ends[1]}{f' with tag {tag}' if tag else ''} in {group.title}"
-            channel = Channel(
-                f"{parent.channel.name}-{ends[0]}-{ends[1]}-{tag}", MESSAGES, label, ends, rank, call.backend
-            )
-            channel.group, channel.timeout = parent.channel.name, parent.channel.timeout
-            self._open(key, channel, parent)
+            name = f"{parent.channel.name}-{ends[0]}-{ends[1]}-{tag}"
+            channel = self._machine.channel_opened(name, MESSAGES, label, ends, call.backend, parent.channel)
+            self._routes[key] = Route(channel, parent)
             self._gloo_streams += call.backend == "gloo"
         return self._routes[key]

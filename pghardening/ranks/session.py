@@ -1,189 +1,165 @@
-"""A rank's part in the protocol, from the default group's creation to its end."""
+"""A rank's part in the protocol, from the default group's creation to its end: gives the machine its inputs."""
 
 from __future__ import annotations
 
 import os
-import socket
-import sys
 import threading
 import time
-from contextlib import suppress
-from functools import partial
-from typing import Any, Callable
+from typing import Any
 from weakref import WeakKeyDictionary
 
-from ..calls import groups, known, operators
-from ..core import callsite, machine, reports, text
-from ..core.patch import Patch, fault
+from ..calls import groups, operators
+from ..core import background, callsite, exit_status, machine, reports
+from ..core.finding import Finding
+from ..core.patch import Event, Patch, fault
 from ..core.upstream import C10D, c10d
 from .io.driver import Driver
-from .io.rendezvous import open_store
-from .io.store import Store
-from .protocol import audit, hangs, life, mail
-from .protocol.actions import Message, Procedure, Result, StoreDown, put
+from .io.store import LATEST_RUN, Store
+from .protocol import records
+from .protocol.actions import Procedure, put
 from .protocol.channel import CREATIONS, Channel, Entry
-from .protocol.node import Node
+from .protocol.machine import RankMachine
+from .protocol.records import FAILURE, HANG, MISMATCH, LatestRun, Observation, Verdict
+from .protocol.state import Checks
 from .routes import Route, Routes
+from .startup import Startup
 
 _FEW_RANKS = 256
-_FAILING_SECONDS = 10
 _FILE_AUDIT_SECONDS = 5.0  # a FileStore's file grows with every write
 
-users: dict[str, Patch] = {}  # the patches that need a session
-observers: list[Callable[[], list[str]]] = []  # add notes to this rank's stack in a report
-remarks: list[str] = []  # for a report that finds ranks missing from the session
+# A listener gets the id of the thread whose stack goes into a report, and may return lines to follow that stack.
+OBSERVED = Event()
+
+users: list[Patch] = []  # the patches that need a session
+speakers: dict[str, Patch] = {}  # by the topic of a finding
 current: Session | None = None
-_why_none = ""
 
 
 def active_users() -> list[Patch]:
-    return [patch for patch in users.values() if patch.is_active(C10D)]
+    return [patch for patch in users if patch.is_active(C10D)]
 
 
-def is_on(name: str) -> bool:
-    return name in users and users[name].is_active(C10D)
+def speaker(topic: str) -> Patch | None:
+    return speakers[topic] if topic in speakers and speakers[topic].is_active(C10D) else None
+
+
+def _checks(store: Store) -> Checks:
+    judge, stalls = speaker(MISMATCH), speaker(HANG)
+    seconds = stalls.settings.stall_seconds if stalls else None
+    checks = Checks(judge.mode if judge else "off", seconds, bool(speaker(FAILURE)), operators.is_possible())
+    return checks._replace(audit_seconds=_FILE_AUDIT_SECONDS) if store.grows else checks
 
 
 class Session:
-    def __init__(self, store: Store, rank: int, world: int) -> None:
-        settings = active_users()[0].settings
-        mode = users["rank_agreement"].mode if is_on("rank_agreement") else "off"
-        node = self.node = Node(store.run, rank, world, mode, settings.stall_seconds if is_on("hang_report") else None)
-        node.about = {"host": text.printable(socket.gethostname()), "pid": os.getpid()}
-        node.about["patches"] = [patch.name for patch in active_users()]
-        node.about["last"] = f"init_process_group at {callsite.user_line()}"
-        node.sees_every_launch, node.started_at = operators.is_possible(), time.monotonic()
-        if store.grows:
-            node.audit_seconds = _FILE_AUDIT_SECONDS
-        self.driver, self.routes, self._stalls = Driver(node, store), Routes(node), hangs.Stalls(node)
-        self.driver.observe, self.driver.log, self.lock = self._observe, self.log, self.driver.lock
-        self.creations = Route(Channel("new_group", CREATIONS, "the job", range(world), rank))
-        self.creations.channel.offset = getattr(getattr(c10d, "_world", None), "group_count", 0)  # of a late enable
-        node.channels["new_group"] = self.creations.channel
+    def __init__(self, startup: Startup, store: Store) -> None:
+        meeting, origin = startup.meeting, f"init_process_group at {callsite.user_line()}"
+        self.startup = startup
+        self.machine = RankMachine(meeting.run, meeting.rank, meeting.process, _checks(store), time.monotonic(), origin)
+        self.state = self.machine.state  # only to be read
+        self.driver = Driver(self.machine.resume, store)
+        self.driver.observe, self.driver.log, self.driver.on_answer = self._observe, self._log, self._note_latency
+        self.lock, self.attempt = self.driver.lock, self.driver.attempt
+        self.routes = Routes(self.machine)
+        self.creations = Route(self.machine.channel_opened("new_group", CREATIONS, "the job", range(self.state.world)))
         self.handles: WeakKeyDictionary[Any, Entry] = WeakKeyDictionary()  # of async calls
-        self.lines: set[str] = set()  # that have launched a call
+        self.has_met_all = False  # the backend has connected this rank with every other
+        self.thread = threading.get_ident()  # the latest of the job's to launch a call
         self.backward_site = ""  # while one runs: autograd's threads have no line of their own
+        self._early_audits = 0
         self._oom_kills = machine.oom_kills()
         self._job_store = c10d._get_default_store()  # if this process hosts it, it lasts until we have left
+        # After a late enable there may be groups already. torch numbers or hashes the names of those of the job.
+        self.machine.channel_shifted(self.creations.channel, getattr(getattr(c10d, "_world", None), "group_count", 0))
         for handle in list(groups.registry("pg_map")):
-            # After a late enable: torch numbers or hashes the names of the groups that it makes for the job.
             if set(str(groups.registry("pg_names").get(handle))) <= set("0123456789abcdef"):
                 self.routes.adopt(handle)
 
-    def start(self) -> None:
-        node = self.node
-        self.attempt(audit.publish(node))
-        if node.rank == 0:
-            with suppress(StoreDown):  # for `pghardening inspect`
-                self.driver.store.request([put("/job", node.encode({"world": node.world}))])
-        procedures = [partial(life.serve, node), partial(life.watch, node, self._stalls)]
-        self.driver.start(procedures, lambda error: fault(active_users(), error), "pghardening")
+    def start(self, has_met_all: bool) -> None:
+        if has_met_all:
+            self.has_met_all = True
+            self.startup.confirm(has_met_all)
+        self._enter_the_run()
+        self.driver.start(self.machine.background(), lambda error: fault(active_users(), error))
 
-    def attempt(self, procedure: Procedure[Result]) -> Result | None:
-        """None if the store is down."""
-        try:
-            return self.driver.run(procedure)
-        except StoreDown:
-            return None
+    def _enter_the_run(self) -> None:
+        run = self.startup.meeting.run
+        reports.run, reports.rank = run, self.state.rank
+        self.driver.store.keeps_connection = self.startup.meeting.is_complete
+        self.driver.store.change_run(run)
+        self.attempt(self._announce(run))
 
-    def hurry(self) -> None:
-        """Brings the next audit forward, where the store can bear that."""
-        if self.node.world <= _FEW_RANKS:
+    def _announce(self, run: str) -> Procedure[None]:
+        yield from self.machine.joined(run)
+        if self.state.rank == 0:  # for `pghardening inspect`
+            yield [put(LATEST_RUN, records.encode("", LatestRun(run, self.state.world)))]
+
+    def note_first_launch(self, channel: Channel) -> None:
+        """It has waited for the channel's other members, so they have all been to the meeting."""
+        self.has_met_all = len(channel.members) == self.state.world
+        if not self.driver.store.down and self.startup.confirm(self.has_met_all):
+            self._enter_the_run()
+        self.driver.store.keeps_connection = self.startup.meeting.is_complete
+
+    def audit_soon(self, is_for_a_new_line: bool = False) -> None:
+        """Where the store can bear that."""
+        self._early_audits += is_for_a_new_line
+        if self.state.world <= _FEW_RANKS and not (is_for_a_new_line and self._early_audits > _FEW_RANKS):
             self.driver.wake()
 
-    def _observe(self) -> Message:
-        frame = sys._current_frames().get(threading.main_thread().ident or 0)
-        return {
-            "stack": callsite.stack(frame) if frame else [],
-            "place": callsite.user_place(frame) if frame else "",
-            "remarks": list(remarks),
-            "notes": [note for observer in observers for note in observer()],
-            "oom_kills": machine.oom_kills() - self._oom_kills,
-        }
+    def _note_latency(self, seconds: float, in_background: bool) -> None:
+        if self.state.slow_requests or not in_background:
+            with self.lock:
+                self.machine.store_answered(seconds)
+
+    def _observe(self) -> Observation:
+        frames, main = background.current_frames(), threading.main_thread().ident or 0
+        # Training may run on another thread. One that saves in the background has none of the user's code.
+        thread = self.thread if self.thread in frames and callsite.has_user_code(frames[self.thread]) else main
+        absentees = self.startup.meeting.absentees
+        return Observation(
+            callsite.stack(frames[thread]) if thread in frames else [],
+            callsite.user_place(frames[thread]) if thread in frames else "",
+            [note for notes in OBSERVED.emit(thread) for note in notes],
+            absentees.problem.splitlines()[1:] if absentees else [],
+            machine.oom_kills() - self._oom_kills,
+        )
 
     @staticmethod
-    def log(finding: Message) -> None:
-        if is_on(finding["patch"]):
-            users[finding["patch"]].log(finding["problem"], finding["fix"], finding)
+    def _log(finding: Finding) -> None:
+        patch = speaker(finding.topic)
+        if patch:
+            patch.log(finding)
 
-    def settle(self) -> None:
-        """Raises or warns, on the job's own thread, of the verdicts that are due."""
-        with suppress(IndexError):
-            while True:
-                self.pronounce(self.node.due.pop(0))
+    def deliver_verdicts(self) -> None:
+        """Raises or warns, on the job's own thread, of those that have come in."""
+        while self.state.undelivered:
+            with self.lock:
+                verdict = self.machine.take_verdict()
+            self.deliver(verdict)
 
-    def pronounce(self, verdict: Message) -> None:
-        patch = users[verdict["patch"]]
-        if verdict["is_error"] and patch.mode != "warn":
-            self.attempt(mail.linger(self.node))
-            patch.refuse(verdict["problem"], verdict["fix"], finding=verdict)
-        patch.warn(verdict["problem"], verdict["fix"], verdict["doubt"], verdict)
+    def deliver(self, verdict: Verdict | None) -> None:
+        finding = verdict and verdict.finding
+        patch = finding and speaker(finding.topic)
+        if verdict and finding and patch:
+            if verdict.is_error and patch.mode != "warn":
+                self.driver.run(self.machine.verdict_raised(verdict))
+                patch.refuse(finding.problem, finding.fix, finding=finding)
+            patch.warn(finding.problem, finding.fix, finding.identity, finding)
 
-    @property
-    def is_failing(self) -> bool:
-        """Then peers may be gone, and are not waited for."""
-        return time.monotonic() - self.node.failed_at < _FAILING_SECONDS
-
-    def finish_audit(self, group: groups.Group) -> None:
-        """For a group that is about to be destroyed."""
-        names = {each.name for each in self.routes.of_group(group)}
-        channels = [each for each in list(self.node.channels.values()) if each.group in names and each.position]
-        # On Gloo the gate has compared every call, unless it has stood aside.
-        if not self.is_failing and any(each.backend != "gloo" or self.node.unchecked for each in channels):
-            self.attempt(audit.finish(self.node, channels))
-
-    def close(self, how: str, is_clean: bool) -> None:
+    def close(self, how: str, has_last_audit: bool) -> None:
         try:
-            self.attempt(life.leave(self.node, self._stalls, how, is_clean and not self.is_failing))
+            self.attempt(self.machine.process_ending(how, has_last_audit, deletes_keys=not self.driver.store.grows))
         finally:
             self.driver.stop()
-            self.routes.drop(everything=True)
+            self.startup.close()
+            with self.lock:
+                self.routes.drop(everything=True)
             self._job_store = None
-
-
-def unchecked() -> str:
-    if not current:
-        group = groups.look_up(groups.default()) if active_users() else None
-        is_shrunk = group and group.size > 1 and group.is_known
-        return (_why_none or "the default group was not made by init_process_group") if is_shrunk else ""
-    reasons = [current.driver.store.down, *list(current.node.unchecked.values())[:3]]
-    if not current.node.sees_every_launch:
-        reasons.append("this release shows only the calls of torch.distributed's functions, and allows no audit")
-    return "; ".join(filter(None, reasons))
-
-
-def start(given_store: Any = None) -> None:
-    """Does nothing without a default group of several ranks, or if the session has started already."""
-    global current, _why_none
-    group = None if current else groups.look_up(groups.default())
-    if not group or group.size == 1 or group.handle in groups.inherited or set(group.backends.values()) == {"fake"}:
-        return
-    try:
-        if group.is_reconfigurable:
-            raise StoreDown("the members of the default group can change in place")
-        session = Session(open_store(group.rank, group.size, given_store), group.rank, group.size)
-    except StoreDown as reason:
-        _why_none = str(reason)
-        return
-    reports.run, reports.rank = session.node.run, group.rank
-    known.calls.clear()
-    session.start()
-    current, _why_none = session, ""
-
-
-def stop(how: str = "has disabled pghardening", is_clean: bool = False) -> Session | None:
-    global current
-    session = current
-    if session:
-        try:
-            session.close(how, is_clean)
-        finally:
-            current = None
-    return session
 
 
 def _after_fork() -> None:
     global current
+    exit_status.reason = ""
     if current:
         current.driver.store.abandon()
         groups.inherited.append(current)  # freeing it would free groups, whose threads are not here to join

@@ -9,8 +9,8 @@ from ..calls import operators
 from ..calls.call import Call, Splits
 from ..calls.views import View
 from ..core import text
-from .protocol.actions import Message
 from .protocol.channel import Signature
+from .protocol.records import Description
 
 # Calls of one family can be each other's counterpart.
 _FAMILIES = {
@@ -30,20 +30,17 @@ _MOST_LABELS = 16
 
 
 def of_call(call: Call, splits: Splits | None, label: tuple[str, str] | None) -> Signature:
-    signature: Signature | None = call.signatures.get(label)
-    if not signature:
-        facts = _facts(call, splits)
-        if label:
-            facts.update(label=label[0], label_fix=label[1], text=f"{facts['text']} ({label[0]})".strip())
-        signature = Signature(facts, call.group.index)
-        if not splits and len(call.signatures) < _MOST_LABELS:
-            call.signatures[label] = signature
+    what = _describe(call, splits)
+    if label:
+        what.label, what.label_fix, what.text = *label, f"{what.text} ({label[0]})".strip()
+    signature = Signature(what, call.group.index, not call.spec.is_operator or operators.shows_reduce_ops())
+    if not call.spec.has_splits and len(call.signatures) < _MOST_LABELS:
+        call.signatures[label] = signature
     return signature
 
 
 def of_new_group(ranks: Sequence[int]) -> Signature:
-    words = f"ranks=[{text.numbers(ranks)}]"
-    return Signature({"call": "new_group", "family": "new_group", "members": text.runs(ranks), "text": words})
+    return Signature(Description("new_group", "new_group", f"ranks=[{text.numbers(ranks)}]", members=text.runs(ranks)))
 
 
 def _alike(call: Call) -> list[View]:
@@ -59,50 +56,48 @@ def _alike(call: Call) -> list[View]:
     return call.input.views or call.output.views
 
 
-def _facts(call: Call, splits: Splits | None) -> Message:
-    facts: Message = {"call": call.name, "family": _FAMILIES.get(call.kind, call.kind), "text": ""}
-    if call.op:
-        op = "SUM" if call.op == "PREMUL_SUM" else call.op  # each rank may scale its own share
-        facts["op"] = op if not call.spec.is_operator or operators.shows_reduce_ops() else None
-        facts.update({} if op == "?" else {"known_op": op})
+def _describe(call: Call, splits: Splits | None) -> Description:
+    what = Description(call.name, _FAMILIES.get(call.kind, call.kind), is_reduction=bool(call.op))
+    if call.op not in ("", "?"):
+        what.op = "SUM" if call.op == "PREMUL_SUM" else call.op  # each rank may scale its own share
     if call.spec.is_p2p:
-        facts["sends"] = call.kind == "send"
+        what.sends = call.kind == "send"
     elif call.spec.peer:
-        facts["root"] = call.peer
+        what.root = call.peer
     views = _alike(call)
     if not views:
-        return facts
+        return what
     if splits:
         views = [views[0]._replace(shape=type(views[0].shape)((splits[0], *views[0].shape[1:])))]
     view, words = views[0], [", ".join(map(str, views[:3])) + (", ..." if len(views) > 3 else "")]
-    facts["dtype"], facts["sparse"] = _REALS.get(view.dtype_name, view.dtype_name), view.strides is None
-    facts["bytes"] = sum(each.numel * each.itemsize for each in views)
+    what.dtype, what.sparse = _REALS.get(view.dtype_name, view.dtype_name), view.strides is None
+    what.bytes = sum(each.numel * each.itemsize for each in views)
     if len(views) > 1 and call.kind in ("all_gather", "reduce_scatter"):
-        facts["parts"] = zlib.crc32(repr([each.numel for each in views]).encode())
-    if facts["family"] == "all_to_all":
+        what.parts = zlib.crc32(repr([each.numel for each in views]).encode())
+    if what.family == "all_to_all":
         pairs = 2 if view.dtype.is_complex else 1
-        facts["width"] = view.itemsize // pairs
-        facts["sent"], facts["expected"] = ([count * pairs for count in each] for each in call.shares(splits))
+        what.width = view.itemsize // pairs
+        what.sent, what.expected = ([count * pairs for count in each] for each in call.shares(splits))
     if splits:
         sides = {"input": splits[1], "output": splits[3]}
         words += [f"{side}_split_sizes={text.listing(sizes)}" for side, sizes in sides.items() if sizes]
-    facts["order"], facts["shape"] = _layout(call, view, splits)
-    if facts["order"]:
+    what.order, what.shape = _layout(call, view, splits)
+    if what.order:
         words.append(f"not contiguous, with strides {(call.views[0] if splits else view).strides}")
     if view.device.type != "cpu":
         words.append(f"on {view.device.type}")
     if call.outer and "object" in call.name and not call.outer.stage:
-        facts["objects"] = view.numel
+        what.objects = view.numel
         words = [text.count(view.numel, "object")] if call.name.endswith("_object_list") else []
-    words += [f"op={call.op}"] if "known_op" in facts else []
+    words += [f"op={call.op}"] if what.op else []
     words += [f"{call.spec.peer}={call.peer}"] if call.spec.peer else []
-    facts["text"] = " ".join(words)
+    what.text = " ".join(words)
     if not view.numel or call.kind not in _RAW:  # no layout to agree on
-        del facts["order"], facts["shape"]
-    return facts
+        what.order = what.shape = None
+    return what
 
 
-def _layout(call: Call, view: View, splits: Splits | None) -> tuple[list[int] | None, list[int]]:
+def _layout(call: Call, view: View, splits: Splits | None) -> tuple[list[int], list[int]]:
     """The order of the dimensions in memory, unless it is the usual one, and their sizes."""
     laid_out = call.views[0] if call.kind in ("reduce_scatter_single", "all_to_all_single") else view
     if splits and laid_out.strides:  # the number of rows differs by rank, so it is a row's layout that must agree
@@ -110,4 +105,4 @@ def _layout(call: Call, view: View, splits: Splits | None) -> tuple[list[int] | 
     # A view that is not dense is packed in the usual order, or refused.
     is_usual = call.kind not in _RAW or not view.numel or list(laid_out.order) == sorted(laid_out.order)
     is_usual = is_usual or not laid_out.is_dense
-    return None if is_usual else list(laid_out.order), [size for size in laid_out.shape if size != 1]
+    return [] if is_usual else list(laid_out.order), [size for size in laid_out.shape if size != 1]

@@ -12,9 +12,10 @@ from ._declaring import is_reported
 def replica_drift(rank: int) -> None:
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    for _ in range(60):
-        model.module(torch.ones(1, 2) + rank).sum().backward()
-        optimizer.step()
+    for step in range(60):
+        model(torch.ones(1, 2) + rank).sum().backward()
+        if (rank, step) != (1, 2):  # as when a rank finds its own loss too large
+            optimizer.step()
         time.sleep(0.05)
         dist.barrier()
     raise AssertionError("each rank has trained a model of its own")

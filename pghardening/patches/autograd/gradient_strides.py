@@ -4,9 +4,9 @@ from time import monotonic
 from typing import Any, Iterator
 
 from ...core.guards import Invocation
-from ...core.patch import Harm, Patch
+from ...core.patch import Harm, Patch, Phase
 from ...core.upstream import dist, torch, torch_release
-from ...ranks import facts
+from ...ranks import facts, lifetime
 from ._functional import backward
 
 PATCH = Patch(
@@ -20,9 +20,9 @@ PATCH = Patch(
     affected="`broadcast`, `gather`, `reduce` and `all_gather` in torch 1.10, 2.4, 2.13 and 2.16; "
     "`all_reduce` too in 1.10 and 2.4.",
     link="https://github.com/pytorch/pytorch/issues/120386",
-    order=-1,
+    phase=Phase.ARGUMENTS,
 )
-facts.used_by(PATCH)
+PATCH.uses(lifetime.meeting)
 
 _NAMES = "_Broadcast _Gather _Scatter _Reduce _Reduce_Scatter _AllGatherBase _AlltoAll _AllReduce"
 _LAG_SECONDS = 10  # by which a peer's host may be behind, on a backend whose calls return at once

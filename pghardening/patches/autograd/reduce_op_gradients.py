@@ -7,7 +7,7 @@ from ...core import callsite, text
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch
 from ...core.upstream import dist, own_rank
-from ...ranks import facts
+from ...ranks import facts, lifetime
 from ._functional import backward, forward
 
 PATCH = Patch(
@@ -22,7 +22,7 @@ PATCH = Patch(
     affected="torch 1.10, 2.4, 2.13 and 2.16.",
     link="https://github.com/pytorch/pytorch/issues/152131",
 )
-facts.used_by(PATCH)
+PATCH.uses(lifetime.meeting)
 
 _FOLDS = {"MAX": "amax", "MIN": "amin", "PRODUCT": "prod"}
 _CALLS = {"_AllReduce": "all_reduce", "_Reduce": "reduce", "_Reduce_Scatter": "reduce_scatter"}

@@ -9,7 +9,7 @@ from typing import Any, Container, Hashable, Iterable, Iterator, Mapping, NamedT
 from weakref import WeakKeyDictionary
 
 from ...core.guards import Invocation
-from ...core.patch import Event, Patch, Target
+from ...core.patch import STOPPING, Event, Patch, Target
 from .. import _steps as steps
 from .._starting_state import is_torchs
 from . import _upstream as upstream
@@ -65,7 +65,7 @@ def _attach(patch: Patch) -> None:
     patch.guard(Target("torch.optim.optimizer", "Optimizer.state_dict", "self"))(_note_numbered_offers)
     patch.guard(upstream.READ)(_follow_load)
     patch.guard(upstream.SET_UP_LOAD)(_find_templates)
-    patch.tear_downs.append(_offers.clear)
+    patch.on(STOPPING)(_offers.clear)
 
 
 # Listeners get the Load: when its planner has flattened the template, and when all is read.

@@ -27,7 +27,7 @@ _EXECUTORS = [
     Target(upstream.SAVE.module, f"_{kind}BasedAsyncCheckpointExecutor.execute_save", "self", optional=True)
     for kind in ("Thread", "Process")
 ]
-_latest: dict[Any, Future[Any]] = {}  # by group, the last background save while it runs
+_latest: dict[Any, Future[Any]] = PATCH.keeps(dict)  # by group, the last background save while it runs
 _lock = threading.Lock()
 _thread = threading.local()
 

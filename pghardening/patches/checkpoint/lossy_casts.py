@@ -4,7 +4,7 @@ from functools import lru_cache
 from typing import Any, Iterator
 
 from ...core.guards import Invocation
-from ...core.patch import Harm, Patch, Target
+from ...core.patch import Harm, Patch, Target, contained
 from ...core.upstream import own_rank, torch
 from .._tensors import is_plain, local
 from . import _upstream as upstream
@@ -36,17 +36,17 @@ def watch_the_copies(invocation: Invocation) -> Iterator[None]:
         return
     damaged: dict[str, str] = {}
 
+    def look_at(function: Any, args: Any) -> None:
+        if function is torch.Tensor.copy_ and _is_readable(args[0]) and _address(args[0]) in keys:
+            target, source = args[:2]
+            if _may_lose(source.dtype, target.dtype) and _loses(source, target.dtype):
+                damaged[keys[_address(target)]] = f"{source.dtype} into {target.dtype}".replace("torch.", "")
+
     class Watch(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         """Only the reader's copy has both the saved values and their target."""
 
         def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            try:
-                if function is torch.Tensor.copy_ and _is_readable(args[0]) and _address(args[0]) in keys:
-                    target, source = args[:2]
-                    if _may_lose(source.dtype, target.dtype) and _loses(source, target.dtype):
-                        damaged[keys[_address(target)]] = f"{source.dtype} into {target.dtype}".replace("torch.", "")
-            except Exception as error:
-                PATCH.contain(error)
+            contained([PATCH], look_at, function, args)
             return function(*args, **(kwargs or {}))
 
     with Watch():

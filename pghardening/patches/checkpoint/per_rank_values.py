@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any, Iterator
 
 from ...core import text
+from ...core.finding import BETWEEN_RANKS
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch, Target
 from ...core.upstream import dist, own_rank, torch
-from ...ranks import facts
+from ...ranks import facts, lifetime
 from .._digests import digests
 from .._tensors import is_dtensor, is_plain, local
 from . import _upstream as upstream
@@ -27,14 +28,14 @@ PATCH = Patch(
     affected="torch 2.4, 2.13 and 2.16.",
     link="https://github.com/pytorch/pytorch/issues/120356",
 )
-facts.used_by(PATCH)
+PATCH.uses(lifetime.meeting)
 PATCH.probe(upstream.probe)
 
 _MOST_KEYS = 1024
 # Notes on the save itself, of which any rank's will do.
 _NOTE = re.compile(r"(^|[._])(time|timestamp|elapsed|seconds|date|at|host|hostname|pid|loss|rank|device)$", re.I)
 _WRAPPERS = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
-_now = threading.local()
+_thread = threading.local()
 
 
 # By the last two parts of a buffer's name, and its shape: where in memory such buffers lay lately.
@@ -54,9 +55,9 @@ def report(invocation: Invocation) -> Iterator[None]:
     is_default = planner is None or upstream.inherits(planner, "DefaultSavePlanner", "create_global_plan")
     if not (upstream.is_shared(invocation) and is_default):
         return
-    save = _now.save = _Save(invocation["process_group"])
+    save = _thread.save = _Save(invocation["process_group"])
     yield
-    _now.save = None
+    _thread.save = None
     if save.keys is None:  # all must publish equally often
         facts.publish(save.group, PATCH.name, None)
     if invocation.error:
@@ -83,6 +84,7 @@ def _warn(differing: dict[str, list[int]], consequence: str, fix: str) -> None:
             f"{text.ranks(others)} hold different ones. {consequence}",
             fix,
             once=tuple(keys),
+            finding=BETWEEN_RANKS,
         )
 
 
@@ -138,7 +140,7 @@ def _should_agree(key: str, planner: Any) -> bool:
 @PATCH.guard(Target(upstream.PLANNERS, "DefaultSavePlanner.create_local_plan", "self"))
 def publish(invocation: Invocation) -> Iterator[None]:
     yield
-    save, planner = getattr(_now, "save", None), invocation["self"]
+    save, planner = getattr(_thread, "save", None), invocation["self"]
     if not save or save.keys is not None or invocation.error:
         return
     save.keys, found = {}, {}
@@ -161,7 +163,7 @@ def publish(invocation: Invocation) -> Iterator[None]:
 
 @PATCH.guard(Target(upstream.PLANNERS, "DefaultSavePlanner.create_global_plan", "self"))
 def compare(invocation: Invocation) -> None:
-    save = getattr(_now, "save", None)
+    save = getattr(_thread, "save", None)
     found = facts.collect(save.group, PATCH.name) if save and save.keys else {}
     own = found.get(own_rank()) or {}
     for rank, theirs in found.items():

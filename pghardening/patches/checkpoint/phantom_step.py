@@ -7,7 +7,7 @@ from ...core import callsite
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch, Target
 from ...core.upstream import own_rank, torch
-from ...ranks import facts
+from ...ranks import facts, lifetime
 from .. import _starting_state as starting_state
 from .. import _steps as steps
 from .._tensors import any_nonzero, is_plain, local
@@ -26,7 +26,7 @@ PATCH = Patch(
     affected="torch 2.4, 2.13 and 2.16.",
     link="https://github.com/pytorch/pytorch/issues/164929",
 )
-facts.used_by(PATCH)
+PATCH.uses(lifetime.meeting)
 PATCH.probe(upstream.probe)
 
 

@@ -21,20 +21,20 @@ PATCH = Patch(
 )
 PATCH.probe(upstream.probe)
 
-_now = threading.local()  # `load`: the top-level keys that hold objects, and the skipped keys found so far
+_thread = threading.local()  # `load`: the top-level keys that hold objects, and the skipped keys found so far
 
 
 @PATCH.guard(upstream.LOAD)
 def report(invocation: Invocation) -> Iterator[None]:
-    given, outer = invocation["state_dict"], getattr(_now, "load", None)
+    given, outer = invocation["state_dict"], getattr(_thread, "load", None)
     # A model may be a part of the saved one, and a scheduler's attributes change between releases.
     exempt = (torch.nn.Module, torch.optim.lr_scheduler.LRScheduler)
     items = given.items() if isinstance(given, Mapping) else ()
     objects = {str(key) for key, value in items if hasattr(value, "load_state_dict") and not isinstance(value, exempt)}
     skipped: list[str] = []
-    _now.load = objects, skipped
+    _thread.load = objects, skipped
     yield
-    _now.load = outer
+    _thread.load = outer
     if skipped and not invocation.error:
         PATCH.doubt(
             f"dcp.load on rank {own_rank()} skipped the saved keys {text.listing(skipped)}, because the object "
@@ -46,7 +46,7 @@ def report(invocation: Invocation) -> Iterator[None]:
 
 @PATCH.guard(Target(upstream.PLANNERS, "DefaultLoadPlanner.create_global_plan", "self global_plan"))
 def find(invocation: Invocation) -> None:
-    planner, load = invocation["self"], getattr(_now, "load", None)
+    planner, load = invocation["self"], getattr(_thread, "load", None)
     if not load or not upstream.inherits(planner, "DefaultLoadPlanner", "set_up_planner", "create_local_plan"):
         return
     paths = planner.metadata.planner_data

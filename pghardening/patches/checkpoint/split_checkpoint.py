@@ -5,10 +5,11 @@ import threading
 from typing import Any, Iterator
 
 from ...core import text
+from ...core.finding import BETWEEN_RANKS
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch, Target
 from ...core.upstream import dist, own_rank
-from ...ranks import facts
+from ...ranks import facts, lifetime
 from . import _upstream as upstream
 
 PATCH = Patch(
@@ -21,10 +22,10 @@ PATCH = Patch(
     affected="torch 2.4, 2.13 and 2.16.",
     link="https://github.com/pytorch/pytorch/blob/main/torch/distributed/checkpoint/filesystem.py",
 )
-facts.used_by(PATCH)
+PATCH.uses(lifetime.meeting)
 PATCH.probe(upstream.probe)
 
-_now = threading.local()  # `save`: the group, and the stray folders by rank
+_thread = threading.local()  # `save`: the group, and the stray folders by rank
 
 
 def _folder(writer: Any) -> str | None:
@@ -42,9 +43,9 @@ def report(invocation: Invocation) -> Iterator[None]:
     group, folder = invocation["process_group"], _folder(invocation["storage_writer"])
     facts.publish(group, PATCH.name, [dist.get_rank(group), folder])
     strays: dict[int, str] = {}
-    _now.save = group, strays
+    _thread.save = group, strays
     yield
-    _now.save = None
+    _thread.save = None
     if strays and not invocation.error:
         lines = [f"  rank {rank}  {each}" for rank, each in {own_rank(): folder, **strays}.items()]
         PATCH.warn(
@@ -55,13 +56,14 @@ def report(invocation: Invocation) -> Iterator[None]:
                 ]
             ),
             "move the ranks' files into the first folder. Choose the name on one rank, and broadcast it.",
+            finding=BETWEEN_RANKS,
         )
 
 
 @PATCH.guard(Target(f"{upstream.PACKAGE}.filesystem", "_FileSystemWriter.finish", "self metadata results"))
 def look_for_the_files(invocation: Invocation) -> None:
     """Runs on the coordinator, when all have written and none has gone on."""
-    save, writer = getattr(_now, "save", None), invocation["self"]
+    save, writer = getattr(_thread, "save", None), invocation["self"]
     if not save:
         return
     group, strays = save

@@ -8,7 +8,7 @@ from ...core import text
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch
 from ...core.upstream import dist, own_rank, torch
-from ...ranks import facts
+from ...ranks import facts, lifetime
 from .. import _starting_state as starting_state
 from .. import _steps as steps
 from . import _templates as templates
@@ -29,7 +29,7 @@ PATCH = Patch(
     affected="torch 2.4, 2.13 and 2.16.",
     link="https://github.com/pytorch/pytorch/issues/192202",
 )
-facts.used_by(PATCH)
+PATCH.uses(lifetime.meeting)
 PATCH.probe(upstream.probe)
 
 # By optimizer and name, the frozen parameters whose saved state was dropped.

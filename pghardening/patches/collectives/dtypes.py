@@ -12,7 +12,7 @@ from ...calls.standins import substitute
 from ...calls.table import WAIT
 from ...calls.threads import state
 from ...core.guards import Invocation
-from ...core.patch import Guard, Harm, Patch
+from ...core.patch import Guard, Harm, Patch, Phase
 from ...core.upstream import torch, torch_release
 
 PATCH = Patch(
@@ -24,7 +24,7 @@ PATCH = Patch(
     "dtype, the op, the call and the backend.",
     affected="Every torch release.",
     link="https://github.com/pytorch/pytorch/blob/main/torch/csrc/distributed/c10d/ProcessGroupGlooDetail.hpp",
-    order=2,
+    phase=Phase.REINTERPRET,
 )
 
 _EVERYWHERE = ("float32", "float64", "float16", "int8", "uint8", "int32", "int64")
@@ -34,7 +34,7 @@ _LACKS = re.compile(
     re.I,
 )
 
-_reductions: WeakKeyDictionary[Any, Call] = WeakKeyDictionary()  # by handle, for async calls
+_reductions: WeakKeyDictionary[Any, Call] = PATCH.keeps(WeakKeyDictionary)  # by handle, for async calls
 
 
 @checks(PATCH)

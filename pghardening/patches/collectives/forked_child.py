@@ -3,7 +3,7 @@ from __future__ import annotations
 from ...calls import groups
 from ...calls.call import Call
 from ...calls.dispatch import checks
-from ...core.patch import Harm, Patch
+from ...core.patch import Harm, Patch, Phase
 
 PATCH = Patch(
     __name__,
@@ -13,7 +13,7 @@ PATCH = Patch(
     remedy="Refuses calls on a group that was made before the fork. A group that the child makes itself works.",
     affected="Every torch release, on Gloo and NCCL.",
     link="https://docs.pytorch.org/docs/stable/notes/multiprocessing.html",
-    order=-3,
+    phase=Phase.PROCESS,
 )
 
 

@@ -5,7 +5,7 @@ import os
 from ...calls.call import Call
 from ...calls.dispatch import checks
 from ...calls.groups import KNOWN_BACKENDS
-from ...core.patch import Harm, Patch
+from ...core.patch import Harm, Patch, Phase
 from ...core.upstream import torch_release
 
 PATCH = Patch(
@@ -19,7 +19,7 @@ PATCH = Patch(
     "Meta tensors, a deliberate no-op from torch 2, pass.",
     affected="Every torch release, on Gloo and NCCL.",
     link="https://github.com/pytorch/pytorch/pull/38844",
-    order=-2,
+    phase=Phase.DEVICE,
 )
 
 

@@ -9,7 +9,7 @@ from ...calls.dispatch import checks
 from ...calls.groups import KNOWN_BACKENDS
 from ...calls.views import overlap, repeats_memory
 from ...core.guards import Invocation
-from ...core.patch import Guard, Harm, Patch
+from ...core.patch import Guard, Harm, Patch, Phase
 
 PATCH = Patch(
     __name__,
@@ -22,7 +22,7 @@ PATCH = Patch(
     "`all_to_all_single` on NCCL whose rows keep their places may work, and draws a warning.",
     affected="Every torch release, on Gloo and NCCL.",
     link="https://github.com/pytorch/pytorch/blob/main/torch/csrc/distributed/c10d/ProcessGroupGloo.cpp",
-    order=-1,
+    phase=Phase.ARGUMENTS,
 )
 
 

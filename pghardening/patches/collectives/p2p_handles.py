@@ -10,7 +10,7 @@ from ...calls.dispatch import checks
 from ...calls.table import DESTROY, WAIT
 from ...calls.threads import state
 from ...core.guards import Invocation
-from ...core.patch import Guard, Harm, Patch, Unsupported
+from ...core.patch import Guard, Harm, Patch, Phase, Unsupported
 from ...core.upstream import dist, torch_release
 
 PATCH = Patch(
@@ -23,7 +23,7 @@ PATCH = Patch(
     "tell whether an unawaited transfer is done, so only the newest 4,096 handles or 256 MiB are kept.",
     affected="Every torch release, on Gloo. The patch needs torch 1.8 or later.",
     link="https://github.com/pytorch/pytorch/blob/main/torch/csrc/distributed/c10d/ProcessGroupGloo.cpp",
-    order=4,
+    phase=Phase.REINTERPRET,
 )
 
 MOST_HANDLES, MOST_BYTES = 4096, 256 << 20
@@ -55,10 +55,14 @@ class _Unawaited:
                     self.release(handle)
 
 
-_unawaited = _Unawaited()
-_open: WeakSet[Any] = WeakSet()
-_finished: WeakSet[Any] = WeakSet()
-PATCH.tear_downs.append(_unawaited.release_group)
+class _Handles:
+    def __init__(self) -> None:
+        self.unawaited = _Unawaited()
+        self.open: WeakSet[Any] = WeakSet()
+        self.finished: WeakSet[Any] = WeakSet()
+
+
+handles = PATCH.keeps(_Handles)
 
 
 @PATCH.probe
@@ -79,8 +83,8 @@ def check(call: Call) -> Guard | None:
 def _keep(call: Call, size: int, invocation: Invocation) -> Iterator[None]:
     yield
     if invocation.result is not None:
-        _open.add(invocation.result)
-        _unawaited.keep(invocation.result, size, call.group.handle)
+        handles.open.add(invocation.result)
+        handles.unawaited.keep(invocation.result, size, call.group.handle)
 
 
 @PATCH.guard(WAIT)
@@ -88,20 +92,20 @@ def wait(invocation: Invocation) -> Iterator[None] | None:
     if state.is_in_call:  # a blocking call's own wait
         return None
     handle = invocation["self"]
-    if handle in _finished:
+    if handle in handles.finished:
         PATCH.fired += 1
         invocation.function = lambda *args, **kwargs: True
-    return _release(handle, invocation) if handle in _open else None
+    return _release(handle, invocation) if handle in handles.open else None
 
 
 def _release(handle: Any, invocation: Invocation) -> Iterator[None]:
     yield
-    _unawaited.release(handle)
+    handles.unawaited.release(handle)
     if invocation.result:
-        _finished.add(handle)
+        handles.finished.add(handle)
 
 
 @PATCH.guard(DESTROY)
 def destroy(invocation: Invocation) -> None:
     group = invocation["group"]
-    _unawaited.release_group(None if group is dist.group.WORLD else group)
+    handles.unawaited.release_group(None if group is dist.group.WORLD else group)

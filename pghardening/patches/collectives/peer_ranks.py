@@ -7,7 +7,7 @@ from ...calls.call import Call
 from ...calls.dispatch import checks
 from ...core import callsite, text
 from ...core.guards import Invocation
-from ...core.patch import Harm, Patch, Target
+from ...core.patch import Harm, Patch, Phase, Target
 from ...core.upstream import C10D
 
 PATCH = Patch(
@@ -19,7 +19,7 @@ PATCH = Patch(
     remedy="Refuses the call at once and lists the group's members. On Gloo, also refuses a message to oneself.",
     affected="Every torch release, on Gloo and NCCL.",
     link="https://docs.pytorch.org/docs/stable/distributed.html#point-to-point-communication",
-    order=-1,
+    phase=Phase.ARGUMENTS,
 )
 
 

@@ -7,7 +7,7 @@ from ...calls.call import Call
 from ...calls.dispatch import checks
 from ...calls.standins import substitute
 from ...core.guards import Invocation
-from ...core.patch import Guard, Harm, Patch
+from ...core.patch import Guard, Harm, Patch, Phase
 
 PATCH = Patch(
     __name__,
@@ -18,7 +18,7 @@ PATCH = Patch(
     remedy="Gives one rank's tensor a first dimension of size 1. Nothing is copied.",
     affected="Every torch release in which Gloo has these calls.",
     link="https://docs.pytorch.org/docs/stable/distributed.html#torch.distributed.all_gather_into_tensor",
-    order=3,
+    phase=Phase.REINTERPRET,
 )
 
 

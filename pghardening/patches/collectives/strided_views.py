@@ -8,7 +8,7 @@ from ...calls.dispatch import checks
 from ...calls.standins import is_inference, outside_inference_mode, substitute
 from ...calls.views import View, repeats_memory
 from ...core.guards import Invocation
-from ...core.patch import Guard, Harm, Patch
+from ...core.patch import Guard, Harm, Patch, Phase
 from ...core.upstream import torch, torch_release
 
 PATCH = Patch(
@@ -20,7 +20,7 @@ PATCH = Patch(
     "a tensor that is transposed on every rank, is not copied.",
     affected="Every torch release, on Gloo. NCCL refuses such views by itself.",
     link="https://github.com/pytorch/pytorch/blob/main/torch/csrc/distributed/c10d/ProcessGroupGloo.cpp",
-    order=1,
+    phase=Phase.COPY,
 )
 
 

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from ...core.guards import Invocation
 from ...core.patch import Harm, NotNeeded, Patch
 from ...core.upstream import c10d, dist
-from . import _meeting as meeting
+from . import _names as names
 
 PATCH = Patch(
     __name__,
@@ -22,7 +22,7 @@ PATCH = Patch(
 )
 
 # By default group: how much of the counter is due to calls that not every rank makes, if that is known.
-_surplus: WeakKeyDictionary[Any, int | None] = WeakKeyDictionary()
+_surplus: WeakKeyDictionary[Any, int | None] = PATCH.keeps(WeakKeyDictionary)
 
 
 @PATCH.probe
@@ -33,11 +33,11 @@ def probe(module: Any) -> None:
         raise NotNeeded("local groups don't advance the counter in this release")
 
 
-@PATCH.guard(meeting.NAME)
+@PATCH.guard(names.NAME)
 def agree_on_the_name(invocation: Invocation) -> Iterator[None]:
     world, count = dist.group.WORLD, c10d._world.group_count
     if world is not None and world not in _surplus:
-        _surplus[world] = None if meeting.has_hashed_names() else 0
+        _surplus[world] = None if names.has_hashed_names() else 0
     surplus = None if world is None else _surplus[world]
     if surplus is None:
         return
@@ -47,16 +47,16 @@ def agree_on_the_name(invocation: Invocation) -> Iterator[None]:
     elif not invocation.error:
         # With TORCH_DIST_INIT_BARRIER=1, ranks outside the group meet under its name too.
         ranks = range(world.size()) if c10d._is_barrier_after_init() == 1 else invocation["ranks"]
-        name = meeting.common_name(PATCH.name, ranks, count - surplus, invocation.result)
+        name = names.common_name(PATCH.name, ranks, count - surplus, invocation.result)
         PATCH.fired += name != invocation.result
         invocation.result = name
 
 
-@PATCH.guard(meeting.CONNECT)
+@PATCH.guard(names.CONNECT)
 def sign_at_the_start(invocation: Invocation) -> None:
     """A peer may have to replace a name before this rank has asked for any."""
     if not invocation["global_ranks_in_group"] and invocation["store"] is not None:
-        keys = meeting.corner(dist.PrefixStore(f"{invocation['group_name']}/", invocation["store"]), PATCH.name)
+        keys = names.own_keys(dist.PrefixStore(f"{invocation['group_name']}/", invocation["store"]), PATCH.name)
         if keys is not None:
             with suppress(RuntimeError):
-                meeting.sign(keys, invocation["group_rank"])
+                names.sign(keys, invocation["group_rank"])

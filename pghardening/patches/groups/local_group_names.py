@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch
 from ...core.upstream import dist
-from . import _meeting as meeting
+from . import _names as names
 
 PATCH = Patch(
     __name__,
@@ -23,16 +23,16 @@ PATCH = Patch(
 )
 
 # By default group: how many local groups each list of ranks has made, if that is known.
-_made: WeakKeyDictionary[Any, Counter[tuple[int, ...]] | None] = WeakKeyDictionary()
+_made: WeakKeyDictionary[Any, Counter[tuple[int, ...]] | None] = PATCH.keeps(WeakKeyDictionary)
 _thread = threading.local()  # split_group asks for hashed names too, with ranks that are not global
 
 
 @PATCH.probe
 def probe(module: Any) -> None:
-    meeting.check_release()
+    names.check_release()
 
 
-@PATCH.guard(meeting.NEW_GROUP)
+@PATCH.guard(names.NEW_GROUP)
 def count_groups(invocation: Invocation) -> Iterator[None]:
     _thread.in_new_group, _thread.members = True, None
     yield
@@ -42,17 +42,17 @@ def count_groups(invocation: Invocation) -> Iterator[None]:
         made[_thread.members] += 1
 
 
-@PATCH.guard(meeting.NAME)
+@PATCH.guard(names.NAME)
 def agree_on_the_name(invocation: Invocation) -> Iterator[None]:
     world = dist.group.WORLD
     if world is not None and world not in _made:
-        _made[world] = None if meeting.has_hashed_names() else Counter()
+        _made[world] = None if names.has_hashed_names() else Counter()
     if not invocation["use_hashed_name"] or not getattr(_thread, "in_new_group", False):
         return
     yield
     made, members = _made[world], tuple(map(int, invocation["ranks"]))
     if made is not None and len(members) > 1 and not invocation.error:
         _thread.members = members
-        name = meeting.common_name(PATCH.name, members, made[members], invocation.result)
+        name = names.common_name(PATCH.name, members, made[members], invocation.result)
         PATCH.fired += name != invocation.result
         invocation.result = name

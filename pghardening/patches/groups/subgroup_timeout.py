@@ -7,7 +7,7 @@ from typing import Any
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch, Target, Unsupported
 from ...core.upstream import C10D, c10d, dist, torch_release
-from . import _meeting as meeting
+from . import _names as names
 
 PATCH = Patch(
     __name__,
@@ -56,7 +56,7 @@ def _lengthen(invocation: Invocation, parent: Any, options: Any) -> None:
     invocation["timeout"] = patience
 
 
-@PATCH.guard(meeting.NEW_GROUP)
+@PATCH.guard(names.NEW_GROUP)
 def lengthen_for_a_new_group(invocation: Invocation) -> None:
     options = invocation.args[3] if len(invocation.args) > 3 else None  # releases differ on its name
     _lengthen(invocation, dist.group.WORLD, options)

@@ -8,7 +8,7 @@ from ...core import text
 from ...core.guards import Invocation
 from ...core.patch import Harm, NotNeeded, Patch, Target
 from ...core.upstream import own_rank
-from ...ranks import facts
+from ...ranks import facts, lifetime
 
 MODULE = "megatron.core.optimizer.optimizer"
 SHARDED = "megatron.core.optimizer.distrib_optimizer"
@@ -23,7 +23,7 @@ PATCH = Patch(
     affected="megatron-core 0.13 to 0.17. 0.21 tells rates apart, but not other overrides such as `eps`.",
     link="https://github.com/NVIDIA/Megatron-LM/pull/4705",
 )
-facts.used_by(PATCH)
+PATCH.uses(lifetime.meeting)
 
 Group = Dict[str, Any]
 _NOT_SETTINGS = ("params", "param_names", "lr", "weight_decay", "step")  # these change as a job runs

@@ -8,7 +8,7 @@ from typing import Any, Callable
 from ...calls import objects
 from ...calls.table import PICKLE, UNPICKLE
 from ...core.guards import Invocation
-from ...core.patch import Harm, Patch
+from ...core.patch import Harm, Patch, Phase
 from ...core.upstream import C10D, c10d, torch
 
 PATCH = Patch(
@@ -20,7 +20,7 @@ PATCH = Patch(
     "Calls with `weights_only=True` keep upstream's path.",
     affected="Every torch release with object calls.",
     link="https://github.com/pytorch/pytorch/blob/main/torch/distributed/distributed_c10d.py",
-    order=1,
+    phase=Phase.COPY,
 )
 PATCH.probe(objects.probe)
 

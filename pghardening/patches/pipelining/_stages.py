@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...core.patch import Target
+from .._tensors import fsdp_parameter_groups
 
 STAGE = "torch.distributed.pipelining.stage"
 SCHEDULES = "torch.distributed.pipelining.schedules"
@@ -22,10 +23,10 @@ def stages_of(schedule: Any) -> list[Any]:
 
 def sharded_parameters(root: Any) -> list[Any]:
     """FSDP2 keeps the gradients on these, and hides them from parameters() while a module is unsharded."""
-    states = [module._get_fsdp_state() for module in root.modules() if hasattr(module, "_get_fsdp_state")]
-    groups = [
-        group
-        for state in states
-        for group in (state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group])
+    modules = (module for module in root.modules() if hasattr(module, "_get_fsdp_state"))
+    return [
+        each.sharded_param
+        for module in modules
+        for group in fsdp_parameter_groups(module)
+        for each in group.fsdp_params
     ]
-    return [each.sharded_param for group in groups if group for each in group.fsdp_params]

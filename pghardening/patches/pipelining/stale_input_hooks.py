@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 from ...core.guards import Invocation
 from ...core.patch import Harm, NotNeeded, Patch, Target
 from ...core.upstream import own_rank
-from ...ranks import facts
+from ...ranks import facts, lifetime
 from ._stages import STAGE
 
 PATCH = Patch(
@@ -21,7 +21,7 @@ PATCH = Patch(
     affected="torch 2.4 and 2.13. Fixed in 2.16.",
     link="https://github.com/pytorch/pytorch/issues/185331",
 )
-facts.used_by(PATCH)
+PATCH.uses(lifetime.meeting)
 
 # By stage: the keys of the hooks that were on its buffers when this step began.
 earlier: WeakKeyDictionary[Any, set[int]] = PATCH.keeps(WeakKeyDictionary)

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from ...calls.table import INIT
 from ...core.guards import Invocation
-from ...core.patch import Harm, Patch
+from ...core.patch import STOPPING, Harm, Patch
 
 PATCH = Patch(
     __name__,
@@ -19,7 +19,14 @@ PATCH = Patch(
 )
 
 _SIGNALS = "SIGSEGV", "SIGFPE", "SIGABRT", "SIGBUS", "SIGILL"
-_has_enabled: list[bool] = []
+
+
+class _State:
+    def __init__(self) -> None:
+        self.has_enabled = False
+
+
+state = PATCH.keeps(_State)
 
 
 def _are_unhandled() -> bool:
@@ -34,13 +41,10 @@ def _are_unhandled() -> bool:
 def enable(invocation: Invocation) -> None:
     if not faulthandler.is_enabled() and _are_unhandled():
         faulthandler.enable(file=2)  # not sys.stderr, which may be replaced or closed
-        _has_enabled.append(True)
+        state.has_enabled = True
 
 
-def _disable() -> None:
-    if _has_enabled:
-        _has_enabled.clear()
+@PATCH.on(STOPPING)
+def disable() -> None:
+    if state.has_enabled:
         faulthandler.disable()
-
-
-PATCH.tear_downs.append(_disable)

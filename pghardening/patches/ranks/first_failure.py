@@ -10,11 +10,11 @@ from pathlib import Path
 
 from ...core import callsite, reports, text
 from ...core.errors import message
-from ...core.patch import Harm, Patch
+from ...core.finding import Finding
+from ...core.patch import Harm, Patch, Phase
 from ...core.upstream import C10D
 from ...ranks import lifetime, session, waits
-from ...ranks.protocol import failures
-from ...ranks.protocol.actions import Message
+from ...ranks.protocol.records import FAILURE, Failure
 
 PATCH = Patch(
     __name__,
@@ -25,50 +25,44 @@ PATCH = Patch(
     "ones as its consequences. Writes torchrun's error file. Exception hooks and exit codes stay as they are.",
     affected="Every torch release. The patch needs torch 1.10 or later.",
     link="https://github.com/pytorch/pytorch/issues/113546",
-    order=9,
+    phase=Phase.COMPARE,
 )
-lifetime.watches_launches(PATCH)
+PATCH.uses(lifetime.launches_and_waits, lifetime.speaking_of(FAILURE))
 
 _ERROR_FILE = "TORCHELASTIC_ERROR_FILE"
-_told: list[tuple[int, Message]] = []  # the error that this rank has announced, by its id, and the job's first
 _pid = os.getpid()  # a forked child is no rank
 
+_told: dict[int, Finding] = PATCH.keeps(dict)  # by the id of the error that this rank has announced: the job's first
 
-def _describe(error: BaseException, rank: int, is_uncaught: bool) -> Message:
+
+def _describe(error: BaseException, rank: int, is_uncaught: bool) -> Finding:
     host = text.printable(socket.gethostname())
     how = "failed first" if is_uncaught else "left the job first, while handling an error"
     lines = [f"rank {rank} ({host}) {how}: {text.cause(error)}", *(f"    {each}" for each in callsite.stack_of(error))]
-    return {
-        "patch": PATCH.name,
-        "kind": "failure",
-        "identity": rank,
-        "problem": "\n".join(lines),
-        "fix": f"mend that error of rank {rank}, whose log has the whole traceback. The other ranks only followed.",
-        "is_uncaught": is_uncaught,
-        "ranks": text.runs([rank]),
-        "suspects": [rank],
-        "hosts": {str(rank): host},
-    }
+    fix = f"mend that error of rank {rank}, whose log has the whole traceback. The other ranks only followed."
+    return Finding("\n".join(lines), fix, "failure", FAILURE, rank, text.runs([rank]), [rank], {str(rank): host})
 
 
-def _on_error(error: BaseException, is_uncaught: bool) -> None:
-    if not PATCH.is_active(C10D):
+@PATCH.on(lifetime.ENDING)
+def tell(error: BaseException | None, is_uncaught: bool) -> None:
+    if not error or not PATCH.is_active(C10D):
         return
-    now, rank, is_first = session.current, reports.rank, not waits.is_consequence(error)
-    if now and is_first and rank is not None:
-        own = _describe(error, rank, is_uncaught)
-        _told[:] = [(id(error), now.attempt(failures.announce(now.node, own)) or own)]
+    current, rank, is_first = session.current, reports.rank, not waits.is_consequence(error)
+    if current and is_first and rank is not None:
+        own = Failure(_describe(error, rank, is_uncaught), is_uncaught)
+        _told.clear()
+        _told[id(error)] = (current.attempt(current.machine.process_failed(own)) or own).finding
     if not is_uncaught:
         return
-    if _told and _told[0][0] == id(error) and rank is not None:
-        first = _told[0][1]
-        is_first = first["identity"] == rank
+    first = _told.get(id(error))
+    if first and rank is not None:
+        is_first = first.identity == rank
         if is_first:  # its own traceback says it all
-            own = _describe(error, rank, True)
-            reports.write(PATCH.name, "failure", message(PATCH.name, own["problem"], own["fix"]), own, rank)
+            first = _describe(error, rank, True)
+            reports.write(PATCH.name, "failure", message(PATCH.name, first.problem, first.fix), first, rank)
         else:
-            problem = f"{first['problem']}\n  Later, and maybe as a consequence, rank {rank} raised {text.cause(error)}"
-            PATCH.log(problem, first["fix"], {"kind": "consequence", "identity": callsite.stack_of(error)})
+            problem = f"{first.problem}\n  Later, and maybe as a consequence, rank {rank} raised {text.cause(error)}"
+            PATCH.log(Finding(problem, first.fix, "consequence", identity=callsite.stack_of(error)))
     _write_error_file(error, is_first)
 
 
@@ -97,10 +91,7 @@ def _write_error_file(error: BaseException, is_first: bool) -> None:
             os.replace(f"{path}.tmp", path)  # torchrun fails on a half-written one
 
 
-def _note_an_ended_main_thread() -> list[str]:
+@PATCH.on(session.OBSERVED)
+def note_an_ended_main_thread(thread: int) -> list[str]:
     error = callsite.uncaught_error() if PATCH.is_active(C10D) else None
     return [f"(its main thread has raised {text.cause(error)}, and the process has not ended)"] if error else []
-
-
-lifetime.on_error.append(_on_error)
-session.observers.append(_note_an_ended_main_thread)

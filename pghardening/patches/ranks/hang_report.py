@@ -1,7 +1,8 @@
 from __future__ import annotations
 
-from ...core.patch import Harm, Patch
+from ...core.patch import Harm, Patch, Phase
 from ...ranks import lifetime
+from ...ranks.protocol.records import HANG
 
 PATCH = Patch(
     __name__,
@@ -12,6 +13,6 @@ PATCH = Patch(
     "absent, and their stacks. A timeout or a lost connection carries the same report. It never ends a job.",
     affected="Every torch release, on Gloo and NCCL. The patch needs torch 1.10 or later.",
     link="https://docs.pytorch.org/tutorials/unstable/flight_recorder_tutorial.html",
-    order=9,
+    phase=Phase.COMPARE,
 )
-lifetime.watches_launches(PATCH)
+PATCH.uses(lifetime.launches_and_waits, lifetime.speaking_of(HANG))

@@ -7,10 +7,11 @@ from typing import Any, Iterator
 
 from ...core import machine, text
 from ...core.errors import message
+from ...core.finding import Finding
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch, Target
-from ...ranks.io import visitor
-from ...ranks.protocol.actions import Message, StoreDown
+from ...ranks.io import outside
+from ...ranks.protocol.actions import StoreDown
 
 PATCH = Patch(
     __name__,
@@ -25,12 +26,19 @@ PATCH = Patch(
 
 _AGENT = "torch.distributed.elastic.agent.server.local_elastic_agent"
 _STOPPING = "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT"  # as torchrun sends to the ranks that are left
-_oom_kills = [0]
+
+
+class _State:
+    def __init__(self) -> None:
+        self.oom_kills = 0  # the kernel's count when the workers started
+
+
+state = PATCH.keeps(_State)
 
 
 @PATCH.guard(Target(_AGENT, "LocalElasticAgent._start_workers", "self worker_group"))
 def count_kills(invocation: Invocation) -> None:
-    _oom_kills[0] = machine.oom_kills()
+    state.oom_kills = machine.oom_kills()
 
 
 @PATCH.guard(Target(_AGENT, "LocalElasticAgent._monitor_workers", "self worker_group"))
@@ -44,13 +52,13 @@ def explain_signals(invocation: Invocation) -> Iterator[None]:
         failure.exitcode > 0 and failure.error_file_data.get("message") != "<NONE>" for _, failure in failures
     )
     for rank, failure in killed[:8]:
-        state = _last_state(invocation["worker_group"], rank, failure.pid)
+        run, last = _last_known(invocation["worker_group"], rank, failure.pid)
         host, name = text.printable(socket.gethostname()), failure.signal_name()
         lines = [f"rank {rank} ({host}, pid {failure.pid}) was killed by {name}"]
-        lines += [f"  It was last known to reach {text.printable(state['last'])}"] if state else []
+        lines += [f"  It was last known to reach {text.printable(last)}"] if last else []
         fix = _advise(name, lines, has_other_cause)
-        finding = {"kind": "kill", "identity": rank, "of_run": state.get("run"), "hosts": {str(rank): host}}
-        PATCH.log("\n".join(lines), fix, {**finding, "ranks": text.runs([rank]), "suspects": [rank]})
+        facts = {"identity": rank, "ranks": text.runs([rank]), "suspects": [rank], "hosts": {str(rank): host}}
+        PATCH.log(Finding("\n".join(lines), fix, "kill", run=run, **facts))
         if isinstance(failure.message, str):
             said = message(PATCH.name, "\n".join(lines), fix)
             failure.message = f"{failure.message}\n{said}".replace("\n", "\n  ")
@@ -59,7 +67,7 @@ def explain_signals(invocation: Invocation) -> Iterator[None]:
 def _advise(name: str, lines: list[str], has_other_cause: bool) -> str:
     if name != signal.SIGKILL.name:
         return "read the end of that rank's log, where native code has crashed or aborted."
-    kills = machine.oom_kills() - _oom_kills[0]
+    kills = machine.oom_kills() - state.oom_kills
     if not kills and has_other_cause:
         lines.append("  Another rank has raised, so torchrun may have sent it, or the kernel for lack of memory.")
     else:
@@ -69,15 +77,18 @@ def _advise(name: str, lines: list[str], has_other_cause: bool) -> str:
     return "use less host memory (fewer loader workers, smaller batches or prefetch), or raise the job's limit."
 
 
-def _last_state(workers: Any, rank: int, pid: int) -> Message:
+def _last_known(workers: Any, rank: int, pid: int) -> tuple[str, str]:
+    """The rank's run and its latest call, if it has published them."""
     host = getattr(workers, "master_addr", None) or workers.spec.master_addr
     port = getattr(workers, "master_port", None) or workers.spec.master_port
     with suppress(StoreDown):
-        job = visitor.find_job((host, port)) if host and port else None
-        if job:
+        found = outside.find_job((host, port)) if host and port else None
+        if found:
+            job, driver = found
             try:
-                job.run(job.node.read_states([rank]))
+                driver.run(job.read_peers([rank]))
             finally:
-                job.stop()
-            return job.node.states[rank] if job.node.states.get(rank, {}).get("pid") == pid else {}
-    return {}
+                driver.stop()
+            if rank in job.peers and job.peers[rank].process.pid == pid:
+                return job.run, job.peers[rank].last
+    return "", ""

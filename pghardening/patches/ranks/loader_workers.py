@@ -2,14 +2,14 @@ from __future__ import annotations
 
 import json
 import os
-import sys
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Iterator
 
-from ...core import callsite, reports, text
+from ...core import background, callsite, reports, text
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch, Target
 from ...ranks import lifetime, session
@@ -29,7 +29,7 @@ PATCH.probe(lifetime.require_store)
 
 _FILE_NAME, _FILE_SIZE = "pghardening-stack", 4096
 _STALE_SECONDS = 3
-_waiting: dict[int, Any] = {}  # by thread: the loader's iterator that it waits for
+_waiting: dict[int, Any] = PATCH.keeps(dict)  # by thread: the loader's iterator that it waits for
 
 
 @PATCH.guard(Target("torch.utils.data.dataloader", "_MultiProcessingDataLoaderIter._next_data", "self"))
@@ -44,7 +44,7 @@ def note_the_wait(invocation: Invocation) -> Iterator[None]:
 @PATCH.guard(Target("torch.utils.data._utils.worker", "_worker_loop"))
 def note_stacks(invocation: Invocation) -> None:
     if "RANK" in os.environ or reports.rank is not None:  # a spawned worker has only the former
-        threading.Thread(target=_keep_noting, args=(threading.get_ident(),), name="pghardening", daemon=True).start()
+        background.start(partial(_keep_noting, threading.get_ident()))
 
 
 def _keep_noting(worker: int) -> None:
@@ -53,7 +53,7 @@ def _keep_noting(worker: int) -> None:
         file = os.memfd_create(_FILE_NAME)
         while True:
             time.sleep(1)
-            note = json.dumps([time.time(), callsite.stack(sys._current_frames()[worker])])
+            note = json.dumps([time.time(), callsite.stack(background.current_frames()[worker])])
             os.pwrite(file, note.encode().ljust(_FILE_SIZE), 0)
 
 
@@ -68,8 +68,9 @@ def _stack_of(process: Any) -> tuple[str, ...]:
     return ("(not known)",)
 
 
-def _observe() -> list[str]:
-    loader = _waiting.get(threading.main_thread().ident or 0) or next(iter(list(_waiting.values())), None)
+@PATCH.on(session.OBSERVED)
+def describe_the_workers(thread: int) -> list[str]:
+    loader = _waiting.get(thread) or next(iter(list(_waiting.values())), None)
     alike: dict[tuple[str, ...], list[int]] = {}
     # The worker that owes the next batch comes first.
     owing = getattr(loader, "_task_info", {}).get(getattr(loader, "_rcvd_idx", None), (0,))[0]
@@ -79,6 +80,3 @@ def _observe() -> list[str]:
     for stack, numbers in list(alike.items())[:2]:
         lines += [f"loader worker {text.numbers(sorted(numbers))}, at:", *(f"  {frame}" for frame in stack)]
     return lines
-
-
-session.observers.append(_observe)

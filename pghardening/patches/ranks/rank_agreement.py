@@ -1,7 +1,8 @@
 from __future__ import annotations
 
-from ...core.patch import Harm, Patch
+from ...core.patch import Harm, Patch, Phase
 from ...ranks import lifetime
+from ...ranks.protocol.records import MISMATCH
 
 PATCH = Patch(
     __name__,
@@ -14,6 +15,6 @@ PATCH = Patch(
     "reported within seconds.",
     affected="Every torch release, on Gloo and NCCL. The patch needs torch 1.10 or later.",
     link="https://docs.pytorch.org/docs/stable/distributed.html#torch-distributed-debug",
-    order=9,  # last: it must see only calls that the others let through
+    phase=Phase.COMPARE,
 )
-lifetime.watches_launches(PATCH)
+PATCH.uses(lifetime.launches_and_waits, lifetime.speaking_of(MISMATCH))

@@ -1,23 +1,23 @@
 from __future__ import annotations
 
 import os
-import socket
 import time
-from typing import Any, Iterator
+from dataclasses import replace
+from typing import Iterator
 from urllib.parse import parse_qsl, urlparse
 
 from ...calls.table import DESTROY, INIT
 from ...core import text
+from ...core.finding import Finding
 from ...core.guards import Invocation
-from ...core.patch import Harm, Patch, fault
+from ...core.patch import STOPPING, Harm, Patch, fault
 from ...core.upstream import dist, torch_release
-from ...ranks import lifetime, session
+from ...ranks import lifetime
 from ...ranks.io import rendezvous
 from ...ranks.io.driver import Driver
 from ...ranks.io.tcp import TcpStore
-from ...ranks.protocol import roll
 from ...ranks.protocol.actions import Procedure, Sleep, StoreDown
-from ...ranks.protocol.node import Node
+from ...ranks.protocol.meeting import ROLL
 
 PATCH = Patch(
     __name__,
@@ -30,50 +30,55 @@ PATCH = Patch(
     link="https://docs.pytorch.org/docs/stable/distributed.html#initialization",
 )
 PATCH.probe(lifetime.require_store)
+PATCH.uses(lifetime.meeting)
 
 _DELAY_SECONDS, _CERTAIN_SECONDS = 0.5, 5
-_calls: list[_RollCall] = []
 
 
 class _RollCall:
+    """Has this rank attend the meeting's roll call, and speaks of what that finds."""
+
     def __init__(self, address: tuple[str, int], rank: int, world: int) -> None:
-        node = Node(roll.RUN, rank, world)
-        node.about = {"host": text.printable(socket.gethostname()), "pid": os.getpid()}
-        self.address, self.started = address, time.monotonic()
-        self.attendance = roll.Attendance(node, os.urandom(6).hex())
-        self.driver = Driver(node, TcpStore(roll.RUN, address, torch_release()))
-        self.driver.start([self._attend, self._watch], lambda error: fault([PATCH], error), "pghardening-roll")
+        startup, store = lifetime.startup_of(rank, world), TcpStore(ROLL, address, torch_release())
+        store.keeps_connection = False
+        self.address, self.started, self.meeting = address, time.monotonic(), startup.meeting
+        self.driver = Driver(self.meeting.resume, store, startup.lock)
+        self.driver.start([self._attend, self._watch], lambda error: fault([PATCH], error))
 
     def _attend(self) -> Procedure[None]:
         yield Sleep(_DELAY_SECONDS)
-        yield from self.attendance.attend()
+        yield from self.meeting.attend_the_roll()
 
     def _watch(self) -> Procedure[None]:
-        attendance, has_logged = self.attendance, False
+        meeting, has_logged = self.meeting, False
         while True:
             yield Sleep(_DELAY_SECONDS)
-            session.remarks[:] = attendance.summary["lines"] if attendance.summary else []
             waited = time.monotonic() - self.started
             # Ranks that are missing may only be late. Those that contradict each other will never meet.
-            is_certain = attendance.summary and attendance.summary["is_certain"]
+            is_certain = meeting.roll and meeting.roll.is_certain
             limit = min(PATCH.settings.stall_seconds, _CERTAIN_SECONDS if is_certain else float("inf"))
-            speaks = bool(attendance.summary) and (attendance.is_leading or attendance.node.rank == 0)
+            speaks = bool(meeting.absentees) and (meeting.is_calling_the_roll or meeting.rank == 0)
             if self.driver.store.down:
-                speaks = attendance.node.rank == 1
-            if speaks and waited > limit and not (attendance.has_joined or has_logged):
+                speaks = meeting.rank == 1
+            if speaks and waited > limit and not (meeting.is_over or has_logged):
                 has_logged = True
-                PATCH.log(*self.describe(f"has waited {waited:.0f} s", "stall"))
+                PATCH.log(self.describe(f"has waited {waited:.0f} s", "stall"))
 
-    def describe(self, what: str, kind: str) -> tuple[str, str, dict[str, Any]]:
-        summary = self.attendance.summary or {
-            "cause": f"no store answers at {text.printable(self.address[0])}:{self.address[1]}",
-            "lines": [],
-            "fix": "see that rank 0 or the launcher has started, and that MASTER_ADDR and MASTER_PORT name it.",
-            "suspects": [0],
-        }
-        head = f"init_process_group {what} on rank {self.attendance.node.rank}: {summary['cause']}"
-        finding = {**summary, "kind": kind, "identity": summary["cause"]}
-        return "\n".join([head, *summary["lines"]]), summary["fix"], finding
+    def describe(self, what: str, kind: str) -> Finding:
+        cause = f"no store answers at {text.printable(self.address[0])}:{self.address[1]}"
+        fix = "see that rank 0 or the launcher has started, and that MASTER_ADDR and MASTER_PORT name it."
+        found = self.meeting.absentees or Finding(cause, fix, identity=cause, suspects=[0])
+        return replace(
+            found, kind=kind, problem=f"init_process_group {what} on rank {self.meeting.rank}: {found.problem}"
+        )
+
+
+class _State:
+    def __init__(self) -> None:
+        self.call: _RollCall | None = None
+
+
+state = PATCH.keeps(_State)
 
 
 def _open(invocation: Invocation) -> _RollCall | None:
@@ -96,28 +101,30 @@ def _open(invocation: Invocation) -> _RollCall | None:
 def call_the_roll(invocation: Invocation) -> Iterator[None]:
     if dist.is_initialized() or str(invocation["backend"]).lower() in ("fake", "mpi"):
         return
-    _end()
-    call = _open(invocation)
+    hang_up()
+    call = state.call = _open(invocation)
     if not call:
         return
-    _calls.append(call)
     yield
     if invocation.error is None:
-        call.attendance.has_joined = True
+        with call.driver.lock:
+            call.meeting.ended(is_complete=False)
         return
-    _end()
-    is_explained = call.attendance.summary["suspects"] if call.attendance.summary else call.driver.store.down
+    hang_up()
+    is_explained = call.meeting.absentees.suspects if call.meeting.absentees else call.driver.store.down
     if isinstance(invocation.error, (RuntimeError, TimeoutError)) and is_explained:
-        problem, fix, finding = call.describe("failed", "start")
-        PATCH.replace(invocation.error, problem, fix, finding)
+        finding = call.describe("failed", "start")
+        PATCH.replace(invocation.error, finding.problem, finding.fix, finding)
 
 
-def _end(invocation: Invocation | None = None) -> None:
-    if not invocation or invocation["group"] in (None, dist.group.WORLD):
-        session.remarks.clear()
-        while _calls:
-            _calls.pop().driver.stop(wait=False)
+@PATCH.guard(DESTROY)
+def hang_up_at_the_end(invocation: Invocation) -> None:
+    if invocation["group"] in (None, dist.group.WORLD):
+        hang_up()
 
 
-PATCH.guard(DESTROY)(_end)
-PATCH.tear_downs.append(_end)
+@PATCH.on(STOPPING)
+def hang_up() -> None:
+    if state.call:
+        state.call.driver.stop(wait=False)
+        state.call = None

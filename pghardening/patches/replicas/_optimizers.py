@@ -7,7 +7,7 @@ from typing import Any, Iterator
 from weakref import WeakValueDictionary
 
 from ...core.guards import Invocation
-from ...core.patch import Patch, Target
+from ...core.patch import STOPPING, Patch, Target
 from .._steps import AFTER_STEP
 
 _CREATION = Target("torch.optim.optimizer", "Optimizer.__init__", "self params")
@@ -18,9 +18,10 @@ _alive: WeakValueDictionary[int, Any] = WeakValueDictionary()
 steps: Counter[int] = Counter()  # by the id of an optimizer, or of a model whose weights were seen to change
 
 
-def watched_by(patch: Patch) -> None:
+def watched(patch: Patch) -> None:
     patch.guard(_CREATION)(_note)
     patch.on(AFTER_STEP)(count_step)
+    patch.on(STOPPING)(_alive.clear)
 
 
 def _note(invocation: Invocation) -> Iterator[None]:

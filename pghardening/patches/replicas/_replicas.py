@@ -10,14 +10,16 @@ from typing import Any, NamedTuple, Sequence
 
 from ...core.patch import Patch
 from ...ranks import facts
+from .._tensors import is_dtensor, local
 from . import _optimizers
 from ._diagnosis import diagnose
-from ._samples import Sample, can_sample, local
+from ._samples import Sample, can_sample
 
 _EACH_STEP = 32  # parameters. The others are sampled in a few steps in a row, the more seldom the more they are.
 _LONGEST_PERIOD = 90
-# A difference that passes sooner is meant, such as a perturbation, or a few local steps before an average.
-_STEPS_IN_A_ROW, _UNREDUCED_STEPS_IN_A_ROW = 3, 8
+# A difference that passes sooner is meant, such as a perturbation. Local steps between averages look like a forgotten
+# wrapper until the first average comes, so those are given longer, unless they last for the stall time.
+_STEPS_IN_A_ROW, _UNREDUCED_STEPS, _MOST_LOCAL_STEPS = 3, 8, 512
 _FIRST_STEPS = 10
 _PROBES = 8
 
@@ -60,6 +62,10 @@ class Replicas:
         self._probes = _evenly(slots, _PROBES)
         self.wrapper = weakref.ref(wrapper) if wrapper is not None else None  # DDP's
         self.has_entered_no_sync = False  # since the last backward pass
+        self._stall_seconds, self._are_dtensors = patch.settings.stall_seconds, is_dtensor(slots[0].get())
+        self._size = sum(local(slot.get()).nbytes for slot in slots)
+        self._moved = 0  # the bytes that the group had moved by the last step
+        self.was_loaded = False  # since the last step
         self._optimizer: weakref.ref[Any] | None = None
         self._before: tuple[list[int | None], int] = [], 0
         self._steps = self._updates = 0
@@ -78,6 +84,16 @@ class Replicas:
         for track in self._tracks:
             track.series.close()
 
+    def holds(self, module: Any) -> bool:
+        return any(slot.module() is module for slot in self._probes)
+
+    def finish(self) -> None:
+        """Weights that were loaded or averaged since the last step may well be equal again."""
+        self.enter_samples()
+        if self.was_loaded or self._tracks[0].series.bytes_moved - self._moved >= self._size:
+            for track in self._tracks:
+                track.series.add([], 0, {})
+
     def _progress(self) -> tuple[list[int | None], int]:
         gradients = (getattr(slot.get(), "grad", None) for slot in self._probes)
         return [None if each is None else local(each)._version for each in gradients], self._tracks[0].series.launches
@@ -89,6 +105,8 @@ class Replicas:
         (gradients, launches), wrapper = self._progress(), self.wrapper and self.wrapper()
         if gradients == self._before[0]:  # it was another model's
             return
+        if self._are_dtensors and not is_dtensor(self._probes[0].get()):  # FSDP accumulates, and has not resharded
+            return
         self.enter_samples()
         has_entered_no_sync, self.has_entered_no_sync = self.has_entered_no_sync, False
         # The forward pass alone may have run under no_sync.
@@ -97,8 +115,10 @@ class Replicas:
             self._sample([(self._tracks[0], None)])
             return
         self._steps += 1
-        persistence = _STEPS_IN_A_ROW if self._details["was_reduced"] else _UNREDUCED_STEPS_IN_A_ROW
-        details = {**self._details, "step": self._steps, "offset": launches, "persistence": persistence}
+        self.was_loaded, self._moved = False, self._tracks[0].series.bytes_moved
+        unreduced = {"persistence": _MOST_LOCAL_STEPS, "at_the_end": _UNREDUCED_STEPS, "seconds": self._stall_seconds}
+        lasting = {"persistence": _STEPS_IN_A_ROW} if self._details["was_reduced"] else unreduced
+        details = {**self._details, **lasting, "step": self._steps, "offset": launches}
         tracks = self._tracks if (self._steps - 1) % self._period < _STEPS_IN_A_ROW else self._tracks[:1]
         self._sample([(track, {**details, "step_before": track.step}) for track in tracks])
         for track in tracks:
@@ -107,7 +127,7 @@ class Replicas:
 
     def before_step(self) -> None:
         """Weights that were perturbed for the passes have been put back by now."""
-        if self._latest and self.is_watched:
+        if self._latest and self.is_watched and self._are_dtensors == is_dtensor(self._probes[0].get()):
             self._sample([(reading.track, reading.details) for reading in self._latest])
         self.enter_samples()
 
@@ -137,7 +157,7 @@ class Replicas:
                 self._follow_updates(digests, is_synced=details is not None)
             if details:
                 is_early = _STEPS_IN_A_ROW <= details["step"] <= _FIRST_STEPS
-                track.series.add(digests, {**details, "updates": self._updates}, is_early)
+                track.series.add(digests, details["offset"], {**details, "updates": self._updates}, is_early)
 
     def _follow_updates(self, digests: list[int], is_synced: bool) -> None:
         if self._digests and digests != self._digests:

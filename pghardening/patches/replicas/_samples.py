@@ -12,10 +12,6 @@ from ...core.upstream import torch
 _ELEMENTS = 64
 
 
-def local(tensor: Any) -> Any:
-    return getattr(tensor, "_local_tensor", tensor)
-
-
 def can_sample(tensor: Any) -> bool:
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
     is_real = is_plain and tensor.dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64)

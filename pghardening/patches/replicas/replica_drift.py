@@ -3,19 +3,19 @@ from __future__ import annotations
 import inspect
 import sys
 import weakref
-from functools import partial
-from typing import Any, Callable, Iterator
+from typing import Any, Iterator
 
 from ...calls.table import BACKWARD
 from ...core import callsite
 from ...core.guards import Invocation
-from ...core.patch import Harm, Patch, Target
+from ...core.patch import STARTED, STOPPING, Harm, Patch, Phase, Target
 from ...core.upstream import torch
 from ...ranks import facts, lifetime, session
 from .._steps import AFTER_STEP, BEFORE_STEP
+from .._tensors import fsdp_parameter_groups, local
 from . import _optimizers
 from ._replicas import Replicas, Slot
-from ._samples import can_sample, local
+from ._samples import can_sample
 
 PATCH = Patch(
     __name__,
@@ -27,11 +27,11 @@ PATCH = Patch(
     "background. One warning names the parameter, the ranks, the steps and the likely cause.",
     affected="Every torch release. The patch needs torch 2.4 or later.",
     link="https://docs.pytorch.org/docs/stable/notes/ddp.html",
-    order=10,
+    phase=Phase.OBSERVE,
 )
-lifetime.watches_launches(PATCH)
+PATCH.uses(lifetime.launches_and_waits)
 PATCH.probe(facts.require_audit)
-_optimizers.watched_by(PATCH)
+PATCH.uses(_optimizers.watched)
 
 _DDP = "torch.nn.parallel.distributed"
 # These leave every rank with the same gradients. Of any other hook we can't tell.
@@ -43,11 +43,17 @@ _REDUCING_HOOKS = (
     "batched_powerSGD_hook",
 )
 
-_watched: list[Replicas] = []
-_with_dtensors: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # since the last backward pass
-_known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_hooks: list[Any] = []
-_in_backward: list[bool] = []
+
+class _State:
+    def __init__(self) -> None:
+        self.watched: list[Replicas] = []
+        self.with_dtensors: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # not yet watched
+        self.known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # modules
+        self.hook: Any = None
+        self.is_in_backward = False
+
+
+state = PATCH.keeps(_State)
 
 
 def _slots(root: Any) -> list[Slot]:
@@ -69,7 +75,7 @@ def watch_ddp(invocation: Invocation) -> Iterator[None]:
         slots = [each for each in _slots(wrapper.module) if ignored.isdisjoint((each.name, f".{each.name}"))]
         where = f"{type(wrapper.module).__name__} (wrapped by DDP at {callsite.user_line()})"
         if slots and not getattr(wrapper, "_comm_hooks", None):
-            _watched.append(Replicas(PATCH, wrapper.process_group, slots, where, wrapper))
+            state.watched.append(Replicas(PATCH, wrapper.process_group, slots, where, wrapper))
 
 
 @PATCH.guard(Target(_DDP, "DistributedDataParallel.register_comm_hook", "self state hook"))
@@ -89,7 +95,7 @@ def _reduces(hook: Any) -> bool:
 
 
 def _wrapped_by(wrapper: Any) -> list[Replicas]:
-    return [each for each in _watched if each.wrapper and each.wrapper() is wrapper]
+    return [each for each in state.watched if each.wrapper and each.wrapper() is wrapper]
 
 
 @PATCH.guard(Target(_DDP, "DistributedDataParallel.no_sync", "self"))
@@ -104,22 +110,29 @@ def note_no_sync(invocation: Invocation) -> None:
 )
 def note_model(invocation: Invocation) -> None:
     for module in invocation["modules"] or [invocation["module"]]:
-        _with_dtensors[id(module)] = module
+        state.with_dtensors[id(module)] = module
 
 
 def _note_parameter(module: Any, name: str, parameter: Any) -> None:
-    if type(parameter).__name__ == "DTensor" and id(module) not in _known:
-        _with_dtensors[id(module)] = module
+    if type(parameter).__name__ == "DTensor" and id(module) not in state.known:
+        state.with_dtensors[id(module)] = module
+
+
+def _is_unsharded(module: Any) -> bool:
+    groups = fsdp_parameter_groups(module) if hasattr(module, "_get_fsdp_state") else []
+    return any(not group.is_sharded for group in groups)
 
 
 def _watch_dtensors() -> None:
-    noted = list(_with_dtensors.values())
-    _with_dtensors.clear()
+    noted = list(state.with_dtensors.values())
+    if any(map(_is_unsharded, noted)):  # as while gradients are accumulated without resharding
+        return
+    state.with_dtensors.clear()
     inner = {id(each) for module in noted for each in module.modules() if each is not module}
-    roots = [module for module in noted if id(module) not in inner and id(module) not in _known]
+    roots = [module for module in noted if id(module) not in inner and id(module) not in state.known]
     by_group: dict[Any, list[Slot]] = {}
     for root in roots:
-        _known.update({id(each): each for each in root.modules()})
+        state.known.update({id(each): each for each in root.modules()})
         for slot in _slots(root):
             parameter = slot.get()
             for dimension, placement in enumerate(getattr(parameter, "placements", ())):
@@ -128,57 +141,68 @@ def _watch_dtensors() -> None:
                     name = slot.name if len(roots) == 1 else f"{type(root).__name__}.{slot.name}"
                     by_group.setdefault(mesh.get_group(dimension), []).append(slot._replace(name=name))
     for group, slots in by_group.items():
-        _watched.append(Replicas(PATCH, group, slots, f"{type(roots[-1]).__name__}'s DTensors"))
+        state.watched.append(Replicas(PATCH, group, slots, f"{type(roots[-1]).__name__}'s DTensors"))
 
 
 @PATCH.guard(BACKWARD)
 def sample(invocation: Invocation) -> Iterator[None]:
-    if _in_backward or not (_watched or _with_dtensors) or not session.current or _is_capturing():
+    if state.is_in_backward or not (state.watched or state.with_dtensors) or not session.current or _is_capturing():
         return
-    _watched[:] = [each for each in _watched if each.is_watched]
-    for replicas in _watched:
+    state.watched[:] = [each for each in state.watched if each.is_watched]
+    for replicas in state.watched:
         replicas.before_backward()
     try:
-        _in_backward.append(True)
+        state.is_in_backward = True
         yield
     finally:
-        _in_backward.clear()
+        state.is_in_backward = False
     if invocation.error is None and session.current:
-        if _with_dtensors:  # only now has FSDP put its shards back
+        if state.with_dtensors:  # only now has FSDP put its shards back
             _watch_dtensors()
-        for replicas in _watched:
+        for replicas in state.watched:
             replicas.after_backward()
-        session.current.settle()
+        session.current.deliver_verdicts()
 
 
-def _for_each(act: Callable[[Replicas], None]) -> None:
-    """In an optimizer's hook, or at the end, where no guard contains a fault."""
-    try:
-        for replicas in _watched if session.current and not _is_capturing() else ():
-            act(replicas)
-    except Exception as error:
-        PATCH.contain(error)
+def _compared() -> list[Replicas]:
+    return state.watched if state.watched and session.current and not _is_capturing() else []
 
 
 def _is_capturing() -> bool:
     return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
-def _set_up() -> None:
-    if not _hooks and PATCH.is_active(_DDP):
-        _hooks.append(
-            sys.modules["torch.nn.modules.module"].register_module_parameter_registration_hook(_note_parameter)
-        )
+@PATCH.on(BEFORE_STEP)
+def sample_again(optimizer: Any) -> None:
+    for replicas in _compared():
+        replicas.before_step()
 
 
-def _tear_down() -> None:
-    _watched.clear()
-    while _hooks:
-        _hooks.pop().remove()
+@PATCH.on(AFTER_STEP)
+def enter_samples(optimizer: Any) -> None:
+    for replicas in _compared():
+        replicas.enter_samples()
 
 
-PATCH.set_ups.append(_set_up)
-PATCH.tear_downs.append(_tear_down)
-PATCH.on(BEFORE_STEP)(lambda optimizer: _for_each(Replicas.before_step))
-PATCH.on(AFTER_STEP)(lambda optimizer: _for_each(Replicas.enter_samples))
-lifetime.before_end.append(partial(_for_each, Replicas.enter_samples))
+@PATCH.guard(Target("torch.nn.modules.module", "Module.load_state_dict", "self state_dict"))
+def note_a_load(invocation: Invocation) -> None:
+    for replicas in state.watched:
+        replicas.was_loaded |= any(map(replicas.holds, invocation["self"].modules()))
+
+
+@PATCH.on(lifetime.ENDING)
+def finish(error: BaseException | None, is_uncaught: bool) -> None:
+    for replicas in _compared():
+        replicas.finish()
+
+
+@PATCH.on(STARTED)
+def hear_of_new_parameters() -> None:
+    if not state.hook and PATCH.is_active(_DDP):
+        state.hook = sys.modules["torch.nn.modules.module"].register_module_parameter_registration_hook(_note_parameter)
+
+
+@PATCH.on(STOPPING)
+def remove_the_hook() -> None:
+    if state.hook:
+        state.hook.remove()

@@ -26,8 +26,14 @@ SYSTEM_CONF = "/etc/nccl.conf"
 _CTRAN, _TRACE, _NEW_TRACE = "NCCL_CTRAN_ENABLE", "NCCL_COLLTRACE", "NCCL_COLLTRACE_USE_NEW_COLLTRACE"
 _DEFAULTS = {_CTRAN: "false", _TRACE: "", _NEW_TRACE: "true"}
 
-_loaded_before_us = False
-_started_safely = False  # NCCLX reads its settings once, so later changes don't matter
+
+class _Ncclx:
+    def __init__(self) -> None:
+        self.was_loaded_before_us = False
+        self.has_started_safely = False  # it reads its settings once, so later changes don't matter
+
+
+ncclx = PATCH.keeps(_Ncclx)
 
 
 class Setting(NamedTuple):
@@ -41,10 +47,9 @@ class Setting(NamedTuple):
 
 @PATCH.probe
 def probe(module: Any) -> None:
-    global _loaded_before_us
     if not PATCH.settings.ncclx_affected:
         raise NotNeeded(PATCH.proviso)
-    _loaded_before_us = "torchcomms._comms_ncclx" in sys.modules
+    ncclx.was_loaded_before_us = "torchcomms._comms_ncclx" in sys.modules
 
 
 def _user_conf() -> list[str]:
@@ -74,23 +79,22 @@ def read_settings() -> dict[str, Setting]:
 
 @PATCH.guard(Target("torchcomms._comms", "new_comm", "backend"))
 def preflight(invocation: Invocation) -> None:
-    global _started_safely
-    if str(invocation["backend"]).lower() != "ncclx" or _started_safely:
+    if str(invocation["backend"]).lower() != "ncclx" or ncclx.has_started_safely:
         return
     settings = read_settings()
     has_new_trace = settings[_NEW_TRACE].is_true
     if settings[_CTRAN].is_true or (has_new_trace and any(settings[_TRACE].value.split(","))):
-        _started_safely = True
+        ncclx.has_started_safely = True
         return
     problem = (
         "this NCCLX build would crash at its first collective, with ctran off and the old colltrace path:"
         + "".join(f"\n  {name}={setting.value!r} from {setting.source}" for name, setting in settings.items())
     )
     fix = f"before the job starts, set {_TRACE}=algostat and {_NEW_TRACE}=1, or set {_CTRAN}=1."
-    if _loaded_before_us:
+    if ncclx.was_loaded_before_us:
         PATCH.refuse(f"{problem}\n  NCCLX was loaded before pghardening, and may have read them already.", fix)
     elif not has_new_trace or PATCH.mode == "strict":
         PATCH.refuse(problem, fix)
     else:
-        os.environ[_TRACE], _started_safely = "algostat", True
+        os.environ[_TRACE], ncclx.has_started_safely = "algostat", True
         PATCH.warn(f"{problem}\n  It now runs with {_TRACE}=algostat, which only keeps counters.", fix)

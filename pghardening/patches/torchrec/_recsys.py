@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import re
 import sys
-from importlib import metadata
 from typing import Any
 
 from ...core.patch import Target
@@ -18,12 +16,6 @@ INPUT_DISTS = (
 )
 
 DO_NOT_SKIP = "Don't catch this and skip the batch on one rank: its next batch would meet its peers' previous one."
-
-
-def release() -> tuple[int, ...]:
-    """A build without package metadata is taken for a recent one."""
-    version = next((each.version for each in metadata.distributions(name="torchrec")), "999")
-    return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
 def is_real_batch(batch: Any) -> bool:

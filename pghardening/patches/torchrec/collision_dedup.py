@@ -5,7 +5,7 @@ from typing import Any, Iterator
 from ...core import text
 from ...core.guards import Invocation
 from ...core.patch import Harm, NotNeeded, Patch, Target
-from ...core.upstream import own_rank, torch
+from ...core.upstream import installed_release, own_rank, torch
 from . import _recsys as recsys
 
 MODULE = "torchrec.distributed.mc_modules"
@@ -24,7 +24,7 @@ PATCH = Patch(
 
 @PATCH.probe
 def probe(module: Any) -> None:
-    if recsys.release() < (1, 1):
+    if installed_release("torchrec") < (1, 1):
         raise NotNeeded("this release has no dedup for managed collisions")
     if hasattr(module, "_restore_dedup_feature_boundary"):
         raise NotNeeded("this release keeps ids with their features")

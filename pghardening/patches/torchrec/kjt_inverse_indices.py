@@ -5,7 +5,7 @@ from typing import Any, Iterator
 
 from ...core.guards import Invocation
 from ...core.patch import Harm, NotNeeded, Patch, Target
-from ...core.upstream import own_rank, torch
+from ...core.upstream import installed_release, own_rank, torch
 from . import _recsys as recsys
 
 PROCESSED = "torchrec.modules.fp_embedding_modules"
@@ -30,7 +30,7 @@ def _call_of(module: str, name: str) -> Target:
 
 @PATCH.probe
 def probe(module: Any) -> None:
-    if recsys.release() < (0, 6):
+    if installed_release("torchrec") < (0, 6):
         raise NotNeeded("batches have no inverse indices in this release")
 
 

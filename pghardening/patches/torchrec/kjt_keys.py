@@ -20,9 +20,14 @@ PATCH = Patch(
     link="https://github.com/meta-pytorch/torchrec/blob/main/torchrec/distributed/embeddingbag.py",
 )
 
-# By collection: keys that are known to be in order, and the order of the first inverse indices.
-_good_keys: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()
-_inverse_keys: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()
+
+class _State:
+    def __init__(self) -> None:  # both by collection
+        self.good_keys: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()  # that are known to be in order
+        self.inverse_keys: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()  # as in the first inverse indices
+
+
+state = PATCH.keeps(_State)
 
 
 @PATCH.guard(*recsys.INPUT_DISTS)
@@ -31,8 +36,8 @@ def check_keys(invocation: Invocation) -> None:
     if not recsys.is_real_batch(batch):
         return
     keys, inverse = list(batch.keys()), getattr(batch, "_inverse_indices", None)
-    order = None if _good_keys.get(collection) == keys else _order(collection, batch, keys)
-    first_inverse = _inverse_keys.setdefault(collection, list(inverse[0])) if inverse else None
+    order = None if state.good_keys.get(collection) == keys else _order(collection, batch, keys)
+    first_inverse = state.inverse_keys.setdefault(collection, list(inverse[0])) if inverse else None
     if inverse and first_inverse and list(inverse[0]) != first_inverse and set(first_inverse) <= set(inverse[0]):
         inverse = first_inverse, inverse[1][[inverse[0].index(key) for key in first_inverse]]
         order = order or list(range(len(keys)))
@@ -61,7 +66,7 @@ def _order(collection: Any, batch: Any, keys: list[str]) -> list[int] | None:
     is_first = collection._has_uninitialized_input_dist
     if is_first or all(at < len(keys) and keys[at] == key for at, key in zip(positions, needed)):
         if keys == needed or not repeated:
-            _good_keys[collection] = keys
+            state.good_keys[collection] = keys
         return None
     found = {key: at for at, key in reversed(list(enumerate(keys)))}
     order = [0] * (max(positions) + 1)  # nothing reads the places of keys that no table uses

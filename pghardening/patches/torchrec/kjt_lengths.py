@@ -3,7 +3,7 @@ from __future__ import annotations
 from typing import Any, Iterator
 
 from ...core.guards import Invocation
-from ...core.patch import Harm, Patch
+from ...core.patch import Harm, Patch, Phase
 from ...core.upstream import own_rank, torch
 from . import _recsys as recsys
 
@@ -17,7 +17,7 @@ PATCH = Patch(
     "one negative length among a key's others is found only in `strict`, which adds a host sync.",
     affected="Sharded embedding and embedding-bag collections in every TorchRec release.",
     link="https://github.com/meta-pytorch/torchrec/blob/main/torchrec/sparse/jagged_tensor.py",
-    order=-1,  # kjt_keys may hand the batch to native code
+    phase=Phase.ARGUMENTS,  # kjt_keys may hand the batch to native code
 )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch, Target, Unsupported
-from ...core.upstream import own_rank, torch
+from ...core.upstream import installed_release, own_rank, torch
 from . import _recsys as recsys
 
 PATCH = Patch(
@@ -29,7 +29,7 @@ _MODES = ("FATAL", "WARNING", "IGNORE", "NONE", "IGNORE", "WARNING", "FATAL")  #
 
 @PATCH.probe
 def probe(module: Any) -> None:
-    if recsys.release() < (0, 8):
+    if installed_release("torchrec") < (0, 8):
         raise Unsupported("before TorchRec 0.8, dedup is inline in input_dist, where no wrapper can precede it")
 
 

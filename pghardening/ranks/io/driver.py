@@ -1,4 +1,4 @@
-"""Runs a rank's procedures: some on the thread that needs their result, the rest on one thread of its own."""
+"""Runs a state machine's procedures: some on the thread that needs their result, the rest on one thread of its own."""
 
 from __future__ import annotations
 
@@ -8,30 +8,34 @@ import time
 from contextlib import suppress
 from typing import Any, Callable, Sequence
 
-from ..protocol import gate
-from ..protocol.actions import Action, AwaitKey, Log, Message, Observe, Procedure, Result, Sleep, StoreDown
-from ..protocol.node import Node
+from ...core import background
+from ...core.finding import Finding
+from ..protocol.actions import Action, AwaitKey, Log, Observe, Procedure, Result, Sleep, StoreDown
+from ..protocol.records import Observation
 from .store import TIMEOUT, Store
 from .tcp import await_readable
 
 Start = Callable[[], Procedure[None]]
+Resume = Callable[[Procedure[Any], Any, float], Action]
 
 
 class _Task:
     def __init__(self, start: Start) -> None:
         self.start, self.procedure = start, start()
-        self.due, self.key = 0.0, ""  # when it goes on, or the key that it waits for
+        self.resume_at, self.key = 0.0, ""  # when it goes on, or the key that it waits for
 
 
 class Driver:
-    def __init__(self, node: Node, store: Store) -> None:
-        self.node, self.store = node, store
-        self.lock = threading.RLock()  # held for each step of a procedure, and for any other change to the node
-        self.observe: Callable[[], Message] = dict
-        self.log: Callable[[Message], None] = print
-        self._thread: threading.Thread | None = None
+    def __init__(self, resume: Resume, store: Store, lock: Any = None) -> None:
+        self._resume, self.store = resume, store
+        self.lock = lock or threading.RLock()  # held for each step of a procedure, and for any other input
+        self.observe: Callable[[], Observation] = Observation
+        self.log: Callable[[Finding], None] = print
+        self.on_answer: Callable[[float, bool], None] = lambda seconds, in_background: None
+        self.has_stopped = threading.Event()
         self._interrupt: Sequence[socket.socket] = ()
         self._is_stopping = False
+        store.on_wake = self.wake
 
     def run(self, procedure: Procedure[Result]) -> Result:
         """On the calling thread."""
@@ -42,64 +46,70 @@ class Driver:
             result: Result = end.value
             return result
 
+    def attempt(self, procedure: Procedure[Result]) -> Result | None:
+        """The same, but None if the store is down."""
+        try:
+            return self.run(procedure)
+        except StoreDown:
+            return None
+
     def _advance(self, procedure: Procedure[Any], in_background: bool) -> tuple[float, str]:
         """Runs it until it sleeps. Returns for how long, or until which key exists."""
-        result: Any = None
+        answer: Any = None
         while True:
             with self.lock:
-                self.node.now = time.monotonic()
-                action: Action = procedure.throw(result) if isinstance(result, StoreDown) else procedure.send(result)
-            if isinstance(action, Sleep):
-                return action.seconds, ""
-            if isinstance(action, AwaitKey):
-                return float("inf"), action.key
-            if isinstance(action, Observe):
-                result = self.observe()
-            elif isinstance(action, Log):
-                result = self.log(action.finding)
-            else:
+                action, answer = self._resume(procedure, answer, time.monotonic()), None
+            if isinstance(action, list):
                 try:
-                    result = self.store.request(action, retry=in_background)
-                    if self.node.slow_requests or not in_background:
-                        gate.note_latency(self.node, self.store.seconds)
+                    answer = self.store.request(action, retry=in_background)
+                    self.on_answer(self.store.seconds, in_background)
                 except StoreDown as reason:
-                    result = reason
+                    answer = reason
+            elif isinstance(action, Sleep):
+                return action.seconds, ""
+            elif isinstance(action, AwaitKey):
+                return float("inf"), action.key
+            elif isinstance(action, Observe):
+                answer = self.observe()
+            elif isinstance(action, Log):
+                self.log(action.finding)
 
-    def start(self, procedures: Sequence[Start], on_fault: Callable[[Exception], None], name: str) -> None:
+    def start(self, procedures: Sequence[Start], on_fault: Callable[[Exception], None]) -> None:
         """The thread ends when one of them does, or at `stop`."""
         self._interrupt = socket.socketpair()
         self._interrupt[1].setblocking(False)
         tasks = list(map(_Task, procedures))
-        self._thread = threading.Thread(target=self._work, args=(tasks, on_fault), name=name, daemon=True)
-        self._thread.start()
+        background.start(lambda: self._work(tasks, on_fault))
 
     def _work(self, tasks: list[_Task], on_fault: Callable[[Exception], None]) -> None:
         interrupt = self._interrupt[0]
         while not self._is_stopping:
-            task = min(tasks, key=lambda each: each.due)
-            waiter, seconds = next((each for each in tasks if each.key), None), task.due - time.monotonic()
+            background.stay_unlisted()
+            task = min(tasks, key=lambda each: each.resume_at)
+            waiter, seconds = next((each for each in tasks if each.key), None), task.resume_at - time.monotonic()
             try:
                 if seconds <= 0:
                     seconds, task.key = self._advance(task.procedure, in_background=True)
-                    task.due = time.monotonic() + seconds
+                    task.resume_at = time.monotonic() + self.store.rest_after(seconds)
                     continue
                 with suppress(StoreDown):
                     if waiter and not self.store.down:
                         if self.store.wait(waiter.key, seconds, interrupt):
-                            waiter.due, waiter.key = 0.0, ""
+                            waiter.resume_at, waiter.key = 0.0, ""
                         seconds = 0
                 if await_readable([interrupt], seconds):
                     interrupt.recv(4096)
                     for each in tasks:
-                        each.due = each.due if each.key else 0.0
+                        each.resume_at = each.resume_at if each.key else 0.0
             except StopIteration:
                 break
             except Exception as fault:
                 on_fault(fault)
-                task.procedure, task.due, task.key = task.start(), time.monotonic() + 1, ""
+                task.procedure, task.resume_at, task.key = task.start(), time.monotonic() + 1, ""
         self.store.close()
         for end in self._interrupt:
             end.close()
+        self.has_stopped.set()
 
     def wake(self) -> None:
         """Ends the background procedures' sleep."""
@@ -109,7 +119,7 @@ class Driver:
     def stop(self, wait: bool = True) -> None:
         self._is_stopping = self.store.is_closed = True
         self.wake()
-        if not self._thread:
+        if not self._interrupt:
             self.store.close()
         elif wait:
-            self._thread.join(TIMEOUT)
+            self.has_stopped.wait(TIMEOUT)

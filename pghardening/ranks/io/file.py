@@ -17,8 +17,8 @@ _SMALL_OBJECT = 512  # bytes, up to which Python's own allocator is used
 class FileStore(Store):
     grows = True
 
-    def __init__(self, run: str, store: Any, path: str, release: tuple[int, ...]) -> None:
-        super().__init__(run)
+    def __init__(self, store: Any, path: str, release: tuple[int, ...]) -> None:
+        super().__init__("")
         self._store, self._path = store, path
         # Before 2.4, and so in vendors' 2.4.0a0, a read makes its result without the interpreter lock. That corrupts
         # Python's allocator, but not the system's, which serves larger values.
@@ -60,6 +60,3 @@ class FileStore(Store):
 
     def close(self) -> None:
         self.is_closed, self._store = True, None  # the last rank to let go of a FileStore removes its file
-
-    def abandon(self) -> None:
-        """The child keeps the store: letting go of it would count as this rank's leaving."""

@@ -1,4 +1,4 @@
-"""Finds the store that the job met through, and a name for this run that no other has."""
+"""Finds the store that the job meets through, and how to reach it."""
 
 from __future__ import annotations
 
@@ -7,14 +7,13 @@ import re
 import socket
 import struct
 import sys
-import time
 from typing import Any
 from urllib.parse import urlparse
 
 from ...core.upstream import c10d, torch, torch_release
 from ..protocol.actions import StoreDown
 from .file import FileStore
-from .store import PREFIX, Store
+from .store import PREFIX, Counters, Store
 from .tcp import TcpStore
 
 TLS = "the store uses TLS, which pghardening's client does not speak"
@@ -77,44 +76,40 @@ def tcp_address(base: Any, init_method: str | None) -> tuple[str, int] | None:
     return None
 
 
+def _kind_of(store: Any, given: Any) -> Any:
+    """The store under all prefixes. Old releases don't show it, and then it is None unless the job has passed it."""
+    return next((each for each in (base_of(store), given) if each is not None and not _is_prefix(each)), None)
+
+
+def _is_prefix(store: Any) -> bool:
+    return type(store).__name__ == "PrefixStore"
+
+
+def counters(store: Any, given: Any) -> Store:
+    """Another kind of store may not be shared between the ranks."""
+    base = _kind_of(store, given)
+    if base is not None and not isinstance(base, (torch.distributed.TCPStore, torch.distributed.FileStore)):
+        raise StoreDown(f"ranks are compared through a TCPStore or a FileStore, and this is a {type(base).__name__}")
+    return Counters(store)
+
+
+def rest_seconds(world: int) -> float:
+    """Between the connections of a rank that keeps none, so that the server gets at most 200 a second."""
+    return max(0.1, world / 200)
+
+
 def open_store(rank: int, world: int, given: Any = None) -> Store:
     store, release = c10d._get_default_store(), torch_release()
-    base = base_of(store)
-    if type(base).__name__ == "PrefixStore":  # old releases don't show what is underneath
-        base = given
-    url = urlparse(c10d._default_pg_init_method or "")
+    base, url = _kind_of(store, given), urlparse(c10d._default_pg_init_method or "")
     try:
         if isinstance(base, torch.distributed.FileStore) or (base is None and url.scheme == "file"):
             if release < (2, 5) and (sys.flags.dev_mode or "debug" in os.environ.get("PYTHONMALLOC", "")):
                 raise StoreDown("this release can't read a FileStore under Python's debug allocator")
-            return FileStore(_join_run(store, rank, world), store, getattr(base, "path", url.path), release)
+            return FileStore(store, getattr(base, "path", url.path), release)
         address = tcp_address(base, c10d._default_pg_init_method)
         if not address:
-            raise StoreDown(
-                f"ranks are compared through a TCPStore or a FileStore, and this is a {type(base).__name__}"
-            )
+            raise StoreDown("this release does not show where the store is")
         refuse_unknown_protocol(base)
-        return TcpStore(_join_run(store, rank, world), address, release, proof=f"state/{rank}")
+        return TcpStore("", address, release, f"status/{rank}", rest_seconds(world))
     except (RuntimeError, OSError) as error:
         raise StoreDown(f"the store does not answer ({type(error).__name__})") from None
-
-
-def _join_run(store: Any, rank: int, world: int) -> str:
-    """Joins the latest run that this rank has not been in, or opens the next. Returns its random name.
-
-    This goes through the job's own store object, whose prefix keeps jobs on one server apart. It uses only `add`:
-    before torch 2.4, the other reads make their result without the interpreter lock.
-    """
-    folder = f"{PREFIX}world{world}"
-    run = store.add(f"{folder}/latest", 0)
-    while store.add(f"{folder}/{run}/rank{rank}", 1) > 1:
-        run += 1
-    if store.add(f"{folder}/{run}/ranks", 1) == 1:
-        store.add(f"{folder}/latest", int(run > 0))
-        store.add(f"{folder}/{run}/name", 1 + int(os.urandom(6).hex(), 16))
-    for _ in range(200):
-        name = store.add(f"{folder}/{run}/name", 0)
-        if name:
-            return f"{name:x}"
-        time.sleep(0.01)
-    raise StoreDown("the first rank to join did not finish")

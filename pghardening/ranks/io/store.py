@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import threading
 import time
-from abc import ABC, abstractmethod
-from typing import Any, Sequence
+from contextlib import suppress
+from typing import Any, Callable, Sequence
 
-from ...core import callsite
 from ..protocol.actions import Request, StoreDown
 
-PREFIX = "pghardening/2/"
+PREFIX = "pghardening/3/"
+LATEST_RUN = "/job"  # a key that starts with a slash belongs to no run
 TIMEOUT = 2.0
 _CONTENTION_SECONDS = 0.03
 
 
-class Store(ABC):
+class Store:
     grows = False  # with every write
 
     def __init__(self, run: str) -> None:
@@ -24,6 +24,8 @@ class Store(ABC):
         self.requests = 0
         self.seconds = 0.0  # that the last requests took
         self.is_closed = False
+        self.keeps_connection = True
+        self.on_wake: Callable[[], None] = lambda: None  # for a `wait` whose key another thread has heard of
         self._lock = threading.Lock()
 
     def request(self, requests: Sequence[Request], retry: bool = False) -> list[Any]:
@@ -41,23 +43,47 @@ class Store(ABC):
             self.requests, self.down = self.requests + len(requests), ""
             return answers
         except (OSError, RuntimeError) as error:
-            if callsite.is_from_a_signal_handler(error):
-                raise
             self.down = f"the store does not answer ({str(error).partition(chr(10))[0] or type(error).__name__})"
             raise StoreDown(self.down) from None
         finally:
             self._lock.release()
 
-    @abstractmethod
-    def _perform(self, requests: Sequence[Request]) -> list[Any]: ...
+    def _perform(self, requests: Sequence[Request]) -> list[Any]:
+        raise NotImplementedError
 
-    @abstractmethod
     def wait(self, key: str, seconds: float, interrupt: Any) -> bool:
         """Whether the key may exist by now. Returns early once the socket `interrupt` is readable. For one thread."""
+        raise NotImplementedError
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def rest_after(self, seconds: float) -> float:
+        """For how long a background procedure that wants to sleep that long is to sleep."""
+        return seconds
 
-    @abstractmethod
+    def change_run(self, run: str) -> None:
+        self.run = run
+
+    def close(self) -> None:
+        self.is_closed = True
+
     def abandon(self) -> None:
         """Lets go in a forked child, without disturbing the parent."""
+
+
+class Counters(Store):
+    """The job's own store object, for the meeting."""
+
+    def __init__(self, store: Any) -> None:
+        super().__init__("")
+        self._store = store
+
+    def _perform(self, requests: Sequence[Request]) -> list[Any]:
+        return [self._answer(*each) for each in requests]
+
+    def _answer(self, name: str, key: str, arguments: Sequence[str]) -> Any:
+        if name == "add":
+            return self._store.add(PREFIX + key, int(arguments[0]))
+        with suppress(RuntimeError):  # an old FileStore can't delete
+            return self._store.delete_key(PREFIX + key)
+
+    def close(self) -> None:
+        self.is_closed, self._store = True, None

@@ -1,4 +1,4 @@
-"""A client for torch's TCPStore, with one connection for requests and one to wait on.
+"""A client for torch's TCPStore, which waits for a key and makes requests on one connection.
 
 torch's own can't serve here: it waits for ever on a frozen server, it prints a warning each time a wait runs out or
 the server goes away, and a wait blocks every other use of it.
@@ -9,6 +9,7 @@ from __future__ import annotations
 import selectors
 import socket
 import struct
+import time
 from typing import Any, Sequence
 
 from ..protocol.actions import Request, read
@@ -19,10 +20,17 @@ _HELLO = struct.pack("=BI", 0, 0x3C85F7CE)
 _NUMBER = struct.Struct("=q")
 _ABSENT = "-"
 _LARGEST_VALUE = 1 << 23
+_WAKE = 0  # the byte that ends a wait
+_NAP_SECONDS = 0.005
 
 
 def _strings(*values: str) -> bytes:
     return b"".join(_NUMBER.pack(len(data)) + data for data in map(str.encode, values))
+
+
+def _padded(value: str) -> str:
+    """An answer starts with the low byte of its length, which must not look like the end of a wait."""
+    return f"{value} " if value and len(value.encode()) % 256 == _WAKE else value
 
 
 def await_readable(sockets: Sequence[Any], seconds: float) -> list[Any]:
@@ -40,9 +48,10 @@ class _Connection:
         if hasattr(socket, "TCP_KEEPIDLE"):  # load balancers drop idle connections without a word
             self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
         self.socket.sendall(hello)
+        self.is_waiting = self.is_woken = False
         self._buffer = bytearray()
 
-    def take(self, size: int) -> bytes:
+    def _fill(self, size: int) -> None:
         if not 0 <= size <= _LARGEST_VALUE:
             raise OSError("its answers are not those of a TCPStore")
         while len(self._buffer) < size:
@@ -50,54 +59,78 @@ class _Connection:
             if not part:
                 raise ConnectionResetError("it closed the connection")
             self._buffer += part
+
+    def take(self, size: int) -> bytes:
+        self._fill(size)
         data = bytes(self._buffer[:size])
         del self._buffer[:size]
         return data
 
+    def take_wake(self, is_more_coming: bool = True) -> None:
+        """The byte that ends a wait may come before any answer."""
+        if self.is_waiting and (is_more_coming or self._buffer):
+            self._fill(1)
+            if self._buffer[0] == _WAKE:
+                del self._buffer[0]
+                self.is_waiting, self.is_woken = False, True
+
     def take_string(self) -> str:
-        return self.take(_NUMBER.unpack(self.take(8))[0]).decode(errors="replace")
+        self.take_wake()
+        return self.take(_NUMBER.unpack(self.take(8))[0]).decode(errors="replace").rstrip(" ")
 
 
 class TcpStore(Store):
-    """`proof` is a key that the job's own server holds. Without it, whatever took over the port is not our store."""
+    """`proof` is a key that the job's own server holds. Without it, whatever took over the port is not our store.
 
-    def __init__(self, run: str, address: tuple[str, int], release: tuple[int, ...], proof: str = "") -> None:
+    Until `keeps_connection`, it hangs up whenever it is idle, and comes back only after `rest_seconds`: the server may
+    need each of its descriptors for a rank that is yet to come.
+    """
+
+    def __init__(
+        self, run: str, address: tuple[str, int], release: tuple[int, ...], proof: str = "", rest_seconds: float = 0
+    ) -> None:
         super().__init__(run)
-        self._address, self._proof = address, proof
+        self._address, self._proof, self._rest_seconds = address, proof, rest_seconds
         # torch 2.1 dropped the query before delete_key and added multi_get, and 2.2 put a greeting before all.
         self._hello, self._has_multi_get = _HELLO if release >= (2, 2) else b"", release >= (2, 1)
-        numbers = {"put": 0, "swap": 1, "wait": 5, "delete": 7 if release >= (2, 1) else 8, "read_many": 9}
+        numbers = {"put": 0, "swap": 1, "add": 3, "wait": 5, "delete": 7 if release >= (2, 1) else 8, "read_many": 9}
         self._queries = {name: bytes([number + bool(self._hello)]) for name, number in numbers.items()}
-        self._main: _Connection | None = None
-        self._waiting: _Connection | None = None
-        self._awaited = ""
-        self._has_connected = self._is_gone = False
+        self._connection: _Connection | None = None
+        self._has_proof = self._is_gone = False
+        self._polled_at = 0.0
 
     def _path(self, key: str) -> str:
-        """A key that starts with a slash belongs to no run."""
         return f"/{PREFIX}{key[1:]}" if key[0] == "/" else f"/{PREFIX}{self.run}/{key}"
 
     def _connect(self) -> _Connection:
         if self._is_gone:
             raise ConnectionRefusedError("its host has exited")
-        connection = _Connection(self._address, self._hello)
-        if self._has_connected and self._proof and not self._exchange(connection, [read(self._proof)])[0]:
+        connection = self._connection = _Connection(self._address, self._hello)
+        if self._has_proof and not self._exchange(connection, [read(self._proof)])[0]:
             self._is_gone = True
-            connection.socket.close()
             raise ConnectionRefusedError("another store has taken its port")
         return connection
 
+    def _hang_up(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            connection.socket.close()
+            if connection.is_waiting:
+                self.on_wake()
+
     def _perform(self, requests: Sequence[Request]) -> list[Any]:
-        is_old = self._main is not None
+        is_old = self._connection is not None
         try:
-            self._main = self._main or self._connect()
-            answers = self._exchange(self._main, requests)
+            connection = self._connection or self._connect()
+            answers = self._exchange(connection, requests)
         except BaseException as error:  # after an interrupt too, answers and requests no longer pair up
-            self._main = _hang_up(self._main)
+            self._hang_up()
             if is_old and isinstance(error, ConnectionError):  # every request bears repeating
                 return self._perform(requests)
             raise
-        self._has_connected = True
+        self._has_proof |= requests[0][:2] == ("put", self._proof)
+        if connection.is_woken:
+            self.on_wake()
         return answers
 
     def _exchange(self, connection: _Connection, requests: Sequence[Request]) -> list[Any]:
@@ -111,9 +144,10 @@ class TcpStore(Store):
                 elif name in ("swap", "read"):
                     value = connection.take_string()
                     answers.append("" if value == _ABSENT else value)
-                else:
-                    connection.take(8 if name == "delete" else 0)
+                else:  # these numbers end in a zero, which stands in for a wake that was taken for their first byte
+                    connection.take(0 if name == "put" else 8)
                     answers.append("")
+        connection.take_wake(is_more_coming=False)
         return answers
 
     def _encode(self, request: Request) -> bytes:
@@ -123,32 +157,64 @@ class TcpStore(Store):
             return self._queries[name] + _NUMBER.pack(len(keys)) + _strings(*keys)
         if name == "read_many":
             return b"".join(self._encode(read(each)) for each in arguments)
+        if name == "add":
+            return self._queries[name] + _strings(self._path(key)) + _NUMBER.pack(int(arguments[0]))
         if name == "read":  # `get` would wait for a key that is absent
             name, arguments = "swap", (_ABSENT, _ABSENT)
-        return self._queries[name] + _strings(self._path(key), *arguments)
+        return self._queries[name] + _strings(self._path(key), *map(_padded, arguments))
 
     def wait(self, key: str, seconds: float, interrupt: Any) -> bool:
+        if not self.keeps_connection:
+            self.rest_after(seconds)
+            await_readable([interrupt], max(0, min(seconds, self._polled_at + self._rest_seconds - time.monotonic())))
+            is_time = time.monotonic() >= self._polled_at + self._rest_seconds
+            self._polled_at = time.monotonic() if is_time else self._polled_at
+            return is_time
+        connection = self._connection
         try:
-            waiting = self._waiting = self._waiting or self._connect()
-            if not self._awaited:
-                waiting.socket.sendall(self._queries["wait"] + _NUMBER.pack(1) + _strings(self._path(key)))
-                self._awaited, self.requests = key, self.requests + 1
-            if waiting.socket not in await_readable([waiting.socket, interrupt], seconds):
+            if (
+                connection
+                and connection.is_waiting
+                and connection.socket not in await_readable([connection.socket, interrupt], seconds)
+            ):
                 return False
-            waiting.take(1)
-        except OSError:  # the next request shows whether the store is down
-            self._waiting = _hang_up(self._waiting)
-            await_readable([interrupt], 0.02)
-        self._awaited = ""
-        return True
+            if not self._lock.acquire(blocking=False):  # it is the answer to another thread's request
+                await_readable([interrupt], min(seconds, _NAP_SECONDS))
+                return False
+            try:
+                return not connection or connection is not self._connection or self._look_for_the_wake(connection, key)
+            finally:
+                self._lock.release()
+        except (OSError, ValueError):  # the next request makes the connection anew
+            return True
+
+    def _look_for_the_wake(self, connection: _Connection, key: str) -> bool:
+        if connection.is_waiting and await_readable([connection.socket], 0):
+            connection.take_wake()
+            if connection.is_waiting:
+                self._hang_up()
+        elif not (connection.is_waiting or connection.is_woken):
+            connection.socket.sendall(self._queries["wait"] + _NUMBER.pack(1) + _strings(self._path(key)))
+            connection.is_waiting, self.requests = True, self.requests + 1
+        is_woken, connection.is_woken = connection.is_woken, False
+        return is_woken
+
+    def rest_after(self, seconds: float) -> float:
+        if self.keeps_connection or seconds < 0.06:  # in the middle of an exchange with other ranks
+            return seconds
+        with self._lock:
+            self._hang_up()
+        return max(seconds, self._rest_seconds)
+
+    def change_run(self, run: str) -> None:
+        with self._lock:
+            self._hang_up()
+            self.run, self._has_proof = run, False
 
     def close(self) -> None:
-        self.is_closed, self._main, self._waiting = True, _hang_up(self._main), _hang_up(self._waiting)
+        self.is_closed = True
+        self._hang_up()
 
-    abandon = close  # which shuts no connection down
-
-
-def _hang_up(connection: _Connection | None) -> _Connection | None:
-    if connection:
-        connection.socket.close()
-    return None
+    def abandon(self) -> None:
+        self.on_wake = lambda: None
+        self.close()  # which shuts no connection down

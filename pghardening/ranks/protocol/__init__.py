@@ -1,5 +1,6 @@
-"""What ranks say to each other, as procedures that yield actions and are sent the results.
+"""What ranks say to each other. Nothing here has a socket, a thread, a clock or torch.
 
-Nothing here has a socket, a thread, a clock or torch. `io/driver.py` runs the procedures in a job, and the tests'
-simulator runs them on a virtual clock. docs/ranks.md describes the protocol.
+`machine.py` has the inputs of a rank's state machine, and `meeting.py` those of its start. An input that needs the
+store is a procedure, which yields actions and is sent their results. `io/driver.py` runs the procedures in a job, and
+the tests' simulator runs them on a virtual clock. docs/ranks.md describes the protocol.
 """

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, Dict, Generator, List, NamedTuple, Sequence, TypeVar, Union
+from typing import Any, Generator, List, NamedTuple, Sequence, TypeVar, Union
 
-Message = Dict[str, Any]
+from ...core.finding import Finding
 
 
 class StoreDown(Exception):
@@ -38,6 +38,11 @@ def read_many(keys: Sequence[str]) -> Request:
     return Request("read_many", "", keys)
 
 
+def add(key: str, amount: int = 1) -> Request:
+    """The job's own store answers with the sum, as a number. From ours the sum has to be `read`."""
+    return Request("add", key, (str(int(amount)),))
+
+
 def delete(key: str) -> Request:
     return Request("delete", key)
 
@@ -53,15 +58,26 @@ class AwaitKey(NamedTuple):
 
 
 class Observe(NamedTuple):
-    """Is sent what only the process knows of itself: its stack and notes on it."""
+    """Is sent an Observation of the process."""
 
 
 class Log(NamedTuple):
     """Tells the operator at once, since the rank may never come back to raise."""
 
-    finding: Message
+    finding: Finding
 
 
 Action = Union[List[Request], Sleep, AwaitKey, Observe, Log]
 Result = TypeVar("Result")
 Procedure = Generator[Action, Any, Result]
+
+
+class Clocked:
+    """State whose procedures know the time of their latest step."""
+
+    now = 0.0
+
+    def resume(self, procedure: Procedure[Any], answer: Any, now: float) -> Action:
+        """Gives a procedure the result of its last action, and returns its next."""
+        self.now = now
+        return procedure.throw(answer) if isinstance(answer, StoreDown) else procedure.send(answer)

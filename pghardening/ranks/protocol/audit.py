@@ -1,80 +1,99 @@
-"""Compares running digests in the background. In a round a rank reads its neighbours' states, and publishes its own."""
+"""Compares calls after their launch: each rank publishes its digests, and reads those of its neighbours."""
 
 from __future__ import annotations
 
 from typing import Sequence
 
-from . import disputes, mail
-from .actions import Message, Procedure, Sleep, put
-from .channel import Channel
-from .node import Node
+from . import differences, questions
+from .actions import Procedure, Sleep, put
+from .channel import VALUES, Channel
+from .records import AskToPublish, LastCalls, Progress
+from .state import RankState
+
+_MOST_LAST_CALLS = 256  # of a channel
+_FEW_MEMBERS = 32
 
 
-def publish(node: Node) -> Procedure[None]:
-    channels = {each.name: _summary(node, each) for each in node.channels.values()}
-    text = node.encode({**node.about, "last": node.reached(), "channels": channels})
-    if text != node.published:
-        yield [put(f"state/{node.rank}", text)]
-        node.published = text
+def publish(state: RankState, question: AskToPublish | None = None) -> Procedure[None]:
+    text = state.encode(state.status({each.name: _progress(state, each) for each in state.channels.values()}))
+    if text != state.published:
+        yield [put(f"status/{state.rank}", text)]
+        state.published = text
 
 
-def _summary(node: Node, channel: Channel) -> Message:
-    summary: Message = {"position": channel.position, "offset": channel.offset if channel.is_compared else None}
-    if _is_audited(node, channel):
-        summary["digests"] = [[count, digest] for count, (digest, _) in channel.marks().items()]
-        if channel.has_splits:
-            summary["sums"] = list(node.sums(channel).items())
-    return summary
+def _progress(state: RankState, channel: Channel) -> Progress:
+    progress = Progress(channel.position, channel.offset if channel.is_compared else None)
+    if _is_audited(state, channel):
+        progress.digests = [[count, digest] for count, (digest, _) in channel.marks().items()]
+        progress.sums = list(map(list, state.sums(channel).items())) if channel.has_splits else []
+    return progress
 
 
-def _is_audited(node: Node, channel: Channel) -> bool:
-    return channel.is_audited and node.sees_every_launch and (node.mode != "off" or bool(channel.diagnose))
+def _is_audited(state: RankState, channel: Channel) -> bool:
+    return (
+        channel.is_audited and state.checks.sees_every_launch and (state.checks.mode != "off" or channel.kind == VALUES)
+    )
 
 
-def audit(node: Node) -> Procedure[None]:
-    active = [each for each in node.channels.values() if each.position and each.is_compared and not each.is_gloo_stream]
+def audit(state: RankState) -> Procedure[None]:
+    active = [
+        each for each in state.channels.values() if each.position and each.is_compared and not each.is_gloo_stream
+    ]
     neighbours = {rank for each in active for rank in each.neighbours}
     # Rank 0 may host the store, and once that is gone nobody can say where it was.
-    yield from node.read_states(sorted(neighbours | ({0} - set(node.states)) - {node.rank}))
-    yield from publish(node)
-    if neighbours <= set(node.states) or node.now - node.started_at < node.patience:  # they may be joining
-        node.unchecked.pop("absent", None)
+    yield from state.read_peers(sorted(neighbours | ({0} - set(state.peers)) - {state.rank}))
+    yield from publish(state)
+    if neighbours <= set(state.peers) or state.now - state.started_at < state.answer_seconds:  # they may be joining
+        state.unchecked.pop("absent", None)
     else:
-        node.unchecked["absent"] = "some ranks run without pghardening"
+        state.unchecked["absent"] = "some ranks run without pghardening"
     for channel in active:
-        suspects = _suspects(node, channel) if _is_audited(node, channel) else []
-        if suspects and node.suspected_at.get(channel.name) != _progress(node, channel):
-            progress = _progress(node, channel)
-            yield from disputes.look_into(node, channel, suspects)
-            node.suspected_at[channel.name] = progress
+        suspects = _suspects(state, channel) if _is_audited(state, channel) else []
+        moment = suspects and _moment(state, channel)
+        if suspects and state.suspected_at.get(channel.name) != moment:
+            state.open_inquiries += 1
+            try:
+                yield from differences.trace(state, channel, suspects)
+            finally:
+                state.open_inquiries -= 1
+            state.suspected_at[channel.name] = moment
 
 
-def _progress(node: Node, channel: Channel) -> object:
-    """Values that differ for a moment need no second look until a rank has moved on."""
-    peers = [node.position_of(channel, rank) for rank in channel.neighbours]
-    return channel.position, peers, "is_leaving" in node.about if channel.diagnose else node.now // node.patience
+def _moment(state: RankState, channel: Channel) -> object:
+    """A suspicion that has come to nothing needs no second look until this has changed."""
+    peers = [state.progress_of(channel, rank) for rank in channel.neighbours]
+    return channel.position, peers, state.is_leaving, state.now // state.answer_seconds, len(channel.harmless)
 
 
-def _suspects(node: Node, channel: Channel) -> Sequence[int]:
-    differing = next((rank for rank in channel.neighbours if node.differs_from(channel, rank)), None)
+def _suspects(state: RankState, channel: Channel) -> Sequence[int]:
+    differing = next((rank for rank in channel.neighbours if state.difference_to(channel, rank)), None)
     if differing is not None:
         return [differing]
-    return [rank for rank in channel.members if rank != node.rank] if node.is_unbalanced(channel) else []
+    return [rank for rank in channel.members if rank != state.rank] if state.is_unbalanced(channel) else []
 
 
-def on_publish(node: Node, question: Message) -> Procedure[None]:
-    yield from publish(node)
-
-
-def finish(node: Node, channels: Sequence[Channel]) -> Procedure[None]:
+def finish(state: RankState, channels: Sequence[Channel]) -> Procedure[None]:
     """Before these channels close: stays, for a bounded time, until the neighbours have made the last calls too."""
-    deadline, pause = node.now + node.patience, 0.0005
+    deadline, pause = state.now + state.answer_seconds, 0.0005
     while True:
-        yield from audit(node)
-        behind = {rank for each in channels if _is_audited(node, each) for rank in node.behind(each)}
-        awaited = sorted(rank for rank in behind if not {"left", "is_leaving"} & set(node.states[rank]))
-        if not (awaited or node.open_inquiries) or node.due or node.now > deadline:
+        yield from audit(state)
+        behind = {rank for each in channels if _is_audited(state, each) for rank in state.not_compared_yet(each)}
+        awaited = sorted(rank for rank in behind if not (state.peers[rank].left or state.peers[rank].is_leaving))
+        has_error = any(each.is_error for each in state.undelivered)
+        if not (awaited or state.open_inquiries) or has_error or state.now > deadline:
             return
-        yield from mail.ask(node, awaited, {"subject": "publish"}, deadline - node.now)
+        yield from questions.ask(state, awaited, AskToPublish(), deadline - state.now)
         yield Sleep(pause)
         pause = min(2 * pause, 0.1)
+
+
+def leave_last_calls(state: RankState) -> Procedure[None]:
+    """A neighbour that is behind, or has not compared yet, will need the records that this rank can't give it then."""
+    last = LastCalls({}, {})
+    for channel in (each for each in state.channels.values() if _is_audited(state, each) and each.kind != VALUES):
+        may_be_unbalanced = channel.has_splits and len(channel.members) <= _FEW_MEMBERS  # only the first can tell
+        if may_be_unbalanced or state.not_compared_yet(channel) or _suspects(state, channel):
+            log = last.logs[channel.name] = channel.latest_calls(0, _MOST_LAST_CALLS)
+            last.records[channel.name] = [channel.log[log.start + at].record(state.rank) for at in range(len(log.keys))]
+    if last.logs:
+        yield [put(f"last_calls/{state.rank}", state.encode(last))]

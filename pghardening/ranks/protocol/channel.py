@@ -7,12 +7,14 @@ from collections import Counter
 from functools import cached_property
 from typing import Callable, Optional, Sequence
 
-from .actions import Message
+from ...core.finding import Finding
 from .prediction import Predictor
+from .records import CallLog, CallRecord, Description
 
 # A group's collectives on one backend; the messages from one rank to another under one tag; the calls of new_group;
 # values that should be equal, such as replicas' digests; a call that no peer could tell its counterpart of.
 COLLECTIVES, MESSAGES, CREATIONS, VALUES, UNNUMBERED = "collectives", "messages", "creations", "values", "unnumbered"
+HELD, LAUNCHING, LAUNCHED = "held", "launching", "launched"  # a call is held while it is compared
 
 MODULUS = 2**61 - 1
 LOG_LENGTH = 2048
@@ -20,51 +22,68 @@ _SHORT_LOG_LENGTH = 256  # for channels that are many, or whose entries are larg
 _MARK_STEPS = 8, 64, 512, 4096
 _KEPT_MARKS = 2048
 _FAN_OUT = 32
-_EQUAL = "family", "root", "op", "sparse", "parts", "label", "values"
 
-# Given every rank's record where values began to differ and where they last did: the problem and the fix.
-Diagnosis = Callable[[Sequence[Message], Sequence[Message]], Optional[Message]]
+# Given every rank's record where values began to differ and where they last did, and whether the former is exact.
+Diagnosis = Callable[[Sequence[CallRecord], Sequence[CallRecord], bool], Optional[Finding]]
 
 
 def _checksum(value: object) -> int:
     return zlib.crc32(repr(value).encode())
 
 
+def digest_of(position: int, key: int) -> int:
+    """A channel's digest is the sum of these, so a difference that has been explained can be subtracted."""
+    return hash((position, key))
+
+
 class Signature:
     """What one rank says of a call. Calls that differ only in their tensors' contents share one."""
 
-    def __init__(self, facts: Message, index: int = 0) -> None:
-        self.facts = facts
-        self.has_splits = facts["family"] == "all_to_all"
-        equal = [facts.get(name) for name in _EQUAL]
-        equal += [] if self.has_splits else [facts.get("bytes"), facts.get("order")]
-        equal += [facts.get("dtype")] if "op" in facts else []
+    def __init__(self, what: Description, index: int = 0, op_is_always_seen: bool = True) -> None:
+        self.what = what
+        self.has_splits = what.family == "all_to_all"
+        equal = [what.family, what.root, what.sparse, what.parts, what.label, what.values]
+        equal += [] if self.has_splits else [what.bytes, what.order or None]
+        equal += [what.dtype, op_is_always_seen and what.op] if what.is_reduction else []
         self.key = _checksum(equal)  # the same on every rank of a correct call
-        self.pattern = _checksum([self.key, facts.get("dtype"), facts.get("known_op")])
+        self.pattern = _checksum([self.key, what.dtype, what.op])
         # What each rank sends, less what it expects. Over a correct all-to-all this sums to zero.
         self.balance = sum(
-            hash((index, peer, sent * facts["width"])) - hash((peer, index, expected * facts["width"]))
-            for peer, (sent, expected) in enumerate(zip(facts.get("sent", ()), facts.get("expected", ())))
+            hash((index, peer, sent * what.width)) - hash((peer, index, expected * what.width))
+            for peer, (sent, expected) in enumerate(zip(what.sent, what.expected))
         )
 
 
 class Entry:
-    """One call. It is "held" while it is compared, then "launching", then "launched"."""
+    """One call."""
 
-    __slots__ = ("attempt", "balance", "channel", "digest", "offset", "position", "signature", "site", "state", "time")
+    __slots__ = [
+        "attempt",
+        "balance",
+        "channel",
+        "digest",
+        "is_new_line",
+        "offset",
+        "position",
+        "signature",
+        "site",
+        "stage",
+        "thread",
+        "time",
+    ]
 
-    def __init__(self, channel: Channel, signature: Signature, site: str, time: float) -> None:
-        self.channel, self.signature, self.site, self.time = channel, signature, site, time
+    def __init__(self, channel: Channel, signature: Signature, site: str, thread: int, time: float) -> None:
+        self.channel, self.signature, self.site, self.thread, self.time = channel, signature, site, thread, time
         self.position, self.offset, self.attempt = channel.position, channel.offset, channel.rejections
-        self.state = "held"
+        self.stage, self.is_new_line = HELD, False
         self.digest = self.balance = 0  # the channel's, after this call
 
     def describe(self) -> str:
-        return self.channel.describe(self.signature.facts["call"], self.position)
+        return self.channel.describe(self.signature.what.call, self.position)
 
-    def record(self, rank: int) -> Message:
-        place = {"position": self.position, "offset": self.offset, "attempt": self.attempt, "state": self.state}
-        return {**self.signature.facts, **place, "rank": rank, "site": self.site, "note": self.channel.note}
+    def record(self, rank: int) -> CallRecord:
+        place = rank, self.position, self.offset, self.attempt, self.stage, self.site
+        return CallRecord(*place, self.signature.what, self.signature.key, self.channel.note)
 
 
 class Channel:
@@ -72,6 +91,8 @@ class Channel:
         self.name, self.kind, self.label, self.members, self.backend = name, kind, label, members, backend
         self.index = members.index(rank)
         self.position = 0  # of the next call
+        self.launched = 0  # the calls that upstream can no longer reject
+        self.completed = 0  # those that are known to need no peer any more
         # What may have shifted the positions, such as launches that we didn't see. Ranks with different offsets can't
         # tell which of their calls belong together.
         self.offset = 0
@@ -80,32 +101,40 @@ class Channel:
         self.log: dict[int, Entry] = {}
         self.digest = self.balance = 0
         self.has_splits = False
-        self.is_compared = True
+        self.is_compared = kind != UNNUMBERED
         # Gloo's messages may have any number of tags, and need never be received. The gate sees to those that are.
         self.is_gloo_stream = (kind, backend) == (MESSAGES, "gloo")
         self.is_audited = kind in (COLLECTIVES, MESSAGES, VALUES) and not self.is_gloo_stream
+        self.harmless: set[tuple[int, ...]] = set()  # keys that have differed without an error, each set sorted
+        self.explained: dict[int, tuple[int, int]] = {}  # by neighbour: how far, and by what its digest differs there
         self.unjoined: tuple[int, Entry] | None = None  # a neighbour's position, and the call that it has not made
         self.predictor = Predictor()
-        self.known_lines: set[object] = set()
+        self.known_lines: set[str] = set()
         self.group = name  # for messages: the channel of their group's collectives
         self.timeout = float("inf")  # after which a watchdog ends the process
         self.note = ""  # a call of this rank that did nothing
         self.published: Counter[str] = Counter()  # how often, by topic
         self.common_patches: list[str] | None = None  # that all members run, once that is agreed
+        self.bytes = 0  # of all its calls
         self.diagnose: Diagnosis | None = None
+        self._length = _SHORT_LOG_LENGTH if kind == MESSAGES else LOG_LENGTH
         self._marks: dict[int, tuple[int, int]] = {}  # that have left the log
 
     def append(self, entry: Entry) -> None:
-        signature = entry.signature
-        # Values may differ for a moment and then agree again, so theirs is no running digest.
-        entry.digest = self.digest = signature.key if self.kind == VALUES else hash((self.digest, signature.key))
-        entry.balance = self.balance = (31 * self.balance + signature.balance) % MODULUS
-        entry.state, self.held, self.rejections = "launching", None, 0
-        self.has_splits |= signature.has_splits
-        self.predictor.learn(signature.pattern)
-        self.log[entry.position], self.position = entry, entry.position + 1
-        is_short = self.kind == MESSAGES or len(signature.facts.get("values", ())) > 64
-        old = self.log.pop(entry.position - (_SHORT_LOG_LENGTH if is_short else LOG_LENGTH), None)
+        signature, position = entry.signature, entry.position
+        if self.kind == VALUES:  # they may differ for a moment and then agree again, so theirs is no running digest
+            self.digest = signature.key
+            self._length = _SHORT_LOG_LENGTH if len(signature.what.values or ()) > 64 else LOG_LENGTH
+        else:
+            self.digest = (self.digest + digest_of(position, signature.key)) % MODULUS
+        if signature.has_splits:
+            self.has_splits, self.balance = True, (self.balance + (position + 1) * signature.balance) % MODULUS
+        if self.backend == "gloo":
+            self.predictor.learn(signature.pattern)
+        entry.stage, entry.digest, entry.balance = LAUNCHING, self.digest, self.balance
+        self.log[position], self.position, self.held, self.rejections = entry, position + 1, None, 0
+        self.bytes += signature.what.bytes or 0
+        old = self.log.pop(position - self._length, None)
         if old and (old.position + 1) % _MARK_STEPS[2] == 0:
             self._marks[old.position + 1] = old.digest, old.balance
             self._marks.pop(old.position + 1 - _KEPT_MARKS * _MARK_STEPS[2], None)
@@ -125,14 +154,20 @@ class Channel:
         return self.held if self.held and self.held.position == position else self.log.get(position)
 
     def mark(self, count: int) -> tuple[int, int] | None:
-        """The digest and the balance after that many calls, if they are still known."""
-        entry = self.log.get(count - 1)
+        """The digest and the balance after that many calls, if they are launched and still known."""
+        entry = self.log.get(count - 1) if count <= self.launched else None
         return (entry.digest, entry.balance) if entry else self._marks.get(count)
 
     def marks(self) -> dict[int, tuple[int, int]]:
         """The latest, and at round numbers, of which ranks that have come unequally far will share some."""
-        counts = {self.position, *((self.position // step - back) * step for step in _MARK_STEPS for back in (0, 1))}
+        counts = {self.launched, *((self.launched // step - back) * step for step in _MARK_STEPS for back in (0, 1))}
         return {count: mark for count in sorted(counts) for mark in [self.mark(count)] if mark}
+
+    def latest_calls(self, start: int, most: int) -> CallLog:
+        first = max(start, self.launched - most, next(iter(self.log), 0))
+        entries = [self.log[at] for at in range(first, self.launched) if self.is_compared]
+        keys, balances = [each.signature.key for each in entries], [each.balance for each in entries]
+        return CallLog(first, keys, balances if self.has_splits else [], entries[-1].digest if entries else 0)
 
     @cached_property
     def children(self) -> list[int]:

@@ -5,147 +5,143 @@ The first rank to ask about a position leaves its call in that position's slot, 
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Iterator
 
-from . import disputes, mail, rules
-from .actions import Message, Procedure, Sleep, delete, put, read, swap
-from .channel import CREATIONS, Channel, Entry
-from .node import Node
+from . import disputes, questions, rules
+from .actions import Procedure, Sleep, StoreDown, delete, put, read, swap
+from .channel import CREATIONS, HELD, Channel, Entry
+from .records import AskRecord, CallRecord, Verdict
+from .state import RankState
 
 _PAIRWISE_RANKS = 64  # up to here every pair's all-to-all splits are compared; beyond, those with the first rank
 _ASYNC_SECONDS, _PAUSE_SECONDS = 0.4, 0.3
 _SILENT_SECONDS = 10
-_MOST_LINES = 1024
 _SLOW_SECONDS, _SLOW_REQUESTS = 0.015, 8
 _SLOTS_BEFORE_TIDYING, _MOST_SLOTS = 128, 65_536
 
 
-def hold(node: Node, entry: Entry) -> bool:
-    """Whether the call must `ask` before its `release`. If not it is released at once, in the same step.
-
-    So a peer who asks about this position finds either this call, or a rank that will ask.
-    """
-    entry.channel.held = entry
-    if _must_ask(node, entry):
-        return True
-    release(node, entry)
-    return False
-
-
-def release(node: Node, entry: Entry) -> None:
-    entry.channel.append(entry)
-    node.last = entry
-
-
-def _must_ask(node: Node, entry: Entry) -> bool:
-    channel, signature = entry.channel, entry.signature
-    if not channel.is_compared or node.mode == "off":
+def must_ask(state: RankState, entry: Entry) -> bool:
+    channel, signature, mode = entry.channel, entry.signature, state.checks.mode
+    if not channel.is_compared or mode == "off":
         return False
-    if node.mode == "strict":
+    if mode == "strict" or (state.verdicts and _known_verdict(state, entry)):
         return True
-    if node.slow_requests >= _SLOW_REQUESTS:
+    if state.slow_requests >= _SLOW_REQUESTS:
         return False
-    if channel.kind == CREATIONS or entry.position <= node.must_ask_until.get(channel.name, -1):
+    if channel.kind == CREATIONS or entry.position <= state.must_ask_until.get(channel.name, -1):
         return True
     if channel.backend == "gloo":  # it aborts on a mismatch, so only calls that must be equal go straight through
         # After a pause, native code may have kept our thread from hearing of a peer's surprise.
         has_paused = entry.time - channel.latest_time > _PAUSE_SECONDS
         return has_paused or signature.has_splits or signature.pattern != channel.predictor.expected
-    if entry.site in channel.known_lines or len(channel.known_lines) >= _MOST_LINES:
-        return False
-    channel.known_lines.add(entry.site)
-    return True
+    return entry.is_new_line
 
 
-def note_latency(node: Node, seconds: float) -> None:
+def note_latency(state: RankState, seconds: float) -> None:
     """A slow store may cost checks, but not the job's time. The audit's requests show when it has recovered."""
-    node.slow_requests = node.slow_requests + 1 if seconds > _SLOW_SECONDS else 0
-    if node.slow_requests >= _SLOW_REQUESTS and node.mode != "strict":
-        node.unchecked["slow"] = "the store is slow, so calls are compared only after their launch"
+    state.slow_requests = state.slow_requests + 1 if seconds > _SLOW_SECONDS else 0
+    if state.slow_requests >= _SLOW_REQUESTS and state.checks.mode != "strict":
+        state.unchecked["slow"] = "the store is slow, so calls are compared only after their launch"
     else:
-        node.unchecked.pop("slow", None)
+        state.unchecked.pop("slow", None)
 
 
-def ask(node: Node, entry: Entry, is_async: bool) -> Procedure[Message | None]:
+def _known_verdict(state: RankState, entry: Entry) -> Verdict | None:
+    place = entry.channel.name, entry.position
+    return next((each for each in reversed(state.verdicts) if (each.channel, each.position) == place), None)
+
+
+def compare(state: RankState, entry: Entry, is_async: bool) -> Procedure[Verdict | None]:
     """Returns the verdict that stops this call, if there is one."""
-    channel, record = entry.channel, entry.record(node.rank)
-    expected = channel.predictor.expected
+    channel, record = entry.channel, entry.record(state.rank)
+    try:
+        verdict = yield from _ask(state, entry, record, is_async)
+        if (
+            not verdict
+            and state.unmended
+            and (state.unmended.channel, state.unmended.position) == (channel.name, entry.position)
+        ):
+            yield from disputes.note_mended(state, state.unmended)
+        return verdict
+    except StoreDown:  # its host may have exited with a verdict on this very call
+        known = _known_verdict(state, entry)
+        differences = (rules.judge([each, record], channel) for each in (known.launched if known else ()))
+        return known if any(each and each.is_certain for each in differences) else None
+
+
+def _ask(state: RankState, entry: Entry, record: CallRecord, is_async: bool) -> Procedure[Verdict | None]:
+    channel = entry.channel
     # Peers that make the predicted call won't look at the slot unless they are told to.
-    is_surprise = channel.backend == "gloo" and expected not in (None, entry.signature.pattern)
-    slot, text = f"call/{channel.name}/{entry.position}", node.encode({**record, "is_provisional": is_surprise})
+    is_surprise = channel.predictor.expected not in (None, entry.signature.pattern)
+    slot = f"call/{channel.name}/{entry.position}"
+    text = state.encode(replace(record, is_provisional=True) if is_surprise else record)
     requests = [swap(slot, "", text)]
     if entry.signature.has_splits and 2 < len(channel.members) <= _PAIRWISE_RANKS:
-        node.slots.append((channel.name, entry.position, f"{slot}/{node.rank}"))
-        requests.append(put(f"{slot}/{node.rank}", text))
-        requests += [read(f"{slot}/{rank}") for rank in channel.members if rank != node.rank]
+        state.slots.append((channel.name, entry.position, f"{slot}/{state.rank}"))
+        requests.append(put(f"{slot}/{state.rank}", text))
+        requests += [read(f"{slot}/{rank}") for rank in channel.members if rank != state.rank]
     holder, *others = yield requests
 
-    first, seconds = node.decode(holder), _ASYNC_SECONDS if is_async else node.patience
+    first = record if holder == text else state.decode(holder, CallRecord)
+    seconds = _ASYNC_SECONDS if is_async else state.answer_seconds
     if holder == text:
-        node.slots.append((channel.name, entry.position, slot))
+        state.slots.append((channel.name, entry.position, slot))
         if is_surprise:
-            first = (yield from _announce_surprise(node, entry, seconds)) or record
-            yield [put(slot, node.encode(first))]
-    deadline, pause = node.now + seconds, 0.0003
-    while first and first.get("is_provisional") and node.now < deadline:
+            first = (yield from _announce_surprise(state, entry, seconds)) or record
+            yield [put(slot, state.encode(first))]
+    deadline, pause = state.now + seconds, 0.0003
+    while first and first.is_provisional and state.now < deadline:
         yield Sleep(pause)
         pause = min(1.5 * pause, 0.01 + len(channel.members) / 2000)
-        first = node.decode((yield [read(slot)])[0])
+        first = state.decode((yield [read(slot)])[0], CallRecord)
 
     # A slot that holds garbage or a withdrawn call shows nothing of the peers, so they are asked as well.
-    is_spoilt = first is None or (first["rank"] == node.rank and holder != text)
-    if is_spoilt or any(_conflicts(node, channel, [first, *map(node.decode, others)], record)):
-        verdict = yield from disputes.resolve(node, entry)
-        if verdict and verdict["is_error"]:
+    is_spoilt = first is None or (first.rank == state.rank and holder != text)
+    peers = [first, *(state.decode(each, CallRecord) for each in others)]
+    if is_spoilt or any(_conflicts(state, channel, peers, record)):
+        verdict = yield from disputes.resolve(state, entry)
+        if verdict and verdict.is_error:
             return verdict
         if not verdict:
-            yield [put(slot, node.encode(record))]
+            yield [put(slot, state.encode(record))]
     return None
 
 
-def _conflicts(node: Node, channel: Channel, others: list[Message | None], mine: Message) -> Iterator[bool]:
+def _conflicts(state: RankState, channel: Channel, others: list[CallRecord | None], mine: CallRecord) -> Iterator[bool]:
     for other in others:
-        if other and other["rank"] != node.rank:
-            pair = [other, mine]
+        if other and other.rank != state.rank and (other.what != mine.what or mine.what.sent):
             if channel.kind == CREATIONS:  # the rank that it matters to may be a third
                 yield rules.may_be_different_groups(other, mine)
             else:
-                finding = rules.judge(pair, channel.members, channel.backend)
-                yield bool(finding and (finding.is_certain or rules.doubt(finding, pair) not in node.doubts))
+                found = rules.judge([other, mine], channel)
+                yield bool(found and (found.is_certain or rules.doubt(found, [other, mine]) not in state.doubts))
 
 
-def _announce_surprise(node: Node, entry: Entry, seconds: float) -> Procedure[Message | None]:
+def _announce_surprise(state: RankState, entry: Entry, seconds: float) -> Procedure[CallRecord | None]:
     """Has the peers that are not here yet ask too. Returns the record of one that has launched already."""
-    present = yield from node.present(entry.channel.members)
-    asked = [rank for rank in present if node.silent_until.get(rank, 0) <= node.now]
-    question = {"subject": "record", "channel": entry.channel.name, "position": entry.position}
-    replies = yield from mail.ask(node, asked, question, seconds)
-    node.silent_until.update({rank: node.now + _SILENT_SECONDS for rank in asked if rank not in replies})
-    return next((each for each in replies.values() if each.get("state") in ("launching", "launched")), None)
+    present = yield from state.present(entry.channel.members)
+    asked = [rank for rank in present if state.silent_until.get(rank, 0) <= state.now]
+    replies = yield from questions.ask(state, asked, AskRecord(entry.channel.name, entry.position), seconds)
+    state.silent_until.update({rank: state.now + _SILENT_SECONDS for rank in asked if rank not in replies})
+    return next((each for each in replies.values() if isinstance(each, CallRecord) and each.stage != HELD), None)
 
 
-def tidy(node: Node) -> Procedure[None]:
+def tidy(state: RankState) -> Procedure[None]:
     """Deletes the slots that every member has passed, and those that a dead member would keep for ever."""
-    if len(node.slots) < _SLOTS_BEFORE_TIDYING:
+    if len(state.slots) < state.kept_slots + _SLOTS_BEFORE_TIDYING:  # else it would read every status in each round
         return
-    channels = [node.channels[name] for name in {name for name, _, _ in node.slots} if name in node.channels]
-    yield from node.read_states(sorted({rank for each in channels for rank in each.members} - {node.rank}))
-    passed = {each.name: _slowest(node, each) for each in channels}
-    slots, excess = list(node.slots), len(node.slots) - _MOST_SLOTS
-    node.slots.clear()
-    requests = []
-    for age, (name, position, key) in enumerate(slots):
-        if age < excess or position < passed.get(name, position + 1):
-            requests.append(delete(key))
-        else:
-            node.slots.append((name, position, key))
-    if requests:
-        yield requests
+    channels = [state.channels[name] for name in {name for name, _, _ in state.slots} if name in state.channels]
+    yield from state.read_peers(sorted({rank for each in channels for rank in each.members} - {state.rank}))
+    slowest = {each.name: _slowest(state, each) for each in channels}
+    needed = [(name, at, key) for name, at, key in state.slots if name in state.channels and at >= slowest.get(name, 0)]
+    passed, state.slots = set(state.slots) - set(needed[-_MOST_SLOTS:]), needed[-_MOST_SLOTS:]
+    state.kept_slots = len(state.slots)
+    if passed:
+        yield [delete(key) for _, _, key in passed]
 
 
-def _slowest(node: Node, channel: Channel) -> int:
-    states = [node.states[rank] for rank in channel.members if rank in node.states and rank != node.rank]
-    positions = [
-        each["channels"].get(channel.name, {"position": 0})["position"] for each in states if "left" not in each
-    ]
-    return int(min([channel.position, *positions]))
+def _slowest(state: RankState, channel: Channel) -> int:
+    peers = [state.peers[rank] for rank in channel.members if rank in state.peers and not state.peers[rank].left]
+    positions = [each.channels[channel.name].position if channel.name in each.channels else 0 for each in peers]
+    return min([channel.position, *positions])

@@ -6,34 +6,39 @@ from typing import Any
 
 from .actions import Procedure, Sleep, put, read, swap
 from .channel import Channel
-from .node import Node
+from .records import Note
+from .state import RankState
 
 
-def publish(node: Node, channel: Channel, topic: str, value: Any) -> Procedure[None]:
+def publish(state: RankState, channel: Channel, topic: str, value: Any) -> Procedure[None]:
     channel.published[topic] += 1
-    note = {"count": channel.published[topic], "value": value}
-    yield [put(f"note/{channel.name}/{topic}/{node.rank}", node.encode(note))]
+    key = f"note/{channel.name}/{topic}/{state.rank}"
+    state.own_keys.add(key)
+    yield [put(key, state.encode(Note(channel.published[topic], value)))]
 
 
-def collect(node: Node, channel: Channel, topic: str) -> Procedure[dict[int, Any]]:
+def collect(state: RankState, channel: Channel, topic: str) -> Procedure[dict[int, Any]]:
     texts = yield [read(f"note/{channel.name}/{topic}/{rank}") for rank in channel.members]
-    found = zip(channel.members, map(node.decode, texts))
-    return {rank: note["value"] for rank, note in found if note and note["count"] == channel.published[topic]}
+    found = {rank: state.decode(text, Note) for rank, text in zip(channel.members, texts)}
+    return {rank: note.value for rank, note in found.items() if note and note.count == channel.published[topic]}
 
 
-def agree_on_patches(node: Node, channel: Channel) -> Procedure[list[str]]:
-    """Those that every member runs. The first rank to ask finds out, and the first stored answer holds for all."""
-    key, others = f"patches/{channel.name}", [rank for rank in channel.members if rank != node.rank]
-    text, asker = yield [read(key), swap(f"{key}/asker", "", str(node.rank))]
-    is_first, common = asker == str(node.rank), set()
-    deadline = node.now + node.patience * (1 if is_first else 2)
-    while not text and node.now < deadline:
+def agree_on_patches(state: RankState, channel: Channel) -> Procedure[None]:
+    """On those that every member runs. The first rank to ask finds out, and the first stored answer holds for all."""
+    key, others = f"patches/{channel.name}", [rank for rank in channel.members if rank != state.rank]
+    state.own_keys |= {key, f"{key}/asker"}
+    text, asker = yield [read(key), swap(f"{key}/asker", "", str(state.rank))]
+    is_first, common = asker == str(state.rank), set()
+    deadline = state.now + state.answer_seconds * (1 if is_first else 2)
+    while not text and state.now < deadline:
         if is_first:
-            yield from node.present(others)
-            if all(rank in node.states for rank in others):
-                common = set(node.about["patches"]).intersection(*(node.states[rank]["patches"] for rank in others))
+            yield from state.present(others)
+            if all(rank in state.peers for rank in others):
+                common = set(state.process.patches).intersection(
+                    *(state.peers[rank].process.patches for rank in others)
+                )
                 break
         yield Sleep(0.002 + len(others) / 2000)
         (text,) = yield [read(key)]
-    (text,) = yield [swap(key, "", node.encode({"patches": sorted(common)}))]
-    return list((node.decode(text) or {}).get("patches", ()))
+    (text,) = yield [swap(key, "", state.encode(Note(0, sorted(common))))]
+    channel.common_patches = (state.decode(text, Note) or Note(0, [])).value

@@ -1,4 +1,4 @@
-"""How ranks agree through the job's store before they make a group."""
+"""How ranks agree on a group's name, through the job's store."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 from ...core.patch import Target, Unsupported
 from ...core.upstream import C10D, c10d, dist, torch, torch_release
+from ...ranks.io.rendezvous import base_of
 
 NEW_GROUP = Target(C10D, "_new_group_with_tag", "ranks timeout backend")
 NAME = Target(C10D, "_process_group_name", "ranks use_hashed_name")
@@ -29,12 +30,9 @@ def check_release() -> None:
         raise Unsupported("the patch needs torch 2.4 or later")
 
 
-def corner(store: Any, patch_name: str) -> Any:
+def own_keys(store: Any, patch_name: str) -> Any:
     """A patch's own keys. None for a store that may not be shared, or may lack the operations."""
-    base = store
-    while type(base) is dist.PrefixStore:
-        base = base.underlying_store
-    if type(base) not in (dist.TCPStore, dist.FileStore):
+    if type(base_of(store)) not in (dist.TCPStore, dist.FileStore):
         return None
     return dist.PrefixStore(f"pghardening/{patch_name}/1", store)
 
@@ -54,7 +52,7 @@ def common_name(patch_name: str, ranks: Sequence[int], number: int, name: str) -
 
     Nobody waits. Where upstream gives all members one name that is free, this is that name, so unpatched ranks fit in.
     """
-    keys, rank = corner(default_store(), patch_name), dist.get_rank()
+    keys, rank = own_keys(default_store(), patch_name), dist.get_rank()
     if keys is None:
         return name
     group = sha256(f"{patch_name} {number} {list(map(int, ranks))}".encode()).hexdigest()[:40]

@@ -1,0 +1,31 @@
+"""Threads of our own, which a job that counts or joins all its threads must not meet."""
+
+from __future__ import annotations
+
+import _thread
+import gc
+import sys
+import threading
+from operator import methodcaller
+from types import FrameType
+from typing import Callable
+
+
+def start(work: Callable[[], None]) -> None:
+    _thread.start_new_thread(work, ())
+
+
+def stay_unlisted() -> None:
+    """After logging, which enters the thread in threading.enumerate() as one that can't be joined."""
+    if isinstance(vars(threading)["_active"].get(threading.get_ident()), threading._DummyThread):
+        del vars(threading)["_active"][threading.get_ident()]
+
+
+def current_frames() -> dict[int, FrameType]:
+    """By thread. Python 3.11.0 to 3.11.8 can deadlock if garbage is collected meanwhile."""
+    # No bytecode runs between these, so no other thread sees the collector off.
+    steps = gc.isenabled, gc.disable, sys._current_frames, gc.enable
+    was_enabled, _, frames, _ = map(methodcaller("__call__"), steps)
+    if not was_enabled:
+        gc.disable()
+    return frames  # type: ignore[no-any-return]

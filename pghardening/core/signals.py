@@ -1,0 +1,85 @@
+"""Holds the job's signal handlers back while our code runs, and runs them as soon as it has finished.
+
+Python runs a handler between any two lines. Stock has no lines within a launch, or between DDP's buckets. There a
+handler's collective would meet the wrong peer, and its exception would look like a fault of ours.
+"""
+
+from __future__ import annotations
+
+import signal
+import sys
+import threading
+from contextlib import suppress
+from types import CodeType, FrameType
+from typing import Any, Callable, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+held: list[tuple[Callable[..., Any], int]] = []  # handlers with their signals
+_holding: set[CodeType] = set()
+_kernels: set[CodeType] = set()
+
+
+class _Thread(threading.local):
+    is_in_native_code = False  # that launches many calls before it returns to Python, as a backward pass does
+
+
+thread = _Thread()
+
+
+def holds(function: Function) -> Function:
+    """For a function that never runs for long. Its caller calls `release` after it."""
+    _holding.add(function.__code__)
+    return function
+
+
+def holds_within_native_code(function: Function) -> Function:
+    _kernels.add(function.__code__)
+    return function
+
+
+def release(frame: FrameType | None = None) -> None:
+    caller = outer = frame or sys._getframe(1)
+    if threading.get_ident() != threading.main_thread().ident:
+        return
+    while outer:
+        if outer.f_code in _holding or (thread.is_in_native_code and outer.f_code in _kernels):
+            return
+        outer = outer.f_back  # type: ignore[assignment]
+    if held:
+        handler, number = held.pop(0)
+        try:
+            handler(number, caller)
+        finally:
+            release(caller)
+
+
+class _Held:
+    """Stands for a handler with the interpreter. The job is always shown its own."""
+
+    def __init__(self, handler: Callable[..., Any]) -> None:
+        self.handler = handler
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if (self.handler, number) not in held:
+            held.append((self.handler, number))
+        release(frame)
+
+
+def wrapped(handler: Any) -> Any:
+    # asyncio's does nothing, and hears of the signal through a descriptor.
+    is_idle = getattr(handler, "__module__", "") == "asyncio.unix_events"
+    return _Held(handler) if callable(handler) and not is_idle and not isinstance(handler, _Held) else handler
+
+
+def unwrapped(handler: Any) -> Any:
+    return handler.handler if isinstance(handler, _Held) else handler
+
+
+def convert_installed_handlers(convert: Callable[[Any], Any]) -> None:
+    """Python's own for SIGINT stays, since native code may have replaced it unseen."""
+    for number in signal.valid_signals():
+        handler = signal.getsignal(number)
+        if handler is not signal.default_int_handler and convert(handler) is not handler:
+            with suppress(ValueError):  # off the main thread
+                signal.signal(number, convert(handler))

@@ -1,0 +1,266 @@
+"""A rank's state machine. These inputs are the only way to change its state, in a job and in the simulator alike.
+
+The caller lets one thread in at a time. An input that returns a procedure takes effect as that is run, by `resume`.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Callable, Sequence
+
+from ...core.finding import Finding
+from . import audit, differences, disputes, failures, gate, hangs, notes, questions
+from .actions import Action, Procedure, Sleep, StoreDown, add, delete, read
+from .channel import HELD, LAUNCHED, VALUES, Channel, Diagnosis, Entry, Signature
+from .records import AskLog, AskRecord, AskSnapshot, AskToPublish, Failure, HangReport, Process, Verdict
+from .state import Checks, RankState
+
+_HANDLERS: dict[type, questions.Handler] = {
+    AskRecord: disputes.on_ask_record,
+    AskLog: differences.on_ask_log,
+    AskToPublish: audit.publish,
+    AskSnapshot: hangs.snapshot,
+    Verdict: disputes.on_verdict,
+    HangReport: hangs.on_report,
+    Failure: failures.on_failure,
+}
+_MOST_LINES = 1024  # that a channel tells apart
+_MOST_SERIES = 32
+_FAILING_SECONDS = 10  # after a failed wait, in which peers may be gone and are not waited for
+
+
+class RankMachine:
+    def __init__(self, run: str, rank: int, process: Process, checks: Checks, now: float, origin: str = "") -> None:
+        self.state = RankState(run, rank, process, checks, now)  # for others only to read
+        self.state.origin = origin
+
+    # The run and the store
+
+    def resume(self, procedure: Procedure[Any], answer: Any, now: float) -> Action:
+        return self.state.resume(procedure, answer, now)
+
+    def store_answered(self, seconds: float) -> None:
+        gate.note_latency(self.state, seconds)
+
+    def joined(self, run: str) -> Procedure[None]:
+        """At the start, and again if the run turns out to be a dead attempt's."""
+        self.state.run, self.state.published = run, ""
+        self.state.peers.clear()
+        yield from audit.publish(self.state)
+
+    def background(self) -> list[Callable[[], Procedure[None]]]:
+        """Each starts a procedure that runs for as long as the rank lives."""
+        return [lambda: questions.answer(self.state, _HANDLERS), self._audit_in_rounds]
+
+    def _audit_in_rounds(self) -> Procedure[None]:
+        # Rounds are spread evenly, higher ranks first, so that sums climb the tree within one round.
+        state = self.state
+        next_round = state.now + state.period * (state.world - state.rank) / state.world
+        while True:
+            yield Sleep(max(0, next_round - state.now))
+            if state.now >= next_round:  # else it has been brought forward
+                next_round = max(next_round + state.period, state.now)
+            try:
+                yield from audit.audit(state)
+                yield from gate.tidy(state)
+                is_fresh = True
+            except StoreDown:
+                state.published, is_fresh = "", False
+            if state.checks.stall_seconds:
+                yield from hangs.check_for_stalls(state, is_fresh)
+
+    # Channels
+
+    def channel_opened(
+        self, name: str, kind: str, label: str, members: Sequence[int], backend: str = "", parent: Channel | None = None
+    ) -> Channel:
+        """A channel without a name is for one call only. Messages have their group's collectives for a parent."""
+        channel = Channel(name, kind, label, members, self.state.rank, backend)
+        if parent:
+            channel.group, channel.timeout = parent.name, parent.timeout
+        if name:
+            self.state.channels[name] = channel
+        return channel
+
+    def channel_closed(self, channel: Channel) -> None:
+        channel.log.clear()
+        channel.is_audited = False
+        for table in (self.state.channels, self.state.unchecked, self.state.must_ask_until, self.state.suspected_at):
+            table.pop(channel.name, None)
+
+    def channel_lost_sight(self, channel: Channel, why: str) -> None:
+        """For launches that can't be counted. `why` is for `status()`."""
+        self.state.stop_comparing(channel, why)
+
+    def channel_shifted(self, channel: Channel, unseen: int) -> None:
+        """Launches were made that we did not see, or that peers may count otherwise."""
+        channel.offset += unseen
+
+    def timeout_set(self, channel: Channel, seconds: float) -> None:
+        channel.timeout = seconds
+
+    def call_did_nothing(self, channel: Channel, note: str) -> None:
+        channel.note = note
+
+    def group_is_ending(self, channels: Sequence[Channel]) -> Procedure[None]:
+        # On Gloo the gate has compared every call, unless it has stood aside.
+        if not self._is_failing and any(each.backend != "gloo" or self.state.unchecked for each in channels):
+            yield from audit.finish(self.state, channels)
+
+    # Launches
+
+    def launch_asked(self, channel: Channel, signature: Signature, site: str, thread: int, now: float) -> Entry:
+        """If the entry is HELD, `compare` comes next. If not it is let through in this same step.
+
+        So a peer who asks about this position finds either this call, or a rank that will ask.
+        """
+        if channel.held:
+            self.state.stop_comparing(channel, f"calls of {channel.label} have interrupted each other")
+        entry = Entry(channel, signature, site, thread, now)
+        if site not in channel.known_lines and len(channel.known_lines) < _MOST_LINES:
+            channel.known_lines.add(site)
+            entry.is_new_line = True
+        if gate.must_ask(self.state, entry):
+            channel.held = entry
+        else:
+            self.launch_allowed(entry)
+        return entry
+
+    def compare(self, entry: Entry, is_async: bool) -> Procedure[Verdict | None]:
+        """Returns the verdict against a held call. `launch_allowed` or `launch_withdrawn` comes next."""
+        return gate.compare(self.state, entry, is_async)
+
+    def launch_allowed(self, entry: Entry) -> None:
+        entry.channel.append(entry)
+        self.state.last = entry
+        self.state.blocked[entry.thread] = entry, entry.time  # NCCL's first launch waits for its peers
+
+    def launch_made(self, entry: Entry) -> None:
+        state, channel = self.state, entry.channel
+        entry.stage, channel.launched = LAUNCHED, channel.position
+        state.blocked.pop(entry.thread, None)
+        refusal = state.unmended
+        if refusal and refusal.is_stopped and (refusal.channel, refusal.position) == (channel.name, entry.position):
+            state.unmended = None
+
+    def launch_withdrawn(self, entry: Entry) -> None:
+        """We have refused it, or upstream has."""
+        if entry.stage == HELD:
+            entry.channel.held = None
+        else:
+            entry.channel.retract(entry)
+            self.state.blocked.pop(entry.thread, None)
+
+    def launch_skipped(self, channel: Channel) -> None:
+        """It counts, but this rank has nothing to compare."""
+        channel.position += 1
+
+    # Waits
+
+    def wait_began(self, entry: Entry, thread: int, now: float) -> None:
+        self.state.blocked[thread] = entry, now
+
+    def wait_ended(self, thread: int) -> None:
+        self.state.blocked.pop(thread, None)
+
+    def call_completed(self, entry: Entry) -> None:
+        entry.channel.completed = max(entry.channel.completed, entry.position + 1)
+
+    def wait_failed(self, entry: Entry | None, failure: str) -> Procedure[Finding | None]:
+        """Returns the cause. Without an entry, we don't know which call it was."""
+        state, finding = self.state, None
+        state.failed_at = state.now
+        what = f"{entry.describe() if entry else 'a collective'} {failure} on rank {state.rank}"
+        verdict = yield from disputes.verdict_behind(state, entry, failure)
+        first = (
+            None
+            if verdict or not state.checks.tells_failures
+            else (yield from failures.behind(state, entry or state.last))
+        )
+        if first:
+            finding = replace(first.finding, problem=f"{first.finding.problem}\n  As a consequence, {what}")
+        elif not verdict and state.checks.stall_seconds:
+            finding = (yield from hangs.explain(state, entry, failure)).finding
+            finding = finding and replace(finding, problem=what + finding.problem)
+            verdict = yield from disputes.verdict_behind(state, entry, failure)
+        if verdict:
+            yield from self.verdict_raised(verdict)
+            return verdict.finding
+        yield from questions.stay_for_outcomes(state)
+        return finding
+
+    # Verdicts
+
+    def take_verdict(self) -> Verdict | None:
+        """The next one that the job's own thread is to raise or warn of."""
+        return self.state.undelivered.pop(0) if self.state.undelivered else None
+
+    def verdict_raised(self, verdict: Verdict) -> Procedure[None]:
+        state = self.state
+        state.undelivered[:] = [each for each in state.undelivered if each.finding != verdict.finding]
+        state.unmended = None if state.checks.mode == "warn" else verdict
+        yield from questions.stay_for_outcomes(state)
+
+    # Values of the patches' own
+
+    def series_counted(self, group: Channel, name: str) -> int:
+        group.published[name] += 1
+        return group.published[name]
+
+    def series_opened(self, name: str, group: Channel, diagnose: Diagnosis) -> Channel:
+        older = [each for each in self.state.channels.values() if each.kind == VALUES]
+        if len(older) >= _MOST_SERIES:
+            self.channel_closed(min(older, key=lambda each: each.latest_time))
+        channel = self.channel_opened(name, VALUES, f"the values of {group.label}", group.members)
+        channel.diagnose = diagnose
+        return channel
+
+    def values_added(self, channel: Channel, signature: Signature, site: str, offset: int, now: float) -> None:
+        entry = Entry(channel, signature, site, 0, now)
+        entry.offset = offset
+        channel.append(entry)
+        entry.stage, channel.launched = LAUNCHED, channel.position
+
+    def publish_note(self, channel: Channel, topic: str, value: Any) -> Procedure[None]:
+        return notes.publish(self.state, channel, topic, value)
+
+    def collect_notes(self, channel: Channel, topic: str) -> Procedure[dict[int, Any]]:
+        return notes.collect(self.state, channel, topic)
+
+    def agree_on_patches(self, channel: Channel) -> Procedure[None]:
+        return notes.agree_on_patches(self.state, channel)
+
+    # The end
+
+    @property
+    def _is_failing(self) -> bool:
+        return self.state.now - self.state.failed_at < _FAILING_SECONDS
+
+    def process_failed(self, failure: Failure) -> Procedure[Failure]:
+        """Returns the job's first failure of that kind."""
+        return failures.announce(self.state, failure)
+
+    def process_ending(self, how: str, has_last_audit: bool, deletes_keys: bool) -> Procedure[None]:
+        state = self.state
+        if has_last_audit and not self._is_failing:
+            state.is_leaving = True
+            yield from audit.finish(state, list(state.channels.values()))
+            yield from hangs.note_ended(state, dict(state.blocked.values()))
+            yield from audit.leave_last_calls(state)
+        state.left = how
+        yield from audit.publish(state)
+        yield from questions.stay_for_outcomes(state)
+        if deletes_keys and not (self._is_failing or state.unmended or state.undelivered):  # else peers may need them
+            with suppress(StoreDown):
+                yield from self._delete_keys()
+
+    def _delete_keys(self) -> Procedure[None]:
+        """Each rank deletes its own, and the last to leave those that the others might have read until then."""
+        state = self.state
+        own = sorted({*state.own_keys, *(key for _, _, key in state.slots)})
+        *_, count = yield [*map(delete, own), add("left"), read("left")]
+        if count == str(state.world):
+            kinds = "status", "last_calls", "wake", "inbox"
+            shared = [f"{kind}/{rank}" for kind in kinds for rank in range(state.world)]
+            yield list(map(delete, [*shared, *failures.KEYS.values(), "left"]))

@@ -1,0 +1,106 @@
+"""Questions between ranks. Each has an inbox in the store that holds one question at a time."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, Callable, Mapping, Sequence, Tuple, TypeVar
+
+from .actions import AwaitKey, Procedure, Sleep, StoreDown, delete, put, read, swap
+from .records import Lead, Letter, Outcome
+from .state import RankState
+
+Kind = TypeVar("Kind", bound=Outcome)
+Handler = Callable[[RankState, Any], Procedure[Any]]  # takes a question, and returns the reply
+Investigation = Procedure[Tuple[Kind, Sequence[int]]]  # returns the outcome, and whom to tell
+
+_RETRY_SECONDS = 1.0
+_OPEN_QUESTIONS = 8  # of one rank; replies that come too late are overwritten, so they don't pile up
+
+
+def ask(state: RankState, ranks: Sequence[int], question: object, seconds: float) -> Procedure[dict[int, Any]]:
+    """The replies that come in time, by rank."""
+    state.questions += 1
+    number, folder = state.questions, f"reply/{state.address}/{state.questions % _OPEN_QUESTIONS}"
+    state.own_keys.update(f"{folder}/{rank}" for rank in ranks)
+    text = state.encode(Letter(number, question, folder))
+    replies: dict[int, Any] = {}
+    unsent, deadline, pause = list(ranks), state.now + seconds, 0.0003 + len(ranks) / 20_000
+    while len(replies) < len(ranks) and state.now < deadline:
+        if unsent:
+            # Old servers wake a waiting client only for a plain `set`.
+            sending = [each for rank in unsent for each in (swap(f"inbox/{rank}", "", text), put(f"wake/{rank}", "1"))]
+            unsent = [rank for rank, inbox in zip(unsent, (yield sending)[::2]) if inbox != text]
+        yield Sleep(min(pause, max(0, deadline - state.now)))
+        pause = min(1.5 * pause, max(0.05, pause))
+        awaited = [rank for rank in ranks if rank not in replies]
+        for rank, answer in zip(awaited, (yield [read(f"{folder}/{rank}") for rank in awaited])):
+            reply = state.decode(answer, Letter)
+            if reply and reply.number == number:
+                replies[rank] = reply.body
+                state.silent_until.pop(rank, None)
+    return replies
+
+
+def answer(state: RankState, handlers: Mapping[type, Handler]) -> Procedure[None]:
+    """Answers questions for as long as the rank lives."""
+    inbox, wake = f"inbox/{state.rank}", f"wake/{state.rank}"
+    state.own_keys |= {inbox, wake}
+    while True:
+        try:
+            _, text = yield [delete(wake), read(inbox)]
+            if text:
+                letter = state.decode(text, Letter)
+                yield [delete(inbox)]
+                if letter and type(letter.body) in handlers:
+                    reply = yield from handlers[type(letter.body)](state, letter.body)
+                    yield [put(f"{letter.reply_to}/{state.rank}", state.encode(Letter(letter.number, reply)))]
+            yield AwaitKey(wake)
+        except StoreDown:
+            yield Sleep(_RETRY_SECONDS)
+
+
+def inquire(
+    state: RankState, kind: type[Kind], topic: str, investigate: Callable[[], Investigation[Kind]], conclude: Handler
+) -> Procedure[Kind | None]:
+    """Of the ranks that ask about one topic at a time, one investigates, and sends the outcome to the others.
+
+    That keeps the requests linear in the ranks. `conclude` is the handler of that kind of outcome.
+    """
+    state.questions += 1
+    key, mine = f"lead/{topic}", state.encode(Lead(state.rank, state.questions))
+    before, started, pause, stale = state.outcomes.get(kind), state.now, 0.005 + state.world / 2000, ""
+
+    def heard() -> Kind | None:
+        latest = state.outcomes.get(kind)
+        return latest if isinstance(latest, kind) and latest is not before and latest.topic == topic else None
+
+    while not heard() and state.now - started < 5 * state.answer_seconds:
+        (leader,) = yield [swap(key, stale, mine)]
+        if leader == mine:
+            outcome = heard()  # the last leader may have finished while our request was on its way
+            if not outcome:
+                outcome, audience = yield from investigate()
+                outcome = replace(outcome, topic=topic, leader=state.rank)
+                yield from conclude(state, outcome)
+                # Wait until they have it: this process may host the store, and be about to exit.
+                yield from ask(state, audience, outcome, state.answer_seconds)
+            yield [delete(key)]
+            return outcome
+        ask_again_at = state.now + pause
+        while not heard() and state.now < ask_again_at:
+            yield Sleep(min(pause, 0.005 + state.world / 20_000))
+        pause = min(2 * pause, state.answer_seconds)
+        # A lead of our own is one that a lost connection has kept us from giving up.
+        lead = state.decode(leader, Lead)
+        stale = leader if not lead or lead.rank == state.rank or state.now - started > 3 * state.answer_seconds else ""
+    return heard()
+
+
+def stay_for_outcomes(state: RankState) -> Procedure[None]:
+    """Before an error. Rank 0 may host the store, so it stays until the others have the last outcomes too."""
+    keys, deadline = [f"lead/{each.topic}" for each in state.outcomes.values()], state.now + state.answer_seconds
+    try:
+        while state.rank == 0 and keys and state.now < deadline and any((yield list(map(read, keys)))):
+            yield Sleep(0.005)
+    except StoreDown:
+        return

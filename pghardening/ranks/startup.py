@@ -1,0 +1,41 @@
+"""This process's part in the meeting at start-up, from init_process_group until the backend has connected the ranks."""
+
+from __future__ import annotations
+
+import os
+import socket
+import threading
+from typing import Any
+
+from ..core import text
+from .io import rendezvous
+from .io.driver import Driver
+from .protocol.meeting import Meeting
+from .protocol.records import Process
+
+
+class Startup:
+    def __init__(self, rank: int, world: int, patch_names: list[str], can_wait: bool) -> None:
+        process = Process(text.printable(socket.gethostname()), os.getpid(), world, patch_names)
+        self.meeting = Meeting(rank, process, int(os.urandom(6).hex(), 16), can_wait)
+        self.lock = threading.RLock()
+        self._driver: Driver | None = None
+
+    def join(self, store: Any, given: Any, left: int) -> None:
+        """Counts this rank in, once. `store` is the default group's, and `given` the one that the job passed."""
+        if not self._driver:
+            self._driver = Driver(self.meeting.resume, rendezvous.counters(store, given), self.lock)
+            self._driver.run(self.meeting.join(left))
+
+    def wait_for_all(self, seconds: float) -> bool:
+        return bool(self._driver and self.meeting.number and self._driver.attempt(self.meeting.wait_for_all(seconds)))
+
+    def confirm(self, has_met_all: bool) -> bool:
+        """Returns whether this rank has moved to another run."""
+        return bool(self._driver and self._driver.attempt(self.meeting.confirm(has_met_all)))
+
+    def close(self) -> None:
+        """Lets go of the job's store, whose server or file lasts as long as any reference to it."""
+        if self._driver:
+            self._driver.stop()
+        self._driver = None

@@ -1,0 +1,173 @@
+"""How a job ends after a refusal, and what the job's signal handlers and threads see of pghardening."""
+
+import os
+import signal
+import threading
+import time
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from jobs import error_of, free_port, has, job, python, quiet, said, since, until, values
+
+from pghardening.ranks import session
+
+SCRIPT = """
+import atexit, os, sys, threading, time, torch, torch.distributed as dist
+rank = int(not (child := os.fork()))
+notes = open(f"notes{{rank}}", "w")  # never closed or flushed by the script
+atexit.register(notes.write, "the hook ran")
+import pghardening
+dist.init_process_group("gloo", "tcp://127.0.0.1:{port}", world_size=2, rank=rank)
+dist.barrier()
+
+def mismatch():
+    time.sleep(0.2 * rank)
+    dist.all_reduce(torch.ones(4 + rank))
+
+if rank == 0:
+    threading.Thread(target=lambda: open("status1", "w").write(str(os.wait()[1] >> 8))).start()
+    work = dist.all_reduce(torch.ones(4), async_op=True)
+    time.sleep(0.5)
+else:
+{ending}
+"""
+ENDINGS = {
+    "a thread": ("    threading.Thread(target=mismatch).start()", "1"),
+    "an exit hook": ("    atexit.register(mismatch)", "1"),
+    "an except block": ("    try: mismatch()\n    except RuntimeError: dist.destroy_process_group()", "1"),
+    "a retry": ("    try: mismatch()\n    except RuntimeError: dist.all_reduce(torch.ones(4))", "0"),
+}
+
+
+@pytest.mark.parametrize("place", ENDINGS)
+def test_only_a_mended_refusal_ends_with_status_0_and_hooks_and_files_are_kept(place, tmp_path):
+    ending, status = ENDINGS[place]
+    ran = python("-c", SCRIPT.format(port=free_port(), ending=ending), cwd=tmp_path)
+    assert (tmp_path / "status1").read_text() == status, ran.stderr
+    assert (tmp_path / "notes1").read_text() == "the hook ran"
+
+
+@pytest.mark.parametrize("tcp", [False, True])
+def test_a_handler_runs_after_the_launch_that_its_signal_came_in(tcp):
+    def body(rank):
+        store, main, seen = session.current.driver.store, threading.current_thread(), []
+
+        def give_up(*_):
+            seen.append(session.current.state.last.stage)
+            raise TimeoutError("the job's own deadline")
+
+        def signalled(requests, perform=store._perform):
+            if threading.current_thread() is main and not seen:
+                signal.raise_signal(signal.SIGUSR1)
+            return perform(requests)
+
+        signal.signal(signal.SIGUSR1, give_up)
+        store._perform, total = signalled, torch.ones(1)
+        with pytest.raises(TimeoutError, match="own deadline"):
+            dist.all_reduce(total)
+        until(lambda: total.item() == 2)
+        return seen, signal.getsignal(signal.SIGUSR1) is give_up, store.down
+
+    assert quiet(body, tcp=tcp) == [(["launched"], True, "")] * 2
+
+
+@since(2, 4)
+def test_a_handler_does_not_run_between_ddps_buckets():
+    def body(rank):
+        layers = torch.nn.Sequential(*(torch.nn.Linear(600, 600) for _ in range(4)))
+        model, launches = torch.nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=1), []
+        for _ in range(3):
+            model(torch.ones(1, 600)).sum().backward()
+        channel, machine = session.current.state.last.channel, session.current.machine
+
+        def signalled(entry, made=machine.launch_made):
+            if not launches:
+                os.kill(os.getpid(), signal.SIGUSR1)
+            made(entry)
+
+        signal.signal(signal.SIGUSR1, lambda *_: launches.append(channel.position))
+        machine.launch_made, before = signalled, channel.position
+        model(torch.ones(1, 600)).sum().backward()
+        return channel.position - before > 1, launches == [channel.position]
+
+    assert quiet(body) == [(True, True)] * 2
+
+
+def test_the_job_meets_no_thread_of_ours():
+    def body(rank):
+        dist.barrier()
+        return threading.enumerate() == [threading.current_thread()]
+
+    assert quiet(body) == [True] * 2
+
+
+@pytest.mark.parametrize(("words", "count"), [("", 1), ("pghardening", 0)])
+def test_only_a_filter_that_names_pghardening_hides_a_finding_between_ranks(words, count):
+    def body(rank):
+        warnings.filterwarnings("ignore", words)
+        dist.broadcast(torch.ones(4, dtype=torch.int32 if rank else torch.float32), 0)
+
+    outcomes = job(body)
+    assert (values(outcomes), len(said(outcomes))) == ([None, None], count)
+
+
+@since(2, 4)
+def test_a_job_of_many_calls_keeps_one_connection_and_its_memory_and_keys_flat():
+    def body(rank):
+        store, counts = dist.distributed_c10d._get_default_store(), []
+        for turn in range(2):
+            for size in range(2500):
+                dist.all_reduce(torch.ones(1 + 2500 * turn + size))
+            until(lambda: store.num_keys() < 600)
+            counts.append((len(session.current.state.last.channel.log), len(os.listdir("/proc/self/fd"))))
+        return counts[0] == counts[1]
+
+    assert quiet(body, deadline=120) == [True] * 2
+
+
+@since(2, 13)
+def test_a_refusal_inside_a_batch_leaves_no_coalescing_open():
+    def body(rank):
+        def batch():
+            with dist.distributed_c10d._coalescing_manager():
+                dist.broadcast(torch.ones(1), 7)
+
+        error_of(batch)
+        dist.all_reduce(total := torch.ones(1))
+        return total.item()
+
+    assert quiet(body) == [2, 2]
+
+
+@since(2, 13)
+def test_symbolic_tracing_of_a_collective_is_no_fault():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def reduce(tensor):
+        dist.all_reduce(tensor)
+        return tensor
+
+    assert quiet(lambda rank: "allreduce" in make_fx(reduce, tracing_mode="symbolic")(torch.ones(3)).code) == [True] * 2
+
+
+def test_a_relative_report_folder_in_a_deleted_directory(tmp_path):
+    code = "import os; os.rmdir(os.getcwd()); import pghardening; print('imported')"
+    (tmp_path / "gone").mkdir()
+    ran = python("-c", code, cwd=tmp_path / "gone", env={"PGHARDENING_REPORT_DIR": "reports"})
+    assert ran.stdout == "imported\n", ran.stderr
+
+
+def test_the_jobs_own_error_may_sound_like_a_lost_peer():
+    def body(rank):
+        dist.barrier()
+        if rank:
+            try:
+                raise RuntimeError("Connection reset by peer, while reading shard 7")
+            finally:
+                dist.destroy_process_group()
+        time.sleep(0.3)
+        dist.barrier()
+
+    assert has(job(body)[0].value, "rank 1 .* left the job first", "shard 7")
