@@ -7,7 +7,7 @@ from harness import show
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
-from simulator import Collective, Job, all_reduce
+from simulator import Collective, Job, Kernel, all_reduce
 
 WORLD = int(sys.argv[1]) if len(sys.argv) > 1 else 16_384
 ODD, STEP_SECONDS, ACCIDENT_STEP = WORLD * 2 // 3, 10, 7
@@ -28,18 +28,19 @@ def simulate(accident):
         for step in range(ACCIDENT_STEP + 1):
             is_odd = (rank, step) == (ODD, ACCIDENT_STEP)
             yield 1000 * (is_odd and accident == "hang")
+            yield Kernel(1000 * (is_odd and accident == "stuck device"))
             for group in groups_of(rank):
-                yield Collective(group, all_reduce(1 + (is_odd and group == "world")))
+                yield Collective(group, all_reduce(1 + (is_odd and (accident, group) == ("mismatch", "world"))))
             yield STEP_SECONDS
         yield 1000
 
-    job = Job(WORLD, "nccl", groups_of=groups_of).start(program)
+    job = Job(WORLD, "nccl", groups_of=groups_of, has_devices=accident == "stuck device").start(program)
     job.advance(300, until=lambda: job.logs)
     (time, _, finding), started = job.logs[0], ACCIDENT_STEP * STEP_SECONDS
     assert finding.suspects == [ODD], finding
     print(f"A {accident} on one of {WORLD} ranks, each in three groups")
     show("requests a second in a steady job, at most", max(map(job.requests.get, range(45, started))), 2000, unit="")
-    show("seconds to the report, less any stall time", time - started - 60 * (accident == "hang"), 30, unit="s")
+    show("seconds to the report, less any stall time", time - started - 60 * (accident != "mismatch"), 30, unit="s")
     job.advance(20)
     show(
         "requests a rank, from then until all have it",
@@ -49,5 +50,5 @@ def simulate(accident):
 
 
 if __name__ == "__main__":
-    simulate("mismatch")
-    simulate("hang")
+    for accident in ("mismatch", "hang", "stuck device"):
+        simulate(accident)

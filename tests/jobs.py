@@ -8,6 +8,7 @@ import sys
 import time
 import warnings
 from datetime import timedelta
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -50,6 +51,13 @@ def take_gpu(rank, world):
     configure_nccl(rank, world)
     torch.cuda.set_device(gpu_of(rank))
     torch.ones(1, device="cuda")  # the first use takes seconds
+
+
+def keep_the_device_busy(duration):
+    if IS_EMULATED:
+        import_module("emugpu").keep_busy(duration)
+    else:
+        torch.cuda._sleep(int(duration * 1.5e9))
 
 
 def host_syncs(act):

@@ -6,7 +6,7 @@ A rank gives its machine the same inputs as a Session does, and never writes its
 import heapq
 import itertools
 import random
-from collections import Counter
+from collections import Counter, deque
 from typing import NamedTuple
 
 from pghardening.core import text
@@ -18,15 +18,15 @@ from pghardening.ranks.protocol.machine import RankMachine
 from pghardening.ranks.protocol.meeting import ROLL, Meeting
 from pghardening.ranks.protocol.records import FAILURE, Description, Failure, Observation, Process
 from pghardening.ranks.protocol.rules import minority
-from pghardening.ranks.protocol.state import Checks
+from pghardening.ranks.protocol.state import Checks, StreamProgress
 
 STORE_SECONDS = 1 / 50_000  # for one request, or ten keys of a read_many
 COUNTERS = "counters"  # in place of a run's name, for the job's own store object
 SITE, THREAD = "train.py:7", 1
-DIE = "die"
+DIE, SYNCHRONIZE, HOLD_THE_LOCK = "die", "synchronize", "hold the interpreter lock"
 
 
-# What a program may yield, besides DIE and a number for seconds of other work
+# What a program may yield, besides those three and a number for seconds of other work
 
 
 class Collective(NamedTuple):
@@ -52,6 +52,12 @@ class Values(NamedTuple):
     """Of this rank's replica."""
 
     digests: list
+
+
+class Kernel(NamedTuple):
+    """Work for the device, which the host only queues."""
+
+    seconds: float
 
 
 class Raise(NamedTuple):
@@ -82,6 +88,37 @@ class Run(NamedTuple):
     space: str = ""  # of its keys, if not the owner's run
 
 
+class Stream:
+    """A device's. It runs kernels and passes markers in order, and a call ends once all its members have started it."""
+
+    def __init__(self, job):
+        self.job, self.queue, self.passed = job, deque(), []
+
+    def add(self, *items):
+        was_idle = not self.queue
+        self.queue.extend(items)
+        if was_idle:
+            self._begin()
+
+    def _begin(self):
+        head, job = self.queue[0], self.job
+        if isinstance(head, Kernel) or not head[1]:
+            job.schedule(getattr(head, "seconds", 0), self._end)
+            return
+        channel, place = head[0].channel, (head[0].channel.name, head[0].position)
+        started = job.started.setdefault(place, [])
+        started.append(self)
+        if len(started) == len(channel.members) and place != job.broken_link:
+            for stream in job.started.pop(place):
+                job.schedule(job.latency, stream._end)
+
+    def _end(self):
+        ended = self.queue.popleft()
+        self.passed += [] if isinstance(ended, Kernel) else [ended]
+        if self.queue:
+            self._begin()
+
+
 class Rank:
     def __init__(self, job, rank, is_patched):
         self.job, self.rank, self.is_patched = job, rank, is_patched
@@ -89,6 +126,7 @@ class Rank:
         self.machine, self.channels = None, {}
         self.has_come, self.is_alive, self.has_met_all = False, True, False
         self.ending, self.error, self.warnings = None, None, []
+        self.is_silent, self.stream = False, Stream(job)
 
     def main(self, program):
         yield self.job.start_seconds(self.rank)
@@ -130,6 +168,16 @@ class Rank:
             yield Run(machine, machine.joined(meeting.run))
             for start in machine.background():
                 job.run(self, Run(machine, start()))
+            if job.has_devices:
+                machine.device_described(f"cuda:{self.rank % 8}", job.is_compiled)
+                job.run(self, Run(machine, self._poll()))
+
+    def _poll(self):
+        while True:
+            yield Sleep(max(0.25, self.job.world / 4000))  # a job polls four times a second at any size
+            markers = [each for each in self.stream.queue if not isinstance(each, Kernel)]
+            passed, self.stream.passed = self.stream.passed, []
+            self.machine.streams_polled({0: StreamProgress(passed, markers)}, self.job.now)
 
     def _connect(self):
         """The backend's part, which Gloo does at the start and NCCL at the first launch."""
@@ -172,6 +220,13 @@ class Rank:
                 self.channels["values"] = machine.series_opened("values", world, _diagnose)
             what = Description("values", "values", values=step.digests, details={"persistence": 3, "at_the_end": 3})
             machine.values_added(self.channels["values"], Signature(what), SITE, 0, self.job.now)
+        elif isinstance(step, Kernel):
+            self.stream.add(step)
+        elif step in (SYNCHRONIZE, HOLD_THE_LOCK):
+            self.is_silent = step == HOLD_THE_LOCK
+            while self.stream.queue:
+                yield max(0.01, self.job.world / 4000)
+            self.is_silent = False
         elif isinstance(step, Raise):
             own = Finding(f"rank {self.rank} failed first: {step.error}", "mend it.", topic=FAILURE)
             first = yield Run(machine, machine.process_failed(Failure(own, is_uncaught=True)))
@@ -200,6 +255,8 @@ class Rank:
         machine.launch_made(entry)
         if channel.backend == "gloo":
             yield from self._wait(entry)
+        elif self.job.has_devices and channel.kind != CREATIONS:
+            self.stream.add((entry, False, None), (entry, True, None))
 
     def _wait(self, entry):
         """Gloo's part: it aborts on a mismatch, and a call ends once all have made it, or fails when one has gone."""
@@ -245,6 +302,8 @@ class Job:
         self.start_seconds = options.get("start_seconds", lambda rank: self.draw.uniform(0, 0.01))
         self.absent, self.timeouts = options.get("absent", ()), options.get("timeouts", {})
         self.calls_the_roll = options.get("calls_the_roll", False)
+        self.has_devices, self.is_compiled = options.get("has_devices", False), options.get("is_compiled", False)
+        self.started, self.broken_link = {}, options.get("broken_link")  # the call that never completes
         self.store = {} if store is None else store
         self.now = self._store_is_free_at = 0.0
         self.requests = Counter()  # by whole second
@@ -272,9 +331,9 @@ class Job:
         return [each for rank in self.ranks for each in rank.warnings]
 
     def run(self, rank, task, then=lambda result: None):
-        self._schedule(0, self._step, rank, task, then, None)
+        self.schedule(0, self._step, rank, task, then, None)
 
-    def _schedule(self, delay, act, *arguments):
+    def schedule(self, delay, act, *arguments):
         heapq.heappush(self._events, (self.now + delay, next(self._order), act, arguments))
 
     def _delay(self):
@@ -289,25 +348,27 @@ class Job:
         if isinstance(step, Run):
             self.run(rank, step, lambda result: self._continue(rank, main, result))
         else:
-            self._schedule(step, self._continue, rank, main, None)
+            self.schedule(step, self._continue, rank, main, None)
 
     def _step(self, rank, task, then, answer):
         if not rank.is_alive:
             return
+        if rank.is_silent:
+            return self.schedule(1, self._step, rank, task, then, answer)
         try:
             action = task.owner.resume(task.procedure, answer, self.now)
         except (StopIteration, StoreDown) as end:
             then(getattr(end, "value", None))
             return
         if isinstance(action, Sleep):
-            self._schedule(action.seconds, self._step, rank, task, then, None)
+            self.schedule(action.seconds, self._step, rank, task, then, None)
         elif isinstance(action, Observe):
-            self._schedule(0, self._step, rank, task, then, Observation([f"{SITE} in step"], f"{SITE} in step"))
+            self.schedule(0, self._step, rank, task, then, Observation([f"{SITE} in step"], f"{SITE} in step"))
         elif isinstance(action, Log):
             self.logs.append((self.now, rank.rank, action.finding))
-            self._schedule(0, self._step, rank, task, then, None)
+            self.schedule(0, self._step, rank, task, then, None)
         else:
-            self._schedule(self._delay(), self._serve, rank, task, then, action)
+            self.schedule(self._delay(), self._serve, rank, task, then, action)
 
     def _serve(self, rank, task, then, action):
         requests, space = [action] if isinstance(action, AwaitKey) else action, task.space or task.owner.state.run
@@ -324,7 +385,7 @@ class Job:
             has_acted = not is_lost or self.draw.random() < 0.5
             answers = [self._answer(space, *each) for each in requests] if has_acted else None
             answers = StoreDown("lost") if is_lost else answers
-        self._schedule(self._store_is_free_at - self.now + self._delay(), self._step, rank, task, then, answers)
+        self.schedule(self._store_is_free_at - self.now + self._delay(), self._step, rank, task, then, answers)
 
     def _answer(self, space, name, key, arguments):
         key = f"{space}/{key}"
@@ -339,5 +400,5 @@ class Job:
             self.store[key] = arguments[-1]
             if name == "put" and key in self._waiters:
                 delay = self._store_is_free_at - self.now + self._delay()
-                self._schedule(delay, self._step, *self._waiters.pop(key), None)
+                self.schedule(delay, self._step, *self._waiters.pop(key), None)
         return self.store.get(key, "")

@@ -41,6 +41,7 @@ ENDINGS = {
 }
 
 
+@since(2, 4)
 @pytest.mark.parametrize("place", ENDINGS)
 def test_only_a_mended_refusal_ends_with_status_0_and_hooks_and_files_are_kept(place, tmp_path):
     ending, status = ENDINGS[place]
@@ -49,6 +50,7 @@ def test_only_a_mended_refusal_ends_with_status_0_and_hooks_and_files_are_kept(p
     assert (tmp_path / "notes1").read_text() == "the hook ran"
 
 
+@since(2, 4)
 @pytest.mark.parametrize("tcp", [False, True])
 def test_a_handler_runs_after_the_launch_that_its_signal_came_in(tcp):
     def body(rank):
@@ -171,3 +173,47 @@ def test_the_jobs_own_error_may_sound_like_a_lost_peer():
         dist.barrier()
 
     assert has(job(body)[0].value, "rank 1 .* left the job first", "shard 7")
+
+
+@since(2, 4)
+def test_a_handlers_call_is_no_part_of_the_call_that_it_interrupts():
+    def body(rank):
+        side, inner, works = dist.new_group(), dist.distributed_c10d._check_single_tensor, []
+        signal.signal(
+            signal.SIGUSR1, lambda *_: works.append(dist.all_reduce(torch.ones(3), group=side, async_op=True))
+        )
+
+        def interrupted(*args):  # upstream's own Python, before the launch
+            dist.distributed_c10d._check_single_tensor = inner
+            signal.raise_signal(signal.SIGUSR1)
+
+        for step in range(6):
+            if step == 2 + rank:
+                dist.distributed_c10d._check_single_tensor = interrupted
+            dist.all_reduce(torch.ones(8))
+        return [work.wait() for work in works]
+
+    assert quiet(body) == [[True]] * 2
+
+
+def test_handlers_keep_their_flags_and_native_layers_and_sigpipe_is_never_sent(tmp_path):
+    script = """if True:
+        import faulthandler, signal, socket
+        signal.signal(signal.SIGUSR1, lambda *_: print("handled"))
+        faulthandler.register(signal.SIGUSR1, chain=True)
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        import pghardening, torch
+        from pghardening.ranks.io.tcp import _Connection
+        signal.raise_signal(signal.SIGUSR1)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            connection = _Connection(server.getsockname(), b"")
+            server.accept()[0].close()
+        for _ in range(9):
+            try:
+                connection.send(b"!")
+            except OSError:
+                print("refused")
+    """
+    done = python("-c", script)
+    assert done.returncode == 0 and has(done.stdout, "handled", "refused") and "most recent call" in done.stderr, done

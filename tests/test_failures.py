@@ -103,7 +103,12 @@ def test_torchruns_summary_has_the_traceback(tmp_path):
 @since(2, 4)
 def test_torchrun_explains_a_kill(tmp_path, capsys):
     log = torchrun(tmp_path, "SIGKILL", "1").rpartition("ChildFailedError")[2]
-    assert has(log, rf"rank 1 \({HOST}, pid \d+\) was killed by SIGKILL", r"all_reduce #2 .* train\.py:14", "memory")
+    assert has(
+        log,
+        rf"rank 1 \({HOST}, pid \d+\) was killed by SIGKILL",
+        r"all_reduce #2 .* train\.py:14",
+        "no kill for memory",
+    )
     assert has(story(tmp_path / "reports", capsys).out, "First cause: kill")
 
 

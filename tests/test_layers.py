@@ -67,4 +67,4 @@ def test_no_code_is_generated_and_no_memory_is_written_raw():
             getattr(node.func, "id", "") for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Call)
         }
         assert not called & {"eval", "exec"}, module
-        assert "ctypes" not in imports_of(module) or module == "pghardening.core.exit_status", module
+        assert "ctypes" not in imports_of(module) or module.endswith((".exit_status", ".signals", ".streams")), module

@@ -2,11 +2,14 @@
 
 import os
 import random
+import threading
+import time
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import job, quiet, since
+from jobs import has, job, keep_the_device_busy, needs_gpu, quiet, said, since, until
 
 pytestmark = since(2, 13)
 SEEDS = range(int(os.environ.get("PROPERTY_SEEDS", 12)))
@@ -14,12 +17,12 @@ KINDS = "all_reduce", "all_gather", "reduce_scatter", "broadcast", "all_to_all"
 STEPS = 60
 
 
-def launch(kind, spelling, group, size, op, root):
+def launch(kind, spelling, group, size, op, root, device):
     import torch.distributed._functional_collectives as functional
     from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Shard
 
-    count, part, reduce_op = group.size(), torch.ones(size), getattr(dist.ReduceOp, op.upper())
-    whole, mesh = torch.ones(size * count), DeviceMesh.from_group(group, "cpu")
+    count, part, reduce_op = group.size(), torch.ones(size, device=device), getattr(dist.ReduceOp, op.upper())
+    whole, mesh = torch.ones(size * count, device=device), DeviceMesh.from_group(group, device)
     options = dist.ReduceScatterOptions()
     options.reduceOp = reduce_op
     ways = {
@@ -56,7 +59,7 @@ def launch(kind, spelling, group, size, op, root):
     ways[spelling % len(ways)]()
 
 
-def program(seed, has_mistake):
+def program(seed, has_mistake, device="cpu"):
     plan = random.Random(seed)
     world = 2 + seed % 3
     loop = [(plan.choice(KINDS), plan.random() < 0.3, plan.random() < 0.3) for _ in range(plan.randrange(1, 5))]
@@ -77,7 +80,7 @@ def program(seed, has_mistake):
                 else:
                     size += 1
             if rank < 2 or not in_pair:
-                launch(kind, own.randrange(15), pair if in_pair else dist.group.WORLD, size, op, root)
+                launch(kind, own.randrange(15), pair if in_pair else dist.group.WORLD, size, op, root, device)
 
     return body, world
 
@@ -91,3 +94,31 @@ def test_it_accuses_no_correct_program_and_catches_every_mistake(seed):
     assert any("disagree" in str(each.value) and "test_programs_property.py" in each.value for each in outcomes), (
         outcomes
     )
+
+
+@needs_gpu
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
+def test_the_same_on_nccl_with_crossed_groups_and_a_stuck_device(seed):
+    mistake = ["mismatch", "crossed groups", "stuck device"][seed % 3]
+    correct, world = program(seed, False, "cuda")
+    quiet(correct, world=world, gpu="nccl")
+    culprit = random.Random(seed).randrange(world)
+
+    def leave_at_the_first_message():
+        until(lambda: any("Turn off" in each.read_text() for each in Path().glob("log*")), 60)
+        os._exit(0)
+
+    def body(rank):
+        threading.Thread(target=leave_at_the_first_message, daemon=True).start()
+        groups = [dist.group.WORLD, dist.new_group()]
+        program(seed, mistake == "mismatch", "cuda")[0](rank)
+        for is_last in (False, False, True):
+            is_odd = is_last and rank == culprit
+            keep_the_device_busy(60 * (is_odd and mistake == "stuck device"))
+            for group in groups[::-1] if is_odd and mistake == "crossed groups" else groups:
+                dist.all_reduce(torch.ones(4, device="cuda"), group=group)
+        time.sleep(60)
+
+    outcomes = job(body, world=world, gpu="nccl", env={"STALL_SECONDS": "4"}, grace=2)
+    fact = {"mismatch": "disagree", "crossed groups": "deadlock", "stuck device": f"device of rank {culprit} has not"}
+    assert has([said(outcomes), *(each.value for each in outcomes)], fact[mistake], "property.py"), outcomes

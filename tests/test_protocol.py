@@ -6,8 +6,11 @@ import pytest
 from simulator import (
     COUNTERS,
     DIE,
+    HOLD_THE_LOCK,
+    SYNCHRONIZE,
     Collective,
     Job,
+    Kernel,
     Message,
     NewGroup,
     Raise,
@@ -18,7 +21,7 @@ from simulator import (
 )
 
 from pghardening.ranks.protocol import report
-from pghardening.ranks.protocol.channel import LOG_LENGTH
+from pghardening.ranks.protocol.channel import LOG_LENGTH, MODULUS, Signature, digest_of
 from pghardening.ranks.protocol.records import Observation, OpenCall, Process, Progress, Snapshot, Status
 
 SEEDS = range(60)
@@ -203,6 +206,13 @@ def test_every_rank_hears_of_the_first_failure():
         assert [each.problem.splitlines()[0] for each in job.errors()] == ["rank 2 failed first: no data"] * 4
 
 
+def test_differences_that_mirror_each_other_do_not_cancel():
+    for size in range(1, 200):
+        ranks = [Signature(all_to_all([size + rank] * 2, [size + rank] * 2), rank) for rank in (0, 1)]
+        assert sum(each.balance for each in ranks) % MODULUS
+        assert digest_of(size, 7) + digest_of(size + 1, 8) != digest_of(size, 8) + digest_of(size + 1, 7)
+
+
 def test_splits_between_distant_ranks_of_a_large_group():
     def program(rank):
         for step in range(40):
@@ -293,6 +303,54 @@ def test_the_load_of_a_large_job():
     assert job.logs[0][2].suspects == [1777]
 
 
+def on_devices(accident, world=6, **options):
+    """Twenty steps on two groups. `accident(rank)` may give other work for the last one. Returns what is logged."""
+
+    def program(rank):
+        usual = [Kernel(0.1), Collective(f"parity{rank % 2}", all_reduce(4)), Collective("world", all_reduce(4))]
+        for step in range(20):
+            yield from accident(rank, usual) if step == 19 else usual
+        yield SYNCHRONIZE
+
+    job = Job(world, "nccl", groups_of=two_groups(world), has_devices=True, **options).start(program).advance(100)
+    return [finding for _, _, finding in job.logs]
+
+
+@pytest.mark.parametrize("world", [6, 70])
+def test_a_stuck_device_is_named_and_not_those_that_wait_behind_it(world):
+    (finding,) = on_devices(lambda rank, usual: [Kernel(1000 * (rank == 3)), *usual], world)
+    assert "the device of rank 3 has not reached the call" in finding.problem
+    assert (finding.suspects, finding.gpus) == ([3], {"3": "cuda:3"})
+
+
+def test_crossed_groups_show_their_circle():
+    (finding,) = on_devices(lambda rank, usual: usual[::-1] if rank == 2 else usual)
+    assert "deadlock" in finding.problem and "rank 0 -> rank 2 -> rank 0" in finding.problem
+
+
+def test_a_call_that_all_have_started_blames_no_rank():
+    (finding,) = on_devices(lambda rank, usual: usual, broken_link=("parity1", 7))
+    assert "#8 of group parity1" in finding.problem and "none completes" in finding.problem
+    assert "network" in finding.fix and not finding.suspects
+
+
+def test_a_long_queue_that_moves_is_no_stall_whether_or_not_a_peer_runs_ahead():
+    def slow_steps(rank, usual):
+        return [each for _ in range(9) for each in (Kernel(10), *usual, SYNCHRONIZE if rank == 1 else 0)]
+
+    assert not on_devices(slow_steps)
+    assert not on_devices(lambda rank, usual: [Kernel(90), *usual])
+
+
+@pytest.mark.parametrize("silent", [{2}, {0, 2, 3, 4, 5}])
+def test_ranks_that_wait_in_compiled_code_are_not_dead(silent):
+    def accident(rank, usual):
+        return [SYNCHRONIZE, 2, 1000 * (rank == 1), *usual, HOLD_THE_LOCK if rank in silent else 0]
+
+    (finding,) = on_devices(accident, is_compiled=True)
+    assert finding.suspects == [1] and "dead" not in finding.problem and "gone" not in finding.problem
+
+
 def test_a_report_on_ten_thousand_ranks_fits_a_screen():
     world = 10_000
 
@@ -312,4 +370,4 @@ def test_a_report_on_ten_thousand_ranks_fits_a_screen():
     lines = laid_out.finding.problem.splitlines()
     assert len(lines) <= 34
     assert max(map(len, lines)) < 220
-    assert "  ranks 0-4 (host0) did not answer: dead or frozen" in lines
+    assert any(each.startswith("  ranks 0-4 (host0) did not answer") for each in lines)

@@ -105,9 +105,10 @@ class Call:
         else:
             names = set(group.backends.values())
             self.backend = names.pop() if len(names) == 1 else ""
-        self.may_be_captured = (
-            spec.is_operator and self.backend != "gloo" and any(each.device.type == "cuda" for each in self.views)
-        )
+        # Where a launch only queues the call. Gloo's wait blocks the host, whatever the device.
+        is_queued = spec.is_operator and self.backend != "gloo" and self.views and self.views[0].device.type != "cpu"
+        self.device = self.views[0].device if is_queued else None
+        self.may_be_captured = bool(self.device and self.device.type == "cuda")
 
     def _operand(self, name: str, arguments: dict[str, Any]) -> Operand:
         argument = None if self.spec.carries_objects else arguments.get(name)

@@ -58,8 +58,16 @@ class Group:
             pairs = [pair.split(":") for pair in config.lower().replace(" ", "").split(",")]
         else:
             pairs = [["cpu", config], ["cuda", config]]
+        rules = {device: self._rules(device, name) for device, name in pairs}
         # Some releases list NCCL for the CPU as well.
-        return {device: backend for device, backend in pairs if (device, backend) != ("cpu", "nccl")}
+        return {device: backend for device, backend in rules.items() if (device, backend) != ("cpu", "nccl")}
+
+    def _rules(self, device: str, name: str) -> str:
+        """A backend that runs on NCCL or on Gloo keeps their rules, under whatever name it is registered."""
+        served = [each for each in getattr(self.handle, "_device_types", ()) if each.type == device]
+        kinds = type(self.handle._get_backend(served[0])).__mro__ if served and name not in KNOWN_BACKENDS else ()
+        words = " ".join([name, *(each.__name__.lower() for each in kinds)])
+        return "nccl" if "nccl" in words else "gloo" if "processgroupgloo" in words else name
 
     @property
     def title(self) -> str:

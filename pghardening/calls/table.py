@@ -159,7 +159,7 @@ OPERATORS = {
 INIT = Target(C10D, "init_process_group", "backend init_method timeout world_size rank store")
 CONNECT = Target(C10D, "_new_process_group_helper")  # old releases name its first five parameters otherwise
 NEW_GROUP = Target(C10D, "new_group", "ranks timeout backend | pg_options use_local_synchronization")
-SPLIT_GROUP = Target(C10D, "split_group", optional=True)
+SPLIT_GROUP = Target(C10D, "split_group", "parent_pg", optional=True)
 DESTROY = Target(C10D, "destroy_process_group", "group")
 ABORT = Target(C10D, "_abort_process_group", "group", optional=True)
 BATCH = Target(C10D, "batch_isend_irecv", "p2p_op_list", optional=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from typing import Any
 
+from ..core import signals
 from ..core.guards import Step
 from ..core.patch import Patch
 from .call import Call
@@ -30,6 +31,7 @@ class _State(threading.local):
 
 
 state = _State()
+signals.thread_states.append(state)
 
 
 def current_scope() -> Scope:

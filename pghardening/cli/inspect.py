@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from ..core import text
 from ..ranks.io import outside
 from ..ranks.io.driver import Driver
-from ..ranks.protocol import questions, records, report
+from ..ranks.protocol import questions, records, waiting
 from ..ranks.protocol.actions import StoreDown, read
 from ..ranks.protocol.meeting import ROLL
 from ..ranks.protocol.state import RankState
@@ -40,7 +40,7 @@ def _address(typed: str | None) -> tuple[str, int]:
     raise _Refusal(f"{typed!r} is not HOST:PORT, as in node1:29500")
 
 
-def _place(rank: int, snapshot: records.Snapshot | None, job: RankState, wait: report.Wait | None) -> dict[str, Any]:
+def _place(rank: int, snapshot: records.Snapshot | None, job: RankState, wait: waiting.Wait | None) -> dict[str, Any]:
     status = snapshot.status if snapshot else job.peers.get(rank)
     place: dict[str, Any] = {
         "rank": rank,
@@ -68,7 +68,7 @@ def _place(rank: int, snapshot: records.Snapshot | None, job: RankState, wait: r
 def _ask(job: RankState, driver: Driver) -> list[dict[str, Any]]:
     present = driver.run(job.present(range(job.world)))
     snapshots = driver.run(questions.ask(job, present, records.AskSnapshot(), _ASKING_SECONDS))
-    waits = {rank: wait for wait in reversed(report.find_waits(snapshots, job.peers)) for rank in wait.ranks}
+    waits = {rank: wait for wait in reversed(waiting.find_waits(snapshots, job.peers)) for rank in wait.ranks}
     return [_place(rank, snapshots.get(rank), job, waits.get(rank)) for rank in range(job.world)]
 
 
@@ -78,7 +78,7 @@ def fold(places: list[dict[str, Any]]) -> list[str]:
     for place in places:
         words = {
             "waiting": f"waiting in {place['call']}",
-            "no answer": f"no answer: dead or frozen, and last known to reach {place['last_call']}",
+            "no answer": f"no answer (dead, or waiting in compiled code); last known to reach {place['last_call']}",
             "unknown": "not known: not started, or without pghardening",
         }.get(place["state"], place["state"])
         stack = place["stack"] if place["state"] != "waiting" else []

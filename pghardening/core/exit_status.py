@@ -11,12 +11,16 @@ def is_exiting() -> bool:
     return not sys.modules["threading"].main_thread().is_alive()
 
 
-def enforce() -> None:
-    """From an exit hook. The status changes only after the interpreter has run the other hooks and closed all files."""
+def enforce(is_known: bool) -> None:
+    """From an exit hook. The status changes only after the interpreter has run the other hooks and closed all files.
+
+    That also skips torch's last destructors, which wait for a device that a mismatch may have left stuck.
+    """
     if reason:
         import ctypes
 
-        print(f"pghardening: the exit status is 1, because of this refusal:\n{reason}", file=sys.stderr)
+        if not is_known:
+            print(f"pghardening: the exit status is 1, because of this refusal:\n{reason}", file=sys.stderr)
         libc = ctypes.CDLL(None)
         for function, argument in ((libc._exit, ctypes.c_void_p(1)), (libc.fflush, None)):  # they run last first
             libc["__cxa_atexit"](function, argument, None)

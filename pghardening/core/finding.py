@@ -17,6 +17,7 @@ class Finding:
     suspects: list[int] = field(default_factory=list)
     hosts: dict[str, str] = field(default_factory=dict)  # by rank
     run: str = ""  # by default this process's
+    gpus: dict[str, str] = field(default_factory=dict)  # by rank, where the device is the suspect
 
 
 BETWEEN_RANKS = Finding("", "")  # for such a warning that has no further facts

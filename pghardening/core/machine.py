@@ -1,4 +1,4 @@
-"""How much memory this machine has, and how often it has run out."""
+"""What the kernel says of this machine's memory and processes."""
 
 from __future__ import annotations
 
@@ -21,3 +21,18 @@ def oom_kills() -> int:
     with suppress(OSError), open("/proc/vmstat") as lines:
         return next((int(line.split()[1]) for line in lines if line.startswith("oom_kill ")), 0)
     return 0
+
+
+def pid_space() -> str:
+    """The same for processes that know each other by their ids, unlike the host's name. Empty where it is unknown."""
+    with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
+        if os.readlink("/proc/self") == str(os.getpid()):  # else this /proc is another container's
+            return f"{boot.read(8)}-{os.stat('/proc/self/ns/pid').st_ino}"
+    return ""
+
+
+def process_state(pid: int) -> str:
+    """The kernel's letter for it. Empty if there is no such process."""
+    with suppress(OSError), open(f"/proc/{int(pid)}/stat", "rb") as file:
+        return file.read().rpartition(b") ")[2][:1].decode()
+    return ""

@@ -45,7 +45,9 @@ def write(patch_name: str, kind: str, said: str, details: Finding, identity: obj
         "time": time.time(),
         "ranks": ranks,
         "hosts": hosts,
-        "suspects": [{"rank": each, "host": hosts.get(str(each))} for each in suspects],
+        "suspects": [
+            {"rank": each, "host": hosts.get(str(each)), "gpu": details.gpus.get(str(each))} for each in suspects
+        ],
         "text": said,
     }
     path, draft = os.path.join(folder, name), os.path.join(folder, f".{os.urandom(8).hex()}.tmp")

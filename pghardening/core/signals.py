@@ -6,6 +6,8 @@ handler's collective would meet the wrong peer, and its exception would look lik
 
 from __future__ import annotations
 
+import ctypes
+import os
 import signal
 import sys
 import threading
@@ -16,6 +18,7 @@ from typing import Any, Callable, TypeVar
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 held: list[tuple[Callable[..., Any], int]] = []  # handlers with their signals
+thread_states: list[threading.local] = []  # of the call that a handler interrupts, which its own calls are no part of
 _holding: set[CodeType] = set()
 _kernels: set[CodeType] = set()
 
@@ -48,9 +51,15 @@ def release(frame: FrameType | None = None) -> None:
         outer = outer.f_back  # type: ignore[assignment]
     if held:
         handler, number = held.pop(0)
+        interrupted = [(vars(each), dict(vars(each))) for each in thread_states]
         try:
+            for fields, _ in interrupted:
+                fields.clear()
             handler(number, caller)
         finally:
+            for fields, before in interrupted:
+                fields.clear()
+                fields.update(before)
             release(caller)
 
 
@@ -77,9 +86,12 @@ def unwrapped(handler: Any) -> Any:
 
 
 def convert_installed_handlers(convert: Callable[[Any], Any]) -> None:
-    """Python's own for SIGINT stays, since native code may have replaced it unseen."""
-    for number in signal.valid_signals():
+    """Only Python's table changes. The system keeps its flags, and any native handler that was put on top."""
+    for number in signal.valid_signals() if os.name == "posix" else ():
         handler = signal.getsignal(number)
-        if handler is not signal.default_int_handler and convert(handler) is not handler:
+        if convert(handler) is not handler:
+            sigaction, action = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(512)
+            sigaction(int(number), None, action)
             with suppress(ValueError):  # off the main thread
                 signal.signal(number, convert(handler))
+                sigaction(int(number), action, None)

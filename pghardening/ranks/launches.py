@@ -12,14 +12,15 @@ from ..calls.call import Call, read_splits
 from ..calls.threads import state as thread
 from ..core import callsite
 from ..core.guards import Invocation
-from ..core.patch import Guard, contain
-from ..core.upstream import torch
-from . import session, signatures, waits
+from ..core.patch import Event, Guard, contain
+from . import session, signatures, streams, waits
 from .protocol.channel import COLLECTIVES, HELD, Entry, Signature
 from .routes import Route
 from .session import Session
 
 _EVERY_CALLER_ASKS = 64  # up to this world size. Beyond it, only a new group's members compare their calls.
+
+REJECTED = Event()  # listeners get the error that a launch has raised
 
 
 def check(call: Call) -> Guard | None:
@@ -38,14 +39,19 @@ def launch(call: Call, operator: Callable[..., Any], args: Sequence[Any]) -> Any
     current = session.current
     try:
         route = current and (call.route or _route(current, call))
-        signature = route and _signature(current, route, call, args)  # type: ignore[arg-type]
+        is_captured = call.may_be_captured and streams.is_capturing()
+        signature = route and _signature(current, route, call, args, is_captured)  # type: ignore[arg-type]
     except Exception as error:
         route = contain(session.active_users(), error)
     if not (current and route and signature):
         return operator(*args)
     with route.lock:  # so that threads launch in the order of their positions
         try:
-            entry = _admit(current, route, signature, not thread.call or thread.call.is_async)
+            stream = current.streams.current(signature.device) if signature.device and not is_captured else None
+            is_async = not thread.call or thread.call.is_async
+            entry = _admit(current, route, signature, is_async)
+            if stream:
+                stream.mark(entry, False)
         except Exception as error:
             contain(session.active_users(), error)
             return operator(*args)
@@ -57,6 +63,8 @@ def launch(call: Call, operator: Callable[..., Any], args: Sequence[Any]) -> Any
             raise
         finally:
             try:
+                if stream and not (is_async or failure):  # an async call ends where it is waited for
+                    stream.mark(entry, True)
                 _conclude(current, route, entry, failure)
             except Exception as error:
                 contain(session.active_users(), error)
@@ -69,12 +77,8 @@ def _route(current: Session, call: Call) -> Route | None:
         return current.routes.of_call(call)
 
 
-def is_capturing() -> bool:
-    return bool(torch._C._cuda_isCurrentStreamCapturing())
-
-
-def _signature(current: Session, route: Route, call: Call, args: Sequence[Any]) -> Signature:
-    if call.may_be_captured and is_capturing():  # nothing counts a graph's replays, which a peer may meet with calls
+def _signature(current: Session, route: Route, call: Call, args: Sequence[Any], is_captured: bool) -> Signature:
+    if is_captured:  # nothing counts a graph's replays, which a peer may meet with calls
         with current.lock:
             current.machine.channel_lost_sight(route.channel, f"a CUDA graph holds calls of {route.channel.label}")
     if route.parent and call.backend == "nccl" and call.group.handle in groups.registry("pg_coalesce_state"):
@@ -104,6 +108,7 @@ def _admit(current: Session, route: Route, signature: Signature, is_async: bool)
             raise
         with current.lock:
             machine.launch_allowed(entry)
+    current.last_async = entry if is_async else None
     if not current.backward_site:
         current.thread = entry.thread
     if entry.is_new_line:  # so that peers know of it, should this rank die
@@ -117,6 +122,7 @@ def _conclude(current: Session, route: Route, entry: Entry, error: BaseException
         (current.machine.launch_made if is_made else current.machine.launch_withdrawn)(entry)
     route.note_launch()
     if error:
+        REJECTED.emit(error)
         waits.explain(current, entry, error)
     elif not (current.has_met_all or entry.position) and entry.channel.kind == COLLECTIVES:
         current.note_first_launch(entry.channel)

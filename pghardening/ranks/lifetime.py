@@ -15,9 +15,10 @@ from ..core.errors import HardeningError, HardeningWarning
 from ..core.guards import Invocation
 from ..core.patch import STARTED, STATUS_IS_ASKED, STOPPING, Event, Patch, Target, Unsupported, contained
 from ..core.upstream import C10D, c10d, dist, torch_release
-from . import launches, session, waits
+from . import launches, session, streams, waits
 from .io import rendezvous
 from .protocol.actions import StoreDown
+from .protocol.records import MISMATCH
 from .session import Session
 from .startup import Startup
 
@@ -49,9 +50,10 @@ def meeting(patch: Patch) -> None:
     patch.on(STATUS_IS_ASKED)(_unchecked)
     patch.guard(INIT)(_on_init)
     patch.guard(CONNECT)(_on_connect)
-    patch.guard(NEW_GROUP, SPLIT_GROUP)(_on_group_made)
-    patch.guard(DESTROY)(_before_destroy)
+    patch.guard(NEW_GROUP)(_on_group_made)
+    patch.guard(SPLIT_GROUP)(_on_split)
     patch.guard(DESTROY, ABORT)(_on_destroy)
+    patch.guard(DESTROY)(_before_destroy)
     patch.guard(_SPAWNED)(_on_spawned)
     patch.guard(_CHILD)(_on_child)
 
@@ -67,6 +69,8 @@ def launches_and_waits(patch: Patch) -> None:
     patch.guard(BACKWARD)(waits.on_backward)
     for name in ("_broadcast_coalesced", "_verify_params_across_processes"):  # DDP's
         patch.guard(Target("torch.distributed", name, optional=True))(waits.on_hidden_wait)
+    patch.guard(Target("torch.cuda.graphs", "CUDAGraph.capture_begin", "self", optional=True))(streams.on_capture_begin)
+    patch.guard(Target("torch.cuda.graphs", "CUDAGraph.capture_end", "self", optional=True))(streams.on_capture_end)
     patch.guard(Target(C10D, "_time_estimator", "group", optional=True))(launches.on_estimate)
 
 
@@ -87,6 +91,7 @@ def _unchecked() -> str:
         is_shrunk = group and group.size > 1 and group.is_known
         return (_process.why_no_session or "the default group was not made by init_process_group") if is_shrunk else ""
     reasons = [current.driver.store.down, *list(current.state.unchecked.values())[:3]]
+    reasons += current.routes.unknown_backends()
     if not current.state.checks.sees_every_launch:
         reasons.append("this release shows only the calls of torch.distributed's functions, and allows no audit")
     return "; ".join(filter(None, reasons))
@@ -183,15 +188,19 @@ def _on_group_made(invocation: Invocation) -> Iterator[None]:
             session.current.routes.adopt(invocation.result)
 
 
-def _before_destroy(invocation: Invocation) -> None:
-    current, group = session.current, groups.look_up(invocation["group"])
-    if current and group and not group.is_default:
-        current.attempt(current.machine.group_is_ending(current.routes.with_messages(group)))
+def _on_split(invocation: Invocation) -> Iterator[None]:
+    yield
+    if session.current and invocation.error is None:
+        with session.current.lock:
+            routes = session.current.routes
+            routes.adopt(invocation.result, routes.name_of_split(invocation["parent_pg"]))
 
 
 def _on_destroy(invocation: Invocation) -> Iterator[None]:
     current, group, passing = session.current, invocation["group"], sys.exc_info()[1]
     is_last = group is None or group is groups.default()
+    if current and is_last:  # now, since upstream may block behind a call that never completes
+        ENDING.emit(passing if isinstance(passing, Exception) else None, False)
     yield
     if current and is_last:
         _end("has called destroy_process_group", passing, is_uncaught=False)
@@ -199,6 +208,25 @@ def _on_destroy(invocation: Invocation) -> Iterator[None]:
         with current.lock:
             current.routes.drop()
         current.deliver_verdicts()
+
+
+def _before_destroy(invocation: Invocation) -> None:
+    current, group = session.current, groups.look_up(groups.resolve(invocation["group"]))
+    if not (current and group):
+        return
+    state = current.state
+    if not group.is_default:
+        current.attempt(current.machine.group_is_ending(current.routes.with_messages(group)))
+    elif current.streams.devices:
+        current.attempt(current.machine.group_is_ending(list(state.channels.values())))
+    # After a mismatch a call may never complete, and upstream would hold the GPUs until the timeout.
+    verdicts = [each for each in (state.unmended, *state.undelivered) if each and each.is_error and each.finding]
+    if current.streams.devices and any(each.finding and each.finding.topic == MISMATCH for each in verdicts):
+        if not sys.exc_info()[1]:
+            current.deliver_verdicts()
+        if group.is_default and hasattr(c10d, ABORT.path):
+            abort = getattr(c10d, ABORT.path)
+            invocation.function = lambda *args, **kwargs: getattr(abort, "__wrapped__", abort)()
 
 
 # The end
@@ -223,7 +251,6 @@ def _tear_down() -> None:
 def _end(how: str, passing: BaseException | None, is_uncaught: bool) -> None:
     """Raises if the last audit finds a mismatch, unless that would hide the job's own error."""
     error = passing if isinstance(passing, Exception) else None
-    ENDING.emit(error, is_uncaught)
     how += f" while handling {text.cause(error)}" if error and not is_uncaught else ""
     ended = _stop(how, has_last_audit=not (error and is_uncaught))
     try:
@@ -240,6 +267,7 @@ def _end(how: str, passing: BaseException | None, is_uncaught: bool) -> None:
 
 def _end_with_the_process(error: BaseException | None) -> None:
     how = f"has exited{f' with {type(error).__name__}' if isinstance(error, Exception) else ''}"
+    ENDING.emit(error if isinstance(error, Exception) else None, True)
     contained(session.active_users(), _end, how, error, True)
 
 
@@ -276,5 +304,4 @@ def _at_exit() -> None:
         exit_status.reason = str(verdict)
     finally:
         operators.uninstall()  # Gloo's threads must not come back into an interpreter that is ending
-    if not error:
-        exit_status.enforce()
+    exit_status.enforce(is_known=bool(error))

@@ -22,6 +22,7 @@ class Route:
     def __init__(self, channel: Channel, parent: Route | None = None) -> None:
         self.channel, self.parent = channel, parent
         self.lock = threading.RLock()
+        self.backend: Any = None  # upstream's object, where a watchdog keeps its timeout
         self.any_source_tags: set[int | None] = set()  # None stands for all, once there are too many
         self.counter: Callable[[], int] | None = None  # the backend's own, which shows launches that we miss
         # It may or may not count messages, so it tells nothing across one, or while another thread launches one.
@@ -61,21 +62,36 @@ class Routes:
         self._incarnations: Counter[str] = Counter()  # a destroyed group's name can come again
         self._gloo_streams = 0
 
-    def adopt(self, handle: Any) -> None:
+    def name_of_split(self, parent: Any) -> str:
+        """Its members may know a split group by different names, but all ranks of the parent count the same splits."""
+        group = groups.look_up(groups.resolve(parent))
+        name = next((f"split-{each.name}" for each in (self.of_group(group) if group else ())), "")
+        self._incarnations[name] += 1
+        return name and f"{name}-{self._incarnations[name]}"
+
+    def adopt(self, handle: Any, shared_name: str = "") -> None:
         group, machine = groups.look_up(handle), self._machine
         if not group or group.size == 1 or group.rank != self._rank or group.is_reconfigurable:
             return
         for backend in sorted(set(group.backends.values()) - {"fake"}):
             if (handle, backend) not in self._routes:
-                name = f"{group.name}-{zlib.crc32(repr(group.members).encode()):x}-{backend}"
+                name = f"{shared_name or group.name}-{zlib.crc32(repr(group.members).encode()):x}-{backend}"
                 self._incarnations[name] += 1
                 name, backend_object = f"{name}-{self._incarnations[name]}", group.backend_object(backend)
                 route = Route(machine.channel_opened(name, COLLECTIVES, group.label, group.members, backend))
                 route.counter = _counter(backend_object) if machine.state.checks.sees_every_launch else None
                 self._routes[handle, backend] = route
-                timeout = getattr(getattr(backend_object, "options", None), "_timeout", None)
-                if backend != "gloo" and timeout:
-                    machine.timeout_set(route.channel, timeout.total_seconds())
+                route.backend = None if backend == "gloo" else backend_object
+
+    def unknown_backends(self) -> list[str]:
+        names = sorted({key[1] for key in list(self._routes)} - set(groups.KNOWN_BACKENDS))
+        return [f"the rules of the backend {name} are not known, so ranks are only compared" for name in names]
+
+    def read_timeouts(self) -> None:
+        for route in self._routes.values():
+            timeout = route.backend and getattr(getattr(route.backend, "options", None), "_timeout", None)
+            if timeout:
+                self._machine.timeout_set(route.channel, timeout.total_seconds())
 
     def drop(self, everything: bool = False) -> None:
         """Lets go of destroyed groups, which close only with their last reference."""
@@ -83,7 +99,7 @@ class Routes:
             route = self._routes.pop(key)
             self._machine.channel_closed(route.channel)
             self._gloo_streams -= bool(route.parent) and key[1] == "gloo"
-            route.counter = None
+            route.counter = route.backend = None
 
     def with_messages(self, group: Group) -> list[Channel]:
         """The group's channels that have had a call."""
@@ -114,7 +130,7 @@ class Routes:
     def _of_message(self, call: Call, parent: Route) -> Route:
         group, rank = call.group, self._rank
         tag = call.tag if call.backend == "gloo" else 0  # NCCL ignores tags
-        if call.backend not in groups.KNOWN_BACKENDS or call.peer == rank:
+        if call.peer == rank:
             return self._unnumbered(parent, group.label, group.members)
         if call.peer is None:  # from now on we can't count this tag's messages by their sender
             parent.any_source_tags.add(tag if len(parent.any_source_tags) < _MOST_GLOO_STREAMS else None)
@@ -135,4 +151,7 @@ class Routes:
             channel = self._machine.channel_opened(name, MESSAGES, label, ends, call.backend, parent.channel)
             self._routes[key] = Route(channel, parent)
             self._gloo_streams += call.backend == "gloo"
+        if call.tag and call.backend not in groups.KNOWN_BACKENDS:  # we don't know whether it pairs messages by tag
+            why = f"messages on the backend {call.backend} have tags"
+            self._machine.channel_lost_sight(self._routes[key].channel, why)
         return self._routes[key]

@@ -3,29 +3,39 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import time
+from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from ..calls import groups, operators
-from ..core import background, callsite, exit_status, machine, reports
+from ..core import background, callsite, exit_status, machine, reports, text
 from ..core.finding import Finding
 from ..core.patch import Event, Patch, fault
 from ..core.upstream import C10D, c10d
+from . import streams
 from .io.driver import Driver
 from .io.store import LATEST_RUN, Store
-from .protocol import records
-from .protocol.actions import Procedure, put
+from .protocol import records, report
+from .protocol.actions import Log, Observe, Procedure, Sleep, StoreDown, put
 from .protocol.channel import CREATIONS, Channel, Entry
 from .protocol.machine import RankMachine
-from .protocol.records import FAILURE, HANG, MISMATCH, LatestRun, Observation, Verdict
+from .protocol.records import FAILURE, HANG, MISMATCH, Failure, LatestRun, Observation, Verdict
 from .protocol.state import Checks
 from .routes import Route, Routes
 from .startup import Startup
 
 _FEW_RANKS = 256
+_POLL_SECONDS = 0.25
+_INDUCTORS_LAUNCHER = "torch._inductor.runtime.triton_heuristics"
 _FILE_AUDIT_SECONDS = 5.0  # a FileStore's file grows with every write
+
+DEVICE_ERROR_FIX = (
+    "if the error is an illegal access or an assertion, rerun with CUDA_LAUNCH_BLOCKING=1 to find the kernel. "
+    "Otherwise look for Xid errors in that host's `dmesg`."
+)
 
 # A listener gets the id of the thread whose stack goes into a report, and may return lines to follow that stack.
 OBSERVED = Event()
@@ -50,6 +60,11 @@ def _checks(store: Store) -> Checks:
     return checks._replace(audit_seconds=_FILE_AUDIT_SECONDS) if store.grows else checks
 
 
+def _fate(pid: int) -> str:
+    letter = machine.process_state(pid)
+    return report.DEAD if letter in ("", "Z", "X") else report.STOPPED if letter in "Tt" else report.ALIVE
+
+
 class Session:
     def __init__(self, startup: Startup, store: Store) -> None:
         meeting, origin = startup.meeting, f"init_process_group at {callsite.user_line()}"
@@ -62,6 +77,8 @@ class Session:
         self.routes = Routes(self.machine)
         self.creations = Route(self.machine.channel_opened("new_group", CREATIONS, "the job", range(self.state.world)))
         self.handles: WeakKeyDictionary[Any, Entry] = WeakKeyDictionary()  # of async calls
+        self.streams = streams.Streams()
+        self.last_async: Entry | None = None  # the latest launch, if something else is to wait for it
         self.has_met_all = False  # the backend has connected this rank with every other
         self.thread = threading.get_ident()  # the latest of the job's to launch a call
         self.backward_site = ""  # while one runs: autograd's threads have no line of their own
@@ -79,7 +96,9 @@ class Session:
             self.has_met_all = True
             self.startup.confirm(has_met_all)
         self._enter_the_run()
-        self.driver.start(self.machine.background(), lambda error: fault(active_users(), error))
+        self.driver.start(
+            [*self.machine.background(), self._watch_the_device], lambda error: fault(active_users(), error)
+        )
 
     def _enter_the_run(self) -> None:
         run = self.startup.meeting.run
@@ -111,17 +130,45 @@ class Session:
             with self.lock:
                 self.machine.store_answered(seconds)
 
-    def _observe(self) -> Observation:
+    def _watch_the_device(self) -> Procedure[None]:
+        while True:
+            yield Sleep(min(_POLL_SECONDS, self.state.period))
+            self.routes.read_timeouts()  # a job may change them at any time
+            devices = self.streams.devices
+            if devices:
+                self.machine.device_described(
+                    ", ".join(map(streams.describe, devices)), _INDUCTORS_LAUNCHER in sys.modules
+                )
+                try:
+                    self.machine.streams_polled(self.streams.poll(), time.monotonic())
+                except RuntimeError as error:
+                    self.machine.streams_polled({}, time.monotonic())
+                    self.streams.clear()
+                    yield from self._tell_of_the_devices_failure(error)
+
+    def _tell_of_the_devices_failure(self, error: RuntimeError) -> Procedure[None]:
+        """At once, since NCCL's watchdog meets the same error, and may end the process before Python raises it."""
+        if self.state.checks.tells_failures and "captur" not in str(error) and True not in self.state.failures:
+            rank, host, gpu = self.state.rank, self.state.process.host, self.state.gpu
+            problem = f"rank {rank} ({host}) failed first, on its device {gpu}: {text.cause(error)}"
+            facts = text.runs([rank]), [rank], {str(rank): host}
+            own = Finding(problem, DEVICE_ERROR_FIX, "failure", FAILURE, rank, *facts, gpus={str(rank): gpu})
+            with suppress(StoreDown):
+                own = (yield from self.machine.process_failed(Failure(own, is_uncaught=True))).finding
+            yield Log(own)
+
+    def _observe(self, action: Observe) -> Observation:
         frames, main = background.current_frames(), threading.main_thread().ident or 0
         # Training may run on another thread. One that saves in the background has none of the user's code.
         thread = self.thread if self.thread in frames and callsite.has_user_code(frames[self.thread]) else main
-        absentees = self.startup.meeting.absentees
+        absentees, own_space = self.startup.meeting.absentees, self.state.process.pid_space
         return Observation(
             callsite.stack(frames[thread]) if thread in frames else [],
             callsite.user_place(frames[thread]) if thread in frames else "",
             [note for notes in OBSERVED.emit(thread) for note in notes],
             absentees.problem.splitlines()[1:] if absentees else [],
             machine.oom_kills() - self._oom_kills,
+            {rank: _fate(each.pid) for rank, each in action.others.items() if each.pid_space == own_space != ""},
         )
 
     @staticmethod
@@ -154,6 +201,7 @@ class Session:
             self.startup.close()
             with self.lock:
                 self.routes.drop(everything=True)
+                self.streams.clear()
             self._job_store = None
 
 

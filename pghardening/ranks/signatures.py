@@ -11,6 +11,7 @@ from ..calls.views import View
 from ..core import text
 from .protocol.channel import Signature
 from .protocol.records import Description
+from .streams import Streams
 
 # Calls of one family can be each other's counterpart.
 _FAMILIES = {
@@ -34,6 +35,7 @@ def of_call(call: Call, splits: Splits | None, label: tuple[str, str] | None) ->
     if label:
         what.label, what.label_fix, what.text = *label, f"{what.text} ({label[0]})".strip()
     signature = Signature(what, call.group.index, not call.spec.is_operator or operators.shows_reduce_ops())
+    signature.device = call.device if call.device and Streams.can_follow(call.device) else None
     if not call.spec.has_splits and len(call.signatures) < _MOST_LABELS:
         call.signatures[label] = signature
     return signature
@@ -72,7 +74,10 @@ def _describe(call: Call, splits: Splits | None) -> Description:
     view, words = views[0], [", ".join(map(str, views[:3])) + (", ..." if len(views) > 3 else "")]
     what.dtype, what.sparse = _REALS.get(view.dtype_name, view.dtype_name), view.strides is None
     what.bytes = sum(each.numel * each.itemsize for each in views)
-    if len(views) > 1 and call.kind in ("all_gather", "reduce_scatter"):
+    # NCCL makes a call of each tensor that is coalesced, where Gloo joins them.
+    if len(views) > 1 and (
+        call.kind in ("all_gather", "reduce_scatter") or (call.backend == "nccl" and what.family != "all_to_all")
+    ):
         what.parts = zlib.crc32(repr([each.numel for each in views]).encode())
     if what.family == "all_to_all":
         pairs = 2 if view.dtype.is_complex else 1

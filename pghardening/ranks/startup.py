@@ -7,7 +7,7 @@ import socket
 import threading
 from typing import Any
 
-from ..core import text
+from ..core import machine, text
 from .io import rendezvous
 from .io.driver import Driver
 from .protocol.meeting import Meeting
@@ -16,7 +16,7 @@ from .protocol.records import Process
 
 class Startup:
     def __init__(self, rank: int, world: int, patch_names: list[str], can_wait: bool) -> None:
-        process = Process(text.printable(socket.gethostname()), os.getpid(), world, patch_names)
+        process = Process(text.printable(socket.gethostname()), os.getpid(), world, patch_names, machine.pid_space())
         self.meeting = Meeting(rank, process, int(os.urandom(6).hex(), 16), can_wait)
         self.lock = threading.RLock()
         self._driver: Driver | None = None

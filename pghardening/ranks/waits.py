@@ -13,19 +13,24 @@ from ..calls.threads import state as thread
 from ..core import callsite, signals
 from ..core.errors import HardeningError
 from ..core.guards import Invocation
-from . import session
+from . import session, streams
 from .protocol import report
 from .protocol.channel import Entry
 from .protocol.records import MISMATCH
 from .session import Session
 
-_LOST = re.compile(r"Connection (closed|reset)|Broken pipe|Socket (unexpectedly )?closed|Failed to recv", re.I)
+_LOST = re.compile(
+    r"Connection (closed|reset)|Broken pipe|Socket (unexpectedly )?closed|Failed to recv|ncclRemoteError"
+    r"|remote process exit",
+    re.I,
+)
+_ABORTED = re.compile(r"NCCL communicator was aborted")
 _LATE = re.compile(
     r"Timed out waiting|Operation timed out|wait timeout|Socket Timeout|operation timeout|to pass monitoredBarrier"
     r"|timeout caused pair closure",
     re.I,
 )
-_FROM_A_BACKEND = re.compile(r"gloo/transport|csrc/distributed/c10d|pair closure")  # Gloo and c10d give their source
+_FROM_A_BACKEND = re.compile(r"gloo/transport|csrc/distributed/c10d|pair closure|NCCL |ncclRemote")
 
 
 def remember_handle(invocation: Invocation) -> Iterator[None]:
@@ -49,8 +54,13 @@ def on_wait(invocation: Invocation) -> Iterator[None]:
     if entry and is_outermost:
         with current.lock:
             current.machine.wait_began(entry, ident, monotonic())
+    stream = _stream_of(current, entry)  # on a device, a wait only holds up the stream
     try:
+        if stream:
+            stream.mark(None, False)
         yield
+        if stream:
+            stream.mark(entry, True)
         if invocation.error and not _is_poll(invocation["timeout"]):
             explain(current, entry, invocation.error)
     finally:
@@ -59,6 +69,11 @@ def on_wait(invocation: Invocation) -> Iterator[None]:
                 current.machine.wait_ended(ident)
             if entry and placed and not invocation.error and entry.channel.backend == "gloo":
                 current.machine.call_completed(entry)
+
+
+def _stream_of(current: Session, entry: Entry | None) -> streams.Stream | None:
+    device = entry and entry.signature.device
+    return current.streams.current(device) if device and not streams.is_capturing() else None
 
 
 def _is_poll(timeout: object) -> bool:
@@ -78,6 +93,7 @@ def on_backward(invocation: Invocation) -> Iterator[None]:
 def on_hidden_wait(invocation: Invocation) -> Iterator[None]:
     """For a function that launches calls and waits for them in C++."""
     current, before, was_native = session.current, thread.last, signals.thread.is_in_native_code
+    last_async = current and current.last_async
     try:
         signals.thread.is_in_native_code = True
         yield
@@ -88,13 +104,18 @@ def on_hidden_wait(invocation: Invocation) -> Iterator[None]:
     elif current and not invocation.error and thread.last is not before and thread.last.channel.backend == "gloo":
         with current.lock:
             current.machine.call_completed(thread.last)
+    elif current and not invocation.error and current.last_async is not last_async:
+        stream = _stream_of(current, current.last_async)
+        if stream:
+            stream.mark(current.last_async, True)
 
 
 def failure_of(error: BaseException) -> str:
     """How a wait has failed, for an error that came out of one. Empty if it has some other cause."""
     original = error.__cause__ if isinstance(error, HardeningError) else error
     words = str(original) if isinstance(original, RuntimeError) else ""
-    return report.LATE if _LATE.search(words) else report.LOST if _LOST.search(words) else ""
+    aborted = report.ABORTED if _ABORTED.search(words) else ""
+    return report.LATE if _LATE.search(words) else report.LOST if _LOST.search(words) else aborted
 
 
 def is_consequence(error: BaseException | None) -> bool:

@@ -63,8 +63,8 @@ def killed_rank(rank: int) -> str | None:
     worker = "--no-python", sys.executable, "-c", "import signal; signal.raise_signal(signal.SIGKILL)"
     command = sys.executable, "-m", "torch.distributed.run", *meeting, *worker
     log = subprocess.run(command, env={**os.environ, settings.MASTER: "1"}, capture_output=True, text=True).stderr
-    assert "lack of memory" in log, "torchrun gives the signal, and no cause"
-    return "the log gives the rank, its host and the likely cause"
+    assert "kill for memory" in log, "torchrun gives the signal, and nothing else"
+    return "the log gives the rank and its host, and says whether memory ran out"
 
 
 @works(seconds=30)

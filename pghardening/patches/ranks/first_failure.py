@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import socket
 import time
 import traceback
@@ -30,6 +31,7 @@ PATCH = Patch(
 PATCH.uses(lifetime.launches_and_waits, lifetime.speaking_of(FAILURE))
 
 _ERROR_FILE = "TORCHELASTIC_ERROR_FILE"
+_DEVICE_ERROR = re.compile(r"(CUDA|HIP) error")
 _pid = os.getpid()  # a forked child is no rank
 
 _told: dict[int, Finding] = PATCH.keeps(dict)  # by the id of the error that this rank has announced: the job's first
@@ -40,7 +42,11 @@ def _describe(error: BaseException, rank: int, is_uncaught: bool) -> Finding:
     how = "failed first" if is_uncaught else "left the job first, while handling an error"
     lines = [f"rank {rank} ({host}) {how}: {text.cause(error)}", *(f"    {each}" for each in callsite.stack_of(error))]
     fix = f"mend that error of rank {rank}, whose log has the whole traceback. The other ranks only followed."
-    return Finding("\n".join(lines), fix, "failure", FAILURE, rank, text.runs([rank]), [rank], {str(rank): host})
+    gpu = session.current.state.gpu if session.current and _DEVICE_ERROR.search(str(error)) else ""
+    if gpu:
+        lines[0], fix = lines[0].replace(how, f"{how}, on its device {gpu}", 1), session.DEVICE_ERROR_FIX
+    facts = text.runs([rank]), [rank], {str(rank): host}
+    return Finding("\n".join(lines), fix, "failure", FAILURE, rank, *facts, gpus={str(rank): gpu} if gpu else {})
 
 
 @PATCH.on(lifetime.ENDING)

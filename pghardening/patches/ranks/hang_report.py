@@ -9,8 +9,9 @@ PATCH = Patch(
     harm=Harm.HANG,
     symptom='A job hangs, and at last says "Timed out waiting for recv operation" on the ranks that did nothing wrong.',
     cause="A rank that waits knows nothing about the ranks that it waits for.",
-    remedy="After `PGHARDENING_STALL_SECONDS` (60), logs one report for the job: who waits in which call, who is "
-    "absent, and their stacks. A timeout or a lost connection carries the same report. It never ends a job.",
+    remedy="After `PGHARDENING_STALL_SECONDS` (60), logs one report for the job: who waits in which call, and "
+    "whether a host, a device, a deadlock or the network holds them up. A timeout or a lost connection "
+    "carries the same report. It never ends a job.",
     affected="Every torch release, on Gloo and NCCL. The patch needs torch 1.10 or later.",
     link="https://docs.pytorch.org/tutorials/unstable/flight_recorder_tutorial.html",
     phase=Phase.COMPARE,

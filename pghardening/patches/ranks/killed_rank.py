@@ -19,7 +19,7 @@ PATCH = Patch(
     symptom='A rank is killed, most often for memory, and all that torchrun says is "Signal 9 (SIGKILL)".',
     cause="torchrun stops the other ranks before they can report, and knows nothing of what the rank was doing.",
     remedy="In torchrun's own process, logs the rank, its host, the signal and the last call that it was known to "
-    "reach, with the kernel's count of kills for memory. The closing summary has the same text.",
+    "reach. It names memory only if the kernel has counted a kill for that. The closing summary has the same text.",
     affected="Every release of torchrun. It needs `PGHARDENING=1` or `pghardening run`, which reach torchrun itself.",
     link="https://docs.pytorch.org/docs/stable/elastic/errors.html",
 )
@@ -47,33 +47,34 @@ def explain_signals(invocation: Invocation) -> Iterator[None]:
     failures = sorted(getattr(invocation.result, "failures", {}).items())
     signalled = [(rank, failure) for rank, failure in failures if failure.exitcode < 0]
     killed = [(rank, failure) for rank, failure in signalled if failure.signal_name() not in _STOPPING]
-    # torchrun also kills the ranks that ignore its request to stop, after another has failed.
-    has_other_cause = any(
-        failure.exitcode > 0 and failure.error_file_data.get("message") != "<NONE>" for _, failure in failures
-    )
+    kills = machine.oom_kills() - state.oom_kills
+    # torchrun itself kills the ranks that ignore its request to stop, after another has failed.
+    if not kills and any(failure.exitcode not in (-signal.SIGKILL, -signal.SIGTERM) for _, failure in failures):
+        killed = [(rank, failure) for rank, failure in killed if failure.exitcode != -signal.SIGKILL]
     for rank, failure in killed[:8]:
         run, last = _last_known(invocation["worker_group"], rank, failure.pid)
         host, name = text.printable(socket.gethostname()), failure.signal_name()
         lines = [f"rank {rank} ({host}, pid {failure.pid}) was killed by {name}"]
         lines += [f"  It was last known to reach {text.printable(last)}"] if last else []
-        fix = _advise(name, lines, has_other_cause)
-        facts = {"identity": rank, "ranks": text.runs([rank]), "suspects": [rank], "hosts": {str(rank): host}}
+        fix = _advise(name, lines, kills)
+        # NCCL's watchdog aborts the ranks that wait, and a SIGKILL may be anybody's. Neither says that a host is bad.
+        suspects = [] if name == "SIGABRT" or (name == "SIGKILL" and not kills) else [rank]
+        facts = {"identity": rank, "ranks": text.runs([rank]), "suspects": suspects, "hosts": {str(rank): host}}
         PATCH.log(Finding("\n".join(lines), fix, "kill", run=run, **facts))
         if isinstance(failure.message, str):
             said = message(PATCH.name, "\n".join(lines), fix)
             failure.message = f"{failure.message}\n{said}".replace("\n", "\n  ")
 
 
-def _advise(name: str, lines: list[str], has_other_cause: bool) -> str:
-    if name != signal.SIGKILL.name:
-        return "read the end of that rank's log, where native code has crashed or aborted."
-    kills = machine.oom_kills() - state.oom_kills
-    if not kills and has_other_cause:
-        lines.append("  Another rank has raised, so torchrun may have sent it, or the kernel for lack of memory.")
-    else:
-        lines.append(
-            f"  The likely cause is lack of memory. Kills for it that this kernel has counted meanwhile: {kills}"
-        )
+def _advise(name: str, lines: list[str], kills: int) -> str:
+    if name == "SIGABRT":
+        return "read the end of that rank's log. If NCCL's watchdog has aborted it, it was waiting for another rank."
+    if name != "SIGKILL":
+        return "read the end of that rank's log, where native code has crashed."
+    if not kills:
+        lines.append("  The kernel has counted no kill for memory meanwhile, so another process has sent the signal.")
+        return "read the logs of the scheduler, and of any service that enforces limits on that host."
+    lines.append(f"  The likely cause is lack of memory. Kills for it that this kernel has counted meanwhile: {kills}")
     return "use less host memory (fewer loader workers, smaller batches or prefetch), or raise the job's limit."
 
 

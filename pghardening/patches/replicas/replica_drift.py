@@ -9,8 +9,7 @@ from ...calls.table import BACKWARD
 from ...core import callsite
 from ...core.guards import Invocation
 from ...core.patch import STARTED, STOPPING, Harm, Patch, Phase, Target
-from ...core.upstream import torch
-from ...ranks import facts, lifetime, session
+from ...ranks import facts, lifetime, session, streams
 from .._steps import AFTER_STEP, BEFORE_STEP
 from .._tensors import fsdp_parameter_groups, local
 from . import _optimizers
@@ -146,7 +145,12 @@ def _watch_dtensors() -> None:
 
 @PATCH.guard(BACKWARD)
 def sample(invocation: Invocation) -> Iterator[None]:
-    if state.is_in_backward or not (state.watched or state.with_dtensors) or not session.current or _is_capturing():
+    if (
+        state.is_in_backward
+        or not (state.watched or state.with_dtensors)
+        or not session.current
+        or streams.is_capturing()
+    ):
         return
     state.watched[:] = [each for each in state.watched if each.is_watched]
     for replicas in state.watched:
@@ -165,11 +169,7 @@ def sample(invocation: Invocation) -> Iterator[None]:
 
 
 def _compared() -> list[Replicas]:
-    return state.watched if state.watched and session.current and not _is_capturing() else []
-
-
-def _is_capturing() -> bool:
-    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    return state.watched if state.watched and session.current and not streams.is_capturing() else []
 
 
 @PATCH.on(BEFORE_STEP)

@@ -13,7 +13,7 @@ from ...core.finding import Finding
 from ..protocol.actions import Action, AwaitKey, Log, Observe, Procedure, Result, Sleep, StoreDown
 from ..protocol.records import Observation
 from .store import TIMEOUT, Store
-from .tcp import await_readable
+from .tcp import NO_SIGPIPE, await_readable
 
 Start = Callable[[], Procedure[None]]
 Resume = Callable[[Procedure[Any], Any, float], Action]
@@ -29,7 +29,7 @@ class Driver:
     def __init__(self, resume: Resume, store: Store, lock: Any = None) -> None:
         self._resume, self.store = resume, store
         self.lock = lock or threading.RLock()  # held for each step of a procedure, and for any other input
-        self.observe: Callable[[], Observation] = Observation
+        self.observe: Callable[[Observe], Observation] = lambda action: Observation()
         self.log: Callable[[Finding], None] = print
         self.on_answer: Callable[[float, bool], None] = lambda seconds, in_background: None
         self.has_stopped = threading.Event()
@@ -70,7 +70,7 @@ class Driver:
             elif isinstance(action, AwaitKey):
                 return float("inf"), action.key
             elif isinstance(action, Observe):
-                answer = self.observe()
+                answer = self.observe(action)
             elif isinstance(action, Log):
                 self.log(action.finding)
 
@@ -114,7 +114,7 @@ class Driver:
     def wake(self) -> None:
         """Ends the background procedures' sleep."""
         with suppress(OSError, IndexError):
-            self._interrupt[1].send(b"!")
+            self._interrupt[1].send(b"!", NO_SIGPIPE)
 
     def stop(self, wait: bool = True) -> None:
         self._is_stopping = self.store.is_closed = True

@@ -10,6 +10,7 @@ import selectors
 import socket
 import struct
 import time
+from contextlib import suppress
 from typing import Any, Sequence
 
 from ..protocol.actions import Request, read
@@ -21,7 +22,8 @@ _NUMBER = struct.Struct("=q")
 _ABSENT = "-"
 _LARGEST_VALUE = 1 << 23
 _WAKE = 0  # the byte that ends a wait
-_NAP_SECONDS = 0.005
+_NAP_SECONDS, _LEAVING_SECONDS = 0.005, 0.05
+NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # which ends a job that has not left that signal ignored
 
 
 def _strings(*values: str) -> bytes:
@@ -47,9 +49,19 @@ class _Connection:
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         if hasattr(socket, "TCP_KEEPIDLE"):  # load balancers drop idle connections without a word
             self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
-        self.socket.sendall(hello)
+        self.send(hello)
         self.is_waiting = self.is_woken = False
         self._buffer = bytearray()
+
+    def send(self, data: bytes) -> None:
+        self.socket.sendall(data, NO_SIGPIPE)
+
+    def take_leave(self) -> None:
+        """Lets the server hang up first, since it logs a warning if it can't write the end of a wait."""
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_WR)
+            while await_readable([self.socket], _LEAVING_SECONDS) and self.socket.recv(1 << 16):
+                pass
 
     def _fill(self, size: int) -> None:
         if not 0 <= size <= _LARGEST_VALUE:
@@ -137,7 +149,7 @@ class TcpStore(Store):
         answers: list[Any] = []
         for start in range(0, len(requests), _BATCH):
             batch = requests[start : start + _BATCH]
-            connection.socket.sendall(b"".join(map(self._encode, batch)))
+            connection.send(b"".join(map(self._encode, batch)))
             for name, _, arguments in batch:
                 if name == "read_many":
                     answers.append([connection.take_string() for _ in arguments])
@@ -194,7 +206,7 @@ class TcpStore(Store):
             if connection.is_waiting:
                 self._hang_up()
         elif not (connection.is_waiting or connection.is_woken):
-            connection.socket.sendall(self._queries["wait"] + _NUMBER.pack(1) + _strings(self._path(key)))
+            connection.send(self._queries["wait"] + _NUMBER.pack(1) + _strings(self._path(key)))
             connection.is_waiting, self.requests = True, self.requests + 1
         is_woken, connection.is_woken = connection.is_woken, False
         return is_woken
@@ -213,8 +225,10 @@ class TcpStore(Store):
 
     def close(self) -> None:
         self.is_closed = True
+        if self._connection and self._connection.is_waiting:
+            self._connection.take_leave()
         self._hang_up()
 
     def abandon(self) -> None:
-        self.on_wake = lambda: None
-        self.close()  # which shuts no connection down
+        self.is_closed, self.on_wake = True, lambda: None
+        self._hang_up()  # which shuts no connection down

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, Generator, List, NamedTuple, Sequence, TypeVar, Union
+from typing import Any, Generator, List, Mapping, NamedTuple, Sequence, TypeVar, Union
 
 from ...core.finding import Finding
+from .records import Process
 
 
 class StoreDown(Exception):
@@ -58,7 +59,9 @@ class AwaitKey(NamedTuple):
 
 
 class Observe(NamedTuple):
-    """Is sent an Observation of the process."""
+    """Is sent an Observation of the process, and of these others if they are on its host."""
+
+    others: Mapping[str, Process]
 
 
 class Log(NamedTuple):

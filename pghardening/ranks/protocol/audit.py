@@ -23,6 +23,7 @@ def publish(state: RankState, question: AskToPublish | None = None) -> Procedure
 
 def _progress(state: RankState, channel: Channel) -> Progress:
     progress = Progress(channel.position, channel.offset if channel.is_compared else None)
+    progress.unreached = state.unreached.get(channel)
     if _is_audited(state, channel):
         progress.digests = [[count, digest] for count, (digest, _) in channel.marks().items()]
         progress.sums = list(map(list, state.sums(channel).items())) if channel.has_splits else []
@@ -82,7 +83,7 @@ def finish(state: RankState, channels: Sequence[Channel]) -> Procedure[None]:
         has_error = any(each.is_error for each in state.undelivered)
         if not (awaited or state.open_inquiries) or has_error or state.now > deadline:
             return
-        yield from questions.ask(state, awaited, AskToPublish(), deadline - state.now)
+        yield from questions.ask(state, awaited, AskToPublish(), state.answer_seconds / 30)  # one may be leaving
         yield Sleep(pause)
         pause = min(2 * pause, 0.1)
 

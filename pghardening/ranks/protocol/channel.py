@@ -5,7 +5,7 @@ from __future__ import annotations
 import zlib
 from collections import Counter
 from functools import cached_property
-from typing import Callable, Optional, Sequence
+from typing import Any, Callable, Optional, Sequence
 
 from ...core.finding import Finding
 from .prediction import Predictor
@@ -31,9 +31,12 @@ def _checksum(value: object) -> int:
     return zlib.crc32(repr(value).encode())
 
 
-def digest_of(position: int, key: int) -> int:
-    """A channel's digest is the sum of these, so a difference that has been explained can be subtracted."""
-    return hash((position, key))
+def digest_of(*numbers: int) -> int:
+    """A channel's digest is the sum of these, so a difference that has been explained can be subtracted.
+
+    A tuple's own hash is nearly linear, so that two opposite differences would cancel.
+    """
+    return hash(numbers) ** 2
 
 
 class Signature:
@@ -41,6 +44,7 @@ class Signature:
 
     def __init__(self, what: Description, index: int = 0, op_is_always_seen: bool = True) -> None:
         self.what = what
+        self.device: Any = None  # on whose stream the call is queued. Only the session reads it.
         self.has_splits = what.family == "all_to_all"
         equal = [what.family, what.root, what.sparse, what.parts, what.label, what.values]
         equal += [] if self.has_splits else [what.bytes, what.order or None]
@@ -49,7 +53,7 @@ class Signature:
         self.pattern = _checksum([self.key, what.dtype, what.op])
         # What each rank sends, less what it expects. Over a correct all-to-all this sums to zero.
         self.balance = sum(
-            hash((index, peer, sent * what.width)) - hash((peer, index, expected * what.width))
+            digest_of(index, peer, sent * what.width) - digest_of(peer, index, expected * what.width)
             for peer, (sent, expected) in enumerate(zip(what.sent, what.expected))
         )
 
@@ -107,11 +111,11 @@ class Channel:
         self.is_audited = kind in (COLLECTIVES, MESSAGES, VALUES) and not self.is_gloo_stream
         self.harmless: set[tuple[int, ...]] = set()  # keys that have differed without an error, each set sorted
         self.explained: dict[int, tuple[int, int]] = {}  # by neighbour: how far, and by what its digest differs there
-        self.unjoined: tuple[int, Entry] | None = None  # a neighbour's position, and the call that it has not made
+        self.unjoined: tuple[int, Entry, float] | None = None  # a neighbour's position, its missing call, since when
         self.predictor = Predictor()
         self.known_lines: set[str] = set()
         self.group = name  # for messages: the channel of their group's collectives
-        self.timeout = float("inf")  # after which a watchdog ends the process
+        self.timeout = float("inf")  # after which a watchdog ends the process; messages have their group's
         self.note = ""  # a call of this rank that did nothing
         self.published: Counter[str] = Counter()  # how often, by topic
         self.common_patches: list[str] | None = None  # that all members run, once that is agreed

@@ -7,14 +7,15 @@ from dataclasses import replace
 
 from ...core import text
 from ...core.finding import Finding
-from . import questions, report
+from . import questions, report, waiting
 from .actions import Log, Observe, Procedure, Sleep, StoreDown
 from .channel import COLLECTIVES, MESSAGES, UNNUMBERED, Channel, Entry
-from .records import HANG, AskSnapshot, HangReport, Observation, OpenCall, Progress, Snapshot
+from .records import HANG, AskSnapshot, AskToPublish, HangReport, Observation, OpenCall, Progress, Snapshot
 from .state import RankState
 
 _REUSE_SECONDS = 30
 _MOST_CHANNELS = 16  # in a snapshot
+_MOST_LOOKED_FOR = 64  # of the ranks that give no answer
 
 
 def _expects_peers(state: RankState, channel: Channel) -> bool:
@@ -25,17 +26,34 @@ def _expects_peers(state: RankState, channel: Channel) -> bool:
     )
 
 
-def _unjoined(state: RankState) -> list[Entry]:
+def _unjoined(state: RankState) -> dict[Entry, float]:
     """Of each channel, the first open call that a neighbour has not made. No thread need wait for it, as on NCCL."""
-    found = []
+    found = {}
     for channel in state.channels.values():
         behind = state.behind(channel) if channel.log and _expects_peers(state, channel) else {}
         if behind:
             slowest = max(min(behind.values()), channel.completed)
             if not channel.unjoined or channel.unjoined[0] != slowest:  # it may leave the log meanwhile
-                channel.unjoined = slowest, channel.log.get(slowest) or next(iter(channel.log.values()))
-            found.append(channel.unjoined[1])
+                entry = channel.log.get(slowest) or next(iter(channel.log.values()))
+                moved_at = state.now - state.period if channel.unjoined else 0  # a neighbour that gets on is no stall
+                channel.unjoined = slowest, entry, max(entry.time, moved_at)
+            found[channel.unjoined[1]] = channel.unjoined[2]
     return found
+
+
+def _blocked(state: RankState) -> dict[Entry, float]:
+    """The calls that a thread or a stream waits in, each with its beginning."""
+    on_streams = {entry: since for (entry, is_end, _), since in state.heads.values() if entry and is_end}
+    return _once_reached(state, dict(state.blocked.values()), on_streams)
+
+
+def _once_reached(state: RankState, on_host: dict[Entry, float], on_streams: dict[Entry, float]) -> dict[Entry, float]:
+    """A host that waits behind a long queue is not stalled, as long as the device works through that."""
+    waits = {
+        entry: since if entry.channel.backend == "gloo" else max(since, state.device_moved_at)
+        for entry, since in on_host.items()
+    }
+    return {entry: since for entry, since in {**waits, **on_streams}.items() if state.has_reached(entry)}
 
 
 def _latest_report(state: RankState) -> HangReport | None:
@@ -45,8 +63,14 @@ def _latest_report(state: RankState) -> HangReport | None:
 
 def _waits(state: RankState, is_fresh: bool) -> dict[Entry, float]:
     """Each with its beginning. Unless their statuses are fresh, nothing is known of how far the neighbours are."""
-    waits = {entry: entry.time for entry in _unjoined(state) if is_fresh or entry in state.reported_stalls}
-    return {**waits, **dict(state.blocked.values())}
+    unjoined = {entry: since for entry, since in _unjoined(state).items() if is_fresh or entry in state.reported_stalls}
+    return {**_once_reached(state, unjoined, {}), **_blocked(state)}
+
+
+def _limit(state: RankState, channel: Channel) -> float:
+    """A watchdog ends the process at the timeout. A neighbour's status may be two rounds old."""
+    timeout = state.channels.get(channel.group, channel).timeout
+    return max(min(state.checks.stall_seconds or 0, timeout / 2), 2.5 * state.period)
 
 
 def check_for_stalls(state: RankState, is_fresh: bool) -> Procedure[None]:
@@ -54,17 +78,40 @@ def check_for_stalls(state: RankState, is_fresh: bool) -> Procedure[None]:
     yield from note_ended(state, waits)
     state.reported_stalls &= set(waits)
     for entry, since in waits.items():
-        # A watchdog ends the process at the timeout. A neighbour's status may be two rounds old.
-        limit = max(min(state.checks.stall_seconds or 0, entry.channel.timeout / 2), 2.5 * state.period)
-        if state.now - since >= limit and entry not in state.reported_stalls and not _is_covered(state, entry):
+        is_new = entry not in state.reported_stalls and not _is_covered(state, entry)
+        if state.now - since >= _limit(state, entry.channel) and is_new:
             state.reported_stalls.add(entry)
             waited, outcome = state.now - since, (yield from _inquire(state, ""))
             if outcome.leader == state.rank and outcome.finding:
                 state.logged_stalls[entry] = since
-                problem = f"{entry.describe()} has waited {waited:.0f} s{outcome.finding.problem}"
-                fix = f"{outcome.finding.fix} The job goes on; if this wait is normal, raise PGHARDENING_STALL_SECONDS."
-                yield Log(replace(outcome.finding, problem=problem, fix=fix))
+                yield _stall(outcome.finding, f"{entry.describe()} has waited {waited:.0f} s")
             return
+    if is_fresh and state.last and not waits:
+        with suppress(StoreDown):
+            yield from _look_for_silent_waiters(state, state.last)
+
+
+def _stall(finding: Finding, what: str) -> Log:
+    fix = f"{finding.fix} The job goes on; if this wait is normal, raise PGHARDENING_STALL_SECONDS."
+    return Log(replace(finding, problem=what + finding.problem, fix=fix))
+
+
+def _look_for_silent_waiters(state: RankState, last: Entry) -> Procedure[None]:
+    """Ranks that wait in compiled code can't report, so a rank that has long made no call asks after its neighbours."""
+    _, count, silent = state.probes if state.probes[0] is last else (last, 0, [])
+    idle, heard = state.now - last.time, _latest_report(state)
+    if count == 2 or idle < _limit(state, last.channel) * (count + 1) / 2 or (heard and heard.heard_at > last.time):
+        return
+    if not count:
+        queued = [each for each in state.channels.values() if each.position and each.backend not in ("gloo", "")]
+        peers = {rank: state.peers[rank] for each in queued for rank in each.neighbours if rank in state.peers}
+        silent = [rank for rank, status in peers.items() if status.is_compiled and not status.left]
+    replies = yield from questions.ask(state, silent, AskToPublish(), state.answer_seconds)
+    state.probes = last, count + 1, [rank for rank in silent if rank not in replies]
+    if count and state.probes[2] and state.last is last:
+        outcome = yield from _inquire(state, "")
+        if outcome.leader == state.rank and outcome.finding:
+            yield _stall(outcome.finding, f"rank {state.rank} has made no call for {idle:.0f} s")
 
 
 def note_ended(state: RankState, waits: dict[Entry, float]) -> Procedure[None]:
@@ -105,9 +152,17 @@ def _investigate(state: RankState, failure: str) -> questions.Investigation[Hang
     peers = yield from state.present(range(state.world), fresh=True)
     snapshots = yield from questions.ask(state, peers, AskSnapshot(), state.answer_seconds)
     audience = list(snapshots)
-    yield from state.read_peers([rank for rank in peers if rank not in snapshots])  # they may have just left
-    snapshots[state.rank] = yield from snapshot(state)
-    return report.lay_out(snapshots, state.peers, state.world, failure), audience
+    unheard = yield from state.present([rank for rank in peers if rank not in snapshots], fresh=True)  # or just left
+    question = AskSnapshot({str(rank): state.peers[rank].process for rank in unheard[:_MOST_LOOKED_FOR]})
+    spaces = {each.pid_space for each in question.silent.values()} - {state.process.pid_space}
+    witnesses = {each.status.process.pid_space: rank for rank, each in snapshots.items()}
+    asked = [rank for space, rank in witnesses.items() if space in spaces]
+    snapshots.update((yield from questions.ask(state, asked, question, state.answer_seconds)))
+    snapshots[state.rank] = yield from snapshot(state, question)
+    outcome, first = report.lay_out(snapshots, state.peers, state.world, failure), state.failures.get(False)
+    if outcome.finding and first:  # its rank may be stuck in destroy_process_group, with the error yet to be printed
+        outcome.finding.problem += f"\n  Before that, {first.finding.problem}"
+    return outcome, audience
 
 
 def on_report(state: RankState, heard: HangReport) -> Procedure[None]:
@@ -118,10 +173,11 @@ def on_report(state: RankState, heard: HangReport) -> Procedure[None]:
 
 
 def snapshot(state: RankState, question: AskSnapshot | None = None) -> Procedure[Snapshot]:
-    observed: Observation = yield Observe()
-    channels = [each for each in state.channels.values() if each.log and _expects_peers(state, each)]
-    latest = sorted((each.log[each.position - 1] for each in channels), key=lambda entry: -entry.time)
-    blocked = dict(state.blocked.values())
+    observed: Observation = yield Observe(question.silent if question else {})
+    channels = [each for each in state.channels.values() if _expects_peers(state, each)]
+    reached = (each.log.get(state.unreached.get(each, each.position) - 1) for each in channels)
+    latest = sorted(filter(None, reached), key=lambda entry: -entry.time)
+    blocked, unjoined = _blocked(state), list(filter(state.has_reached, _unjoined(state)))
     calls = [
         OpenCall(
             entry.channel.name,
@@ -134,12 +190,13 @@ def snapshot(state: RankState, question: AskSnapshot | None = None) -> Procedure
             is_last=entry is state.last,
             holds_up=entry in blocked or entry.channel.backend != "gloo",  # NCCL's kernels hold up their stream
         )
-        for entry in dict.fromkeys([*blocked, *_unjoined(state)[:_MOST_CHANNELS], *latest[:_MOST_CHANNELS]])
+        for entry in dict.fromkeys([*blocked, *unjoined[:_MOST_CHANNELS], *latest[:_MOST_CHANNELS]])
     ]
     refusal = state.unmended and state.unmended.is_stopped and state.unmended.finding
     notes = [f"(it was stopped, because {refusal.problem.splitlines()[0]})"] if refusal else []
     observed.notes[:0] = notes or [each.note for each in state.channels.values() if each.note][:1]
-    status = state.status({each.name: Progress(each.position) for each in state.channels.values()})
+    every = state.channels.values()
+    status = state.status({each.name: Progress(each.position, unreached=state.unreached.get(each)) for each in every})
     idle = state.now - (state.last.time if state.last else state.started_at)
-    is_busy = bool(state.last) and idle < report.STILL_SECONDS / 2
+    is_busy = bool(state.last) and idle < waiting.STILL_SECONDS / 2
     return Snapshot(status, observed, calls, idle, is_busy, state.now - state.failed_at < state.answer_seconds)

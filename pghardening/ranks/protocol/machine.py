@@ -7,14 +7,14 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Hashable, Mapping, Sequence
 
 from ...core.finding import Finding
-from . import audit, differences, disputes, failures, gate, hangs, notes, questions
+from . import audit, differences, disputes, failures, gate, hangs, notes, questions, report
 from .actions import Action, Procedure, Sleep, StoreDown, add, delete, read
 from .channel import HELD, LAUNCHED, VALUES, Channel, Diagnosis, Entry, Signature
 from .records import AskLog, AskRecord, AskSnapshot, AskToPublish, Failure, HangReport, Process, Verdict
-from .state import Checks, RankState
+from .state import Checks, RankState, StreamProgress
 
 _HANDLERS: dict[type, questions.Handler] = {
     AskRecord: disputes.on_ask_record,
@@ -27,6 +27,7 @@ _HANDLERS: dict[type, questions.Handler] = {
 }
 _MOST_LINES = 1024  # that a channel tells apart
 _MOST_SERIES = 32
+_JOINING_SECONDS = 0.2
 _FAILING_SECONDS = 10  # after a failed wait, in which peers may be gone and are not waited for
 
 
@@ -78,7 +79,7 @@ class RankMachine:
         """A channel without a name is for one call only. Messages have their group's collectives for a parent."""
         channel = Channel(name, kind, label, members, self.state.rank, backend)
         if parent:
-            channel.group, channel.timeout = parent.name, parent.timeout
+            channel.group = parent.name
         if name:
             self.state.channels[name] = channel
         return channel
@@ -180,7 +181,7 @@ class RankMachine:
         )
         if first:
             finding = replace(first.finding, problem=f"{first.finding.problem}\n  As a consequence, {what}")
-        elif not verdict and state.checks.stall_seconds:
+        elif not verdict and state.checks.stall_seconds and failure != report.ABORTED:  # which a job may do itself
             finding = (yield from hangs.explain(state, entry, failure)).finding
             finding = finding and replace(finding, problem=what + finding.problem)
             verdict = yield from disputes.verdict_behind(state, entry, failure)
@@ -189,6 +190,27 @@ class RankMachine:
             return verdict.finding
         yield from questions.stay_for_outcomes(state)
         return finding
+
+    # The device
+
+    def device_described(self, gpu: str, is_compiled: bool) -> None:
+        self.state.gpu, self.state.is_compiled = gpu, is_compiled
+
+    def streams_polled(self, streams: Mapping[Hashable, StreamProgress], now: float) -> None:
+        state, before = self.state, self.state.heads
+        state.unreached, state.heads = {}, {}
+        for ended in (entry for each in streams.values() for entry, is_end, _ in each.passed if entry and is_end):
+            self.call_completed(ended)
+        for queued in (entry for each in streams.values() for entry, is_end, _ in each.pending if entry and not is_end):
+            state.unreached[queued.channel] = min(queued.position, state.unreached.get(queued.channel, queued.position))
+        for key, head in ((key, each.pending[0]) for key, each in streams.items() if each.pending):
+            entry, is_end, _ = head
+            # A wait for a call on another stream begins only when that stream has come to the call.
+            is_early = entry and is_end and not state.has_reached(entry)
+            is_same = key in before and before[key][0] is head and not is_early
+            state.heads[key] = before[key] if is_same else (head, now)
+        if any(key not in state.heads or state.heads[key][0] is not head for key, (head, _) in before.items()):
+            state.device_moved_at = now
 
     # Verdicts
 
@@ -249,6 +271,14 @@ class RankMachine:
             yield from hangs.note_ended(state, dict(state.blocked.values()))
             yield from audit.leave_last_calls(state)
         state.left = how
+        with suppress(StoreDown):  # rank 0 may host the store, through which its peers are just finishing the meeting
+            while (
+                not state.rank
+                and state.now - state.started_at < _JOINING_SECONDS
+                and len(state.peers) < state.world - 1
+            ):
+                yield from state.present(range(state.world))
+                yield Sleep(0.001)
         yield from audit.publish(state)
         yield from questions.stay_for_outcomes(state)
         if deletes_keys and not (self._is_failing or state.unmended or state.undelivered):  # else peers may need them

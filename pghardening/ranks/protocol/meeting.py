@@ -7,7 +7,7 @@ keeps jobs on one server apart, and with `add` alone: before torch 2.4 its other
 from __future__ import annotations
 
 from ...core.finding import Finding
-from . import records, report
+from . import absentees, records
 from .actions import Clocked, Procedure, Sleep, StoreDown, add, delete, put, read, swap
 from .records import Process, Roll
 
@@ -26,6 +26,7 @@ class Meeting(Clocked):
         self.rank, self.process, self._nonce, self._can_wait = rank, process, nonce, can_wait
         self.number = 0  # of the run: random, so that no other has it
         self.is_complete = False  # every rank has reached the store, and so has its connection
+        self._are_all_counted = False  # Gloo also connects ranks whose world sizes differ
         self.is_over = False  # init_process_group has returned
         self.roll: Roll | None = None  # the last that named the absentees
         self.is_calling_the_roll = False
@@ -93,7 +94,8 @@ class Meeting(Clocked):
     def confirm(self, has_met_all: bool) -> Procedure[bool]:
         """After the backend has connected this rank with some peers, or all. Returns whether the run has changed."""
         has_moved = yield from self.follow()
-        self.is_complete = has_met_all or (yield from self._count("arrived")) >= self.process.world
+        self._are_all_counted = (yield from self._count("arrived")) >= self.process.world
+        self.is_complete = has_met_all or self._are_all_counted
         if (yield from self._count("waiting")) >= self.process.world:
             yield [add("used", 1)]
         return has_moved
@@ -128,7 +130,7 @@ class Meeting(Clocked):
     def attend_the_roll(self) -> Procedure[None]:
         """A rank that is still waiting calls it, and the others sign. Ends when all have come, or nobody calls it."""
         last, signed, missed = None, "", 0
-        while not (self.is_over and (self.is_complete or missed > _MISSED_BEATS)):
+        while not (self.is_over and (self._are_all_counted or missed > _MISSED_BEATS)):
             missed += 1
             try:
                 (heard,) = yield [read("call")]
@@ -167,7 +169,7 @@ class Meeting(Clocked):
             seats.update({place: each for place, each in found if each})
             world, roll.beat = max([world, *(each.world for each in seats.values())]), roll.beat + 1
             if roll.beat > _MISSED_BEATS:  # by now all that are here have signed
-                roll.absentees, roll.is_certain = report.absentees(seats)
+                roll.absentees, roll.is_certain = absentees.find(seats)
                 self.roll = roll
             yield [put("call", records.encode(ROLL, roll))]
             yield Sleep(self._pause)

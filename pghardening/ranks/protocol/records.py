@@ -22,6 +22,7 @@ class Process:
     pid: int
     world: int
     patches: list[str] = field(default_factory=list)  # that need the session
+    pid_space: str = ""  # the same for processes that can see each other
 
 
 @dataclass
@@ -32,6 +33,7 @@ class Progress:
     offset: int | None = 0  # None once the channel is no longer compared
     digests: list[list[int]] = field(default_factory=list)
     sums: list[list[int]] = field(default_factory=list)  # of the balances of this rank and its descendants
+    unreached: int | None = None  # the first call that the host has launched and the device has not come to
 
 
 @dataclass
@@ -43,6 +45,8 @@ class Status:
     channels: dict[str, Progress] = field(default_factory=dict)
     is_leaving: bool = False
     left: str = ""  # how, in words
+    gpu: str = ""
+    is_compiled: bool = False  # so that it may keep the interpreter lock while it waits for the device
 
 
 @dataclass
@@ -142,6 +146,7 @@ class Observation:
     notes: list[str] = field(default_factory=list)
     absentees: list[str] = field(default_factory=list)  # the lines of the roll call at start-up
     oom_kills: int = 0
+    fates: dict[str, str] = field(default_factory=dict)  # by rank, of the processes that it was asked about
 
 
 @dataclass
@@ -154,7 +159,7 @@ class OpenCall:
     title: str
     details: list[str]
     seconds: float
-    is_blocked: bool  # a thread waits in it
+    is_blocked: bool  # a thread or a stream waits in it
     is_last: bool
     holds_up: bool  # all that the rank launches later
 
@@ -238,7 +243,7 @@ class AskToPublish:
 
 @dataclass
 class AskSnapshot:
-    pass
+    silent: dict[str, Process] = field(default_factory=dict)  # by rank: those to look for on this host
 
 
 @dataclass

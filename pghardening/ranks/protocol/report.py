@@ -1,97 +1,167 @@
-"""Lays out who waits for whom, in a hang or at start-up. Its length does not grow with the number of ranks."""
+"""Says which kind of hang it is, and whom it points to. The report does not grow with the number of ranks."""
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Iterable, Mapping, NamedTuple, Sequence
 
 from ...core import text
 from ...core.finding import Finding
-from .records import HANG, HangReport, OpenCall, Process, Snapshot, Status
+from . import waiting
+from .records import HANG, HangReport, Snapshot, Status
+from .waiting import Wait
 
-LOST, LATE = "lost a connection", "timed out"
-STILL_SECONDS = 1.0  # a rank that has launched anything more recently is getting on
+LOST, LATE, ABORTED = "lost a connection", "timed out", "was aborted"
+DEAD, STOPPED, ALIVE = "dead", "stopped", "alive"  # the fates of a process, as another on its host sees them
 _MOST_SUSPECTS = _MOST_COVERED = 64
 
 _ORDER_FIX = "give the ranks' collectives one order, and let one side of each send and recv go first."
 _ABSENT_FIX = "see what holds up {} at the place shown: slow work, or a branch or a loop that the others don't share."
-_DEAD_FIX = (
-    "read the logs of {}, and of the host. A process that dies without a word was most likely killed for memory."
+_DEVICE_FIX = (
+    "look at the GPU of {} with `nvidia-smi`, and for Xid errors in its host's `dmesg`. If it is sound, one of the "
+    "job's own kernels runs very long there."
 )
+_DEAD_FIX = "read the logs of {}, and those of the host, where a kill for memory would show."
+_STOPPED_FIX = "find what has stopped {}, such as a debugger or the scheduler. SIGCONT lets it go on."
+_SILENT_FIX = "see whether the host of {} is up. If it is, `py-spy dump` shows where the process is."
 _LEFT_FIX = "make {} stay for the same calls as the others. If it left because of an error, that error is the cause."
 _UNKNOWN_FIX = "read the log of {}. Give it the same world size and PGHARDENING as the others, to see it here."
-_NETWORK_FIX = "every rank has made the call, so look at the network and the devices."
+_NETWORK_FIX = (
+    "look at the network between these ranks: the links' error counters (`ibstat`, `nvidia-smi nvlink -e`), and the "
+    "logs with NCCL_DEBUG=WARN."
+)
 _STORE_FIX = "read the log of rank 0 or the launcher. A process that dies without a word was most likely killed."
 
 
-class Wait(NamedTuple):
-    call: OpenCall
-    ranks: list[int]
-    missing: list[int]
-    details: list[str]
+class _Cause(NamedTuple):
+    ranks: Sequence[int]
+    words: str
+    fix: str
+    is_blame: bool = True  # whether those ranks are suspects
 
 
-def _missing(call: OpenCall, snapshots: Mapping[int, Snapshot], statuses: Mapping[int, Status]) -> list[int]:
-    """The members that are not known to have made the call."""
+class _Hang:
+    """Sorts the ranks by their part in it."""
 
-    def has_made(rank: int) -> bool:
-        if call.position is None:
-            return rank in snapshots and any(each.title == call.title for each in snapshots[rank].calls)
-        status = snapshots[rank].status if rank in snapshots else statuses.get(rank)
-        position = status.channels[call.channel].position if status and call.channel in status.channels else 0
-        if rank in snapshots:
-            return position > call.position
-        # A rank that has died may have launched the call, and will still never finish it.
-        return bool(status and status.left) and position > call.position + call.is_blocked
+    def __init__(self, snapshots: Mapping[int, Snapshot], published: Mapping[int, Status], world: int, failure: str):
+        self.snapshots = snapshots
+        self.statuses = statuses = {**published, **{rank: each.status for rank, each in snapshots.items()}}
+        self.waits = waits = waiting.find_waits(snapshots, statuses)
+        self.deadlocked = waiting.deadlocked(waits, snapshots)
+        self.needed = needed = {rank for wait in waits for rank in wait.missing}
 
-    return [rank for rank in text.unpack(call.members) if not has_made(rank)]
+        unheard = [rank for rank in range(world) if rank not in snapshots]
+        self.left = [rank for rank in unheard if rank in needed and rank in statuses and statuses[rank].left]
+        self.unknown = [rank for rank in unheard if rank in needed and rank not in statuses]
+        seen = {int(rank): fate for each in snapshots.values() for rank, fate in each.observed.fates.items()}
+        # Silence alone shows nothing: a healthy rank may hold its interpreter lock. A broken connection does.
+        fates = {
+            rank: seen.get(rank, DEAD if failure == LOST else ALIVE)
+            for rank in unheard
+            if rank in statuses and not statuses[rank].left
+        }
+        self.dead, self.stopped, self.silent = ([r for r in fates if fates[r] == f] for f in (DEAD, STOPPED, ALIVE))
 
-
-def find_waits(snapshots: Mapping[int, Snapshot], statuses: Mapping[int, Status]) -> list[Wait]:
-    """For each channel, the earliest call that some ranks have been waiting for, and those ranks."""
-    lacking: dict[tuple[str, int | None, bool], tuple[list[int], bool]] = {}
-    by_channel: dict[str, list[tuple[int, OpenCall, list[int]]]] = {}
-    for rank, snapshot in sorted(snapshots.items()):
-        for call in snapshot.calls:
-            channel = call.channel or call.title
-            key = channel, call.position, call.is_blocked
-            if key not in lacking:
-                missing = _missing(call, snapshots, statuses)
-                lacking[key] = missing, any(each in snapshots for each in missing)
-            missing, is_certain = lacking[key]
-            is_old = call.seconds >= STILL_SECONDS / 2 or (snapshot.has_failed and call.is_last)
-            # Whether a rank that gives no answer has made the call is unknown, so only the last one counts.
-            is_lacking = is_certain or (
-                call.is_last and any(each in statuses or snapshot.has_failed for each in missing)
-            )
-            if (call.is_blocked and (is_old or snapshot.has_failed)) or (is_old and is_lacking):
-                by_channel.setdefault(channel, []).append((rank, call, missing))
-    waits = []
-    for waiters in by_channel.values():
-        _, first, missing = min(waiters, key=lambda each: (not each[2], each[1].position or 0))
-        same = [call for _, call, _ in waiters if call.position == first.position]
-        titles = " and ".join(list(dict.fromkeys(call.title for call in same))[:2])
-        texts, sites, notes = (list(dict.fromkeys(each))[:2] for each in zip(*(call.details for call in same)))
-        ranks = sorted({rank for rank, _, _ in waiters} - set(missing))
-        waits.append(Wait(replace(first, title=titles), ranks, missing, [" or ".join(texts), *sites, *notes]))
-    return sorted(waits, key=lambda wait: (not wait.missing, -len(wait.ranks)))
-
-
-def _deadlocked(waits: Sequence[Wait], snapshots: Mapping[int, Snapshot]) -> set[int]:
-    """The ranks that stand still, and wait for a rank of which that is true as well."""
-    stuck = {rank for rank, snapshot in snapshots.items() if snapshot.idle_seconds >= STILL_SECONDS}
-    while True:
-        # A receive from any rank is held up only if all are.
-        holding = [
-            wait
+        whole = [wait for wait in waits if not wait.missing and wait.call.holds_up and self._holds_all(wait)]
+        self.all_started = sorted({rank for wait in whole for rank in wait.ranks})
+        held_up = {*self.all_started, *(rank for wait in waits if wait.missing for rank in wait.ranks)}
+        queued = {
+            rank
             for wait in waits
-            if wait.call.holds_up and wait.missing
-            if (all if wait.call.position is None else any)(rank in stuck for rank in wait.missing)
+            for rank in wait.missing
+            if rank in snapshots and waiting.has_launched(statuses[rank], wait.call)
+        }
+        self.stuck_devices = sorted(queued - held_up)
+        in_calls = {rank for wait in waits if wait.call.holds_up for rank in wait.ranks}
+        self.absent = sorted(needed & set(snapshots) - held_up - in_calls - queued)
+        if not waits and not failure and any(statuses[rank].is_compiled for rank in self.silent):
+            self.absent = [rank for rank, each in sorted(snapshots.items()) if not each.is_busy]
+        self.late = sorted(needed & set(snapshots) - self.deadlocked)
+
+    def _holds_all(self, wait: Wait) -> bool:
+        return set(text.unpack(wait.call.members)) <= {*wait.ranks, *self.silent}
+
+    def cause(self) -> _Cause:
+        absent = "{} has not made the call" if self.waits else "ranks in compiled code seem to wait for {}"
+        causes = [
+            _Cause(self.dead, "{} has died", _DEAD_FIX),
+            _Cause(self.stopped, "{} is stopped by a signal", _STOPPED_FIX),
+            _Cause(self.left, "{} has left the job", _LEFT_FIX),
+            _Cause(self.stuck_devices, "the device of {} has not reached the call", _DEVICE_FIX),
+            _Cause(self.absent, absent, _ABSENT_FIX),
+            _Cause(sorted(self.deadlocked), "the ranks are in a deadlock", _ORDER_FIX),
+            _Cause([rank for rank in self.silent if rank in self.needed], "{} has not answered", _SILENT_FIX),
+            _Cause(self.unknown, "", _UNKNOWN_FIX),
+            _Cause(self.all_started, "every rank has started the call, and none completes it", _NETWORK_FIX, False),
+            _Cause(self.late, absent, _ABSENT_FIX),
         ]
-        remaining = stuck.intersection(rank for wait in holding for rank in wait.ranks)
-        if remaining == stuck:
-            return stuck
-        stuck = remaining
+        started = _Cause([], "every rank has started the call" * bool(self.waits), _NETWORK_FIX)
+        return next((each for each in causes if each.ranks), started)
+
+    def lines(self, cause: _Cause) -> list[str]:
+        statuses, lines = self.statuses, _wait_lines(self.waits, self.statuses)
+        if self.deadlocked:
+            circle = [f"rank {rank}" for rank in waiting.circle(self.waits, self.deadlocked)]
+            shown = " -> ".join(circle if len(circle) < 9 else [*circle[:6], "...", circle[-1]])
+            lines.append(f"  {text.ranks(self.deadlocked)} wait for each other and none has moved: {shown}")
+        devices = [
+            f"  {named([rank], statuses)} has launched it, but its device {statuses[rank].gpu} is stuck in earlier work"
+            for rank in self.stuck_devices
+        ]
+        lines += text.capped(devices, 4, "devices")
+        absent = self.late if cause.ranks is self.late else self.absent
+        lines += _stacks({rank: self.snapshots[rank] for rank in absent}, statuses)
+        lines += self._unheard_lines(self.dead, "did not answer, and the process is gone") + self._kill_lines()
+        lines += self._unheard_lines(self.stopped, "did not answer, and the process is stopped")
+        lines += self._unheard_lines(self.silent, "did not answer, which a rank that waits in compiled code can't")
+        for how in list(dict.fromkeys(statuses[rank].left for rank in self.left))[:3]:
+            alike = [rank for rank in self.left if statuses[rank].left == how]
+            lines.append(f"  {named(alike, statuses)} {how if len(alike) == 1 else how.replace('has', 'have', 1)}")
+        if self.unknown:
+            ranks = text.ranks(self.unknown)
+            lines.append(f"  {ranks} can't be asked: not started, of another world size, or without pghardening")
+            lines += next((each.observed.absentees for each in self.snapshots.values() if each.observed.absentees), [])
+        return lines
+
+    def _unheard_lines(self, ranks: Sequence[int], words: str) -> list[str]:
+        if not ranks:
+            return []
+        last = f"    rank {ranks[0]} was last known to reach {self.statuses[ranks[0]].last}"
+        return [f"  {named(ranks, self.statuses)} {words}", last]
+
+    def _kill_lines(self) -> list[str]:
+        host = self.statuses[self.dead[0]].process.host if self.dead else None
+        kills = [each.observed.oom_kills for each in self.snapshots.values() if each.status.process.host == host]
+        return (
+            [f"    the kernel of {host} has killed {max(kills)} for memory since this job began"] if any(kills) else []
+        )
+
+
+def lay_out(snapshots: Mapping[int, Snapshot], published: Mapping[int, Status], world: int, failure: str) -> HangReport:
+    """It has no finding if no rank waits."""
+    hang = _Hang(snapshots, published, world, failure)
+    cause, covered = hang.cause(), [[wait.call.channel, wait.call.position] for wait in hang.waits][:_MOST_COVERED]
+    if not (hang.waits or (cause.ranks and (failure or cause.ranks is hang.absent))):
+        return HangReport(failure=failure)
+    words = cause.words.replace("{} has", "{} have").replace("{} is", "{} are") if len(cause.ranks) > 1 else cause.words
+    words, whom = words.replace("device of {} have", "devices of {} have"), text.ranks(cause.ranks)
+    problem = [words and f": {words.format(whom)}", *hang.lines(cause)]
+    ranks = sorted({*cause.ranks, *(rank for wait in hang.waits for rank in wait.ranks)})
+    finding = _finding(problem, cause.fix.format(whom), ranks, cause.ranks if cause.is_blame else [], hang.statuses)
+    finding.kind, finding.identity = "death" if failure and hang.dead else _kind(failure), [problem[0], covered[:1]]
+    finding.gpus = {str(rank): hang.statuses[rank].gpu for rank in finding.suspects if rank in hang.stuck_devices}
+    return HangReport(finding=finding, covered=covered, failure=failure)
+
+
+def _kind(failure: str) -> str:
+    return {"": "stall", LATE: "timeout", LOST: "loss"}[failure]
+
+
+def _finding(
+    lines: list[str], fix: str, ranks: list[int], suspects: Sequence[int], statuses: Mapping[int, Status]
+) -> Finding:
+    suspects = list(suspects[:_MOST_SUSPECTS])
+    hosts = {str(rank): statuses[rank].process.host for rank in suspects if rank in statuses}
+    return Finding("\n".join(lines), fix, "", HANG, lines[0], text.runs(ranks), suspects, hosts)
 
 
 def _wait_lines(waits: Sequence[Wait], statuses: Mapping[int, Status]) -> list[str]:
@@ -104,60 +174,6 @@ def _wait_lines(waits: Sequence[Wait], statuses: Mapping[int, Status]) -> list[s
     return text.capped(lines, 6, "calls")
 
 
-def lay_out(snapshots: Mapping[int, Snapshot], published: Mapping[int, Status], world: int, failure: str) -> HangReport:
-    """It has no finding if no rank waits."""
-    statuses = {**published, **{rank: each.status for rank, each in snapshots.items()}}
-    waits = find_waits(snapshots, statuses)
-    needed = {rank for wait in waits for rank in wait.missing}
-    deadlocked = _deadlocked(waits, snapshots)
-    waiting = {rank for wait in waits if wait.call.holds_up or wait.missing for rank in wait.ranks}
-    absent = sorted(needed & set(snapshots) - waiting) or sorted(needed & set(snapshots) - deadlocked)
-    unheard = [rank for rank in range(world) if rank not in snapshots]
-    dead = [rank for rank in unheard if rank in statuses and not statuses[rank].left]
-    left = [rank for rank in unheard if rank in needed and rank in statuses and statuses[rank].left]
-    unknown = [rank for rank in unheard if rank in needed and rank not in statuses]
-
-    lines = _wait_lines(waits, statuses)
-    if deadlocked:
-        lines.append(f"  {text.ranks(deadlocked)} wait for each other and none has moved: a deadlock.")
-    lines += _stacks({rank: snapshots[rank] for rank in absent}, statuses)
-    lines += _dead_lines(dead, snapshots, statuses)
-    for how in list(dict.fromkeys(statuses[rank].left for rank in left))[:3]:
-        alike = [rank for rank in left if statuses[rank].left == how]
-        lines.append(f"  {named(alike, statuses)} {how if len(alike) == 1 else how.replace('has', 'have', 1)}")
-    if unknown:
-        lines.append(
-            f"  {text.ranks(unknown)} can't be asked: not started, of another world size, or without pghardening"
-        )
-        lines += next((each.observed.absentees for each in snapshots.values() if each.observed.absentees), [])
-
-    is_absent = not deadlocked or not waiting.issuperset(absent)
-    causes = [
-        (dead, "{} has died" if failure == LOST else "{} is dead or frozen", _DEAD_FIX),
-        (left, "{} has left the job", _LEFT_FIX),
-        (absent if is_absent else [], "{} has not made the call", _ABSENT_FIX),
-        (sorted(deadlocked), "the ranks are in a deadlock", _ORDER_FIX),
-        (unknown, "", _UNKNOWN_FIX),
-    ]
-    suspects, cause, fix = next((each for each in causes if each[0]), ([], "", _NETWORK_FIX))
-    cause = cause.replace("{} has", "{} have").replace("{} is", "{} are") if len(suspects) > 1 else cause
-    ranks = sorted({*suspects, *(rank for wait in waits for rank in wait.ranks)})
-    covered = [[wait.call.channel, wait.call.position] for wait in waits][:_MOST_COVERED]
-    problem = [cause and f": {cause.format(text.ranks(suspects))}", *lines]
-    finding = _finding(problem, fix.format(text.ranks(suspects)), ranks, suspects, statuses, failure)
-    finding.kind, finding.identity = "death" if failure and dead else finding.kind, [problem[0], covered[:1]]
-    has_finding = lines and (waits or (failure and suspects))
-    return HangReport(finding=finding if has_finding else None, covered=covered, failure=failure)
-
-
-def _finding(
-    lines: list[str], fix: str, ranks: list[int], suspects: list[int], statuses: Mapping[int, Status], failure: str
-) -> Finding:
-    kind, suspects = {"": "stall", LATE: "timeout", LOST: "loss"}[failure], suspects[:_MOST_SUSPECTS]
-    hosts = {str(rank): statuses[rank].process.host for rank in suspects if rank in statuses}
-    return Finding("\n".join(lines), fix, kind, HANG, lines[0], text.runs(ranks), suspects, hosts)
-
-
 def without_store(rank: int, snapshot: Snapshot, statuses: Mapping[int, Status], failure: str) -> HangReport:
     own = [call for call in snapshot.calls if call.is_blocked] or [call for call in snapshot.calls if call.is_last]
     lines = [": the store does not answer", *_wait_lines([Wait(call, [rank], [], call.details) for call in own], {})]
@@ -165,7 +181,8 @@ def without_store(rank: int, snapshot: Snapshot, statuses: Mapping[int, Status],
     lines.append(f"  No rank can be asked. The store's host, usually {host} or the launcher, may be dead or frozen.")
     if rank and 0 in statuses:
         lines.append(f"  rank 0 was last known to reach {statuses[0].last}")
-    finding = _finding(lines, _STORE_FIX, [rank], [0] if rank else [], statuses, failure)
+    finding = _finding(lines, _STORE_FIX, [rank], [0] if rank else [], statuses)
+    finding.kind = _kind(failure)
     return HangReport(finding=finding, failure=failure)
 
 
@@ -192,48 +209,3 @@ def _stacks(absent: Mapping[int, Snapshot], statuses: Mapping[int, Status]) -> l
         lines += [f"  {named(ranks, statuses)} {verb} {head}, at:", *(f"    {frame}" for frame in stack)]
     rest = [rank for _, ranks in ordered[3:] for rank in ranks]
     return lines + ([f"  absent too, at other places: {text.ranks(rest)}"] if rest else [])
-
-
-def _dead_lines(dead: Sequence[int], snapshots: Mapping[int, Snapshot], statuses: Mapping[int, Status]) -> list[str]:
-    if not dead:
-        return []
-    first, host = statuses[dead[0]], statuses[dead[0]].process.host
-    lines = [f"  {named(dead, statuses)} did not answer: dead or frozen"]
-    lines.append(f"    rank {dead[0]} was last known to reach {first.last}")
-    kills = max((each.observed.oom_kills for each in snapshots.values() if each.status.process.host == host), default=0)
-    return lines + [f"    the kernel of {host} has killed {kills} for memory since this job began"] * bool(kills)
-
-
-def absentees(seats: Mapping[tuple[int, int], Process]) -> tuple[Finding, bool]:
-    """From who has signed the roll, by rank and seat. With whether the ranks contradict each other."""
-    by_world: dict[int, list[int]] = {}
-    for (rank, _), each in sorted(seats.items()):
-        by_world.setdefault(each.world, []).append(rank)
-    usual = max(by_world, key=lambda world: len(by_world[world]), default=0)
-    missing = [rank for rank in range(usual) if (rank, 0) not in seats]
-    twice = sorted(rank for rank, seat in seats if seat)
-    odd = [rank for world, ranks in by_world.items() if world != usual for rank in ranks]
-
-    def signer(rank: int, seat: int = 0) -> str:
-        return f"{seats[rank, seat].host} (pid {seats[rank, seat].pid})"
-
-    lines = [
-        f"  rank {rank} is taken twice: by {signer(rank)} and by {signer(rank, 1)}"
-        for rank in twice
-        if (rank, 0) in seats
-    ]
-    lines = text.capped(lines, 3, "ranks")
-    if odd:
-        lines += [f"  world size {world}: {text.ranks(ranks)}" for world, ranks in sorted(by_world.items())[:4]]
-    if missing:
-        lines.append(f"  not here, or without pghardening: {text.ranks(missing)}, of {usual}")
-    causes = [
-        (twice, "two processes have one rank", "give each process its own RANK; look at each node's node rank."),
-        (odd, "the ranks' world sizes differ", "give every process the same WORLD_SIZE."),
-        (missing, f"{text.ranks(missing)} did not come", "see that its node has started, and can reach the store."),
-    ]
-    nobody: tuple[list[int], str, str] = [], "every rank has come", "look at the network between the hosts."
-    suspects, cause, fix = next((each for each in causes if each[0]), nobody)
-    hosts = {str(rank): seats[rank, 0].host for rank in suspects[:64] if (rank, 0) in seats}
-    finding = Finding("\n".join([cause, *lines]), fix, identity=cause, suspects=suspects[:64], hosts=hosts)
-    return finding, bool(twice or odd)

@@ -88,7 +88,10 @@ def _judge_sizes(records: Sequence[CallRecord], members: Sequence[int], backend:
     if not _differ(records, "bytes") and not _differ(records, "parts"):
         return None
     family = records[0].what.family
-    may_have_room = family == "message" or (backend == "gloo" and family in ("broadcast", "scatter"))
+    # NCCL needs the sender's exact count. Gloo and MPI leave the rest of a buffer alone.
+    may_have_room = (family == "message" and backend != "nccl") or (
+        backend == "gloo" and family in ("broadcast", "scatter")
+    )
     if may_have_room and not _overflows(records, members):
         return Difference("a receiver's buffer is larger than the data, so its end is not written", _SAME_SHAPE, False)
     if family == "message":

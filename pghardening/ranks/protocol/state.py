@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from typing import Hashable, NamedTuple, Sequence
+from typing import Any, Hashable, NamedTuple, Optional, Sequence, Tuple
 
 from . import records
 from .actions import Clocked, Procedure, read, read_many
@@ -12,6 +12,15 @@ from .records import Failure, Outcome, Process, Progress, Record, Status, Verdic
 
 _REQUESTS_A_SECOND = 1900  # of the whole job, in its audits
 _UNOPENED = Progress()
+
+# A place in a device's stream: a call, whether it is that call's end or its beginning, and the session's event.
+# Without a call it is the beginning of a wait.
+Marker = Tuple[Optional[Entry], bool, Any]
+
+
+class StreamProgress(NamedTuple):
+    passed: Sequence[Marker]  # since the last poll
+    pending: Sequence[Marker]
 
 
 class Checks(NamedTuple):
@@ -36,6 +45,10 @@ class RankState(Clocked):
         self.origin = ""  # where it was before its first call, in words
         self.is_leaving, self.left = False, ""
         self.blocked: dict[int, tuple[Entry, float]] = {}  # by thread: what it waits for, and since when
+        self.heads: dict[Hashable, tuple[Marker, float]] = {}  # by stream: its first pending marker, and since when
+        self.unreached: dict[Channel, int] = {}  # the first launched call that the device has not come to
+        self.device_moved_at = now
+        self.gpu, self.is_compiled = "", False
         self.unchecked: dict[Hashable, str] = {}  # by cause, for as long as that lasts
 
         self.peers: dict[int, Status] = {}  # as they last published it
@@ -58,6 +71,7 @@ class RankState(Clocked):
         self.failed_at = float("-inf")  # when a wait last failed
         self.failures: dict[bool, Failure] = {}  # the job's first that was uncaught, and that was being handled
         self.reported_stalls: set[Entry] = set()
+        self.probes: tuple[Entry | None, int, list[int]] = None, 0, []  # since that call: how many, and who was silent
         self.logged_stalls: dict[Entry, float] = {}  # by this rank, each with its beginning
 
     @property
@@ -65,6 +79,9 @@ class RankState(Clocked):
         """Between audits, in each of which a rank makes two requests."""
         stall = min([self.checks.stall_seconds or 60, *(each.timeout / 2 for each in self.channels.values())])
         return max(2 * self.world / _REQUESTS_A_SECOND, min(self.checks.audit_seconds, stall / 6), 0.02)
+
+    def has_reached(self, entry: Entry) -> bool:
+        return entry.position < self.unreached.get(entry.channel, entry.position + 1)
 
     def stop_comparing(self, channel: Channel, why: str) -> None:
         channel.is_compared = channel.is_audited = False
@@ -78,7 +95,7 @@ class RankState(Clocked):
 
     def status(self, channels: dict[str, Progress]) -> Status:
         last = f"{self.last.describe()} at {self.last.site}" if self.last else self.origin
-        return Status(self.process, last, channels, self.is_leaving, self.left)
+        return Status(self.process, last, channels, self.is_leaving, self.left, self.gpu, self.is_compiled)
 
     def read_peers(self, ranks: Sequence[int]) -> Procedure[None]:
         run, known = self.run, [rank for rank in ranks if rank in self.peers]

@@ -28,6 +28,8 @@ int cuDeviceGetAttribute(int* value, cudaDeviceAttr which, int device) {
   return cudaDeviceGetAttribute(value, which, device);
 }
 
+int cuThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) { return cudaThreadExchangeStreamCaptureMode(mode); }
+
 int cuGetErrorString(int, const char** text) {
   *text = "an error of the emulated driver";
   return 0;

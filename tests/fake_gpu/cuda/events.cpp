@@ -37,6 +37,8 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, uns
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   if (auto error = forbid_during_capture()) return error;
+  if (auto error = state().failure.load()) return error;
+  open_context();  // as any call of the runtime may, on the thread's current device
   auto lock = lock_state();
   if (event->capture) return cudaErrorCapturedEvent;
   return has_happened(event) ? cudaSuccess : cudaErrorNotReady;

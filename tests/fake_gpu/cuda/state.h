@@ -2,6 +2,7 @@
 #pragma once
 #include <cuda_runtime_api.h>
 
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <deque>
@@ -56,6 +57,7 @@ struct State {
   std::map<std::string, long> counts;
   std::map<const void*, const char*> kernel_names;
   std::set<cudaGraph_t> captures;  // those in progress
+  std::atomic<cudaError_t> failure{cudaSuccess};  // once a device has failed, queries and syncs return it
 };
 
 inline State& state() {

@@ -15,6 +15,8 @@ void emu::count(const char* what) {
   state().counts[what]++;
 }
 
+extern "C" void emu_fail() { state().failure = cudaErrorECCUncorrectable; }
+
 // The counts and contexts so far, as JSON.
 extern "C" const char* emu_stats() {
   thread_local std::string json;

@@ -52,7 +52,7 @@ cudaError_t emu::sync_stream(cudaStream_t stream, const char* counter) {
 
   if (stream->capture) return spoil(stream->capture);
   wait_until_done(stream, stream->issued);
-  return cudaSuccess;
+  return state().failure;
 }
 
 cudaError_t emu::sync_device(const char* counter) {
@@ -67,7 +67,7 @@ cudaError_t emu::sync_device(const char* counter) {
   }
   lock.unlock();
   for (auto [stream, end] : ends) wait_until_done(stream, end);
-  return cudaSuccess;
+  return state().failure;
 }
 
 extern "C" {

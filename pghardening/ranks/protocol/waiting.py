@@ -1,0 +1,101 @@
+"""Works out from the ranks' snapshots who waits for whom."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Mapping, NamedTuple, Sequence
+
+from ...core import text
+from .records import OpenCall, Progress, Snapshot, Status
+
+STILL_SECONDS = 1.0  # a rank that has launched anything more recently is getting on
+
+
+class Wait(NamedTuple):
+    call: OpenCall
+    ranks: list[int]
+    missing: list[int]
+    details: list[str]
+
+
+def has_launched(status: Status, call: OpenCall) -> bool:
+    """Whether that rank's host has, wherever its device is."""
+    return call.position is not None and status.channels.get(call.channel, Progress()).position > call.position
+
+
+def _missing(call: OpenCall, snapshots: Mapping[int, Snapshot], statuses: Mapping[int, Status]) -> list[int]:
+    """The members that are not known to have started the call, on their device if they have one."""
+
+    def has_started(rank: int) -> bool:
+        if call.position is None:
+            return rank in snapshots and any(each.title == call.title for each in snapshots[rank].calls)
+        status = snapshots[rank].status if rank in snapshots else statuses.get(rank)
+        progress = status.channels.get(call.channel) if status else None
+        if not status or not progress:
+            return False
+        started = progress.position if progress.unreached is None else progress.unreached
+        # A rank that gives no answer may have died after its launch, and will then never finish the call.
+        return started > call.position + (rank not in snapshots and call.is_blocked)
+
+    return [rank for rank in text.unpack(call.members) if not has_started(rank)]
+
+
+def find_waits(snapshots: Mapping[int, Snapshot], statuses: Mapping[int, Status]) -> list[Wait]:
+    """For each channel, the earliest call that some ranks have been waiting for, and those ranks."""
+    lacking: dict[tuple[str, int | None, bool], tuple[list[int], bool]] = {}
+    by_channel: dict[str, list[tuple[int, OpenCall, list[int]]]] = {}
+    for rank, snapshot in sorted(snapshots.items()):
+        for call in snapshot.calls:
+            channel = call.channel or call.title
+            key = channel, call.position, call.is_blocked
+            if key not in lacking:
+                missing = _missing(call, snapshots, statuses)
+                lacking[key] = missing, any(each in snapshots for each in missing)
+            missing, is_certain = lacking[key]
+            is_old = call.seconds >= STILL_SECONDS / 2 or (snapshot.has_failed and call.is_last)
+            # Whether a rank that gives no answer has made the call is unknown, so only the last one counts.
+            is_lacking = is_certain or (
+                call.is_last and any(each in statuses or snapshot.has_failed for each in missing)
+            )
+            if (call.is_blocked and (is_old or snapshot.has_failed)) or (is_old and is_lacking):
+                by_channel.setdefault(channel, []).append((rank, call, missing))
+    waits = []
+    for waiters in by_channel.values():
+        _, first, missing = min(waiters, key=lambda each: (not each[2], each[1].position or 0))
+        same = [call for _, call, _ in waiters if call.position == first.position]
+        titles = " and ".join(list(dict.fromkeys(call.title for call in same))[:2])
+        texts, sites, notes = (list(dict.fromkeys(each))[:2] for each in zip(*(call.details for call in same)))
+        ranks = sorted({rank for rank, _, _ in waiters} - set(missing))
+        waits.append(Wait(replace(first, title=titles), ranks, missing, [" or ".join(texts), *sites, *notes]))
+    return sorted(waits, key=lambda wait: (not wait.missing, -len(wait.ranks)))
+
+
+def deadlocked(waits: Sequence[Wait], snapshots: Mapping[int, Snapshot]) -> set[int]:
+    """The ranks that stand still, and wait for a rank of which that is true as well."""
+    stuck = {rank for rank, snapshot in snapshots.items() if snapshot.idle_seconds >= STILL_SECONDS}
+    while True:
+        # A receive from any rank is held up only if all are.
+        holding = [
+            wait
+            for wait in waits
+            if wait.call.holds_up and wait.missing
+            if (all if wait.call.position is None else any)(rank in stuck for rank in wait.missing)
+        ]
+        remaining = stuck.intersection(rank for wait in holding for rank in wait.ranks)
+        if remaining == stuck:
+            return stuck
+        stuck = remaining
+
+
+def circle(waits: Sequence[Wait], stuck: set[int]) -> list[int]:
+    """Deadlocked ranks of which each waits for the next. The last is the first again."""
+    awaited: dict[int, int] = {}
+    for wait in waits:
+        other = next((rank for rank in wait.missing if rank in stuck), None)
+        awaited.update(dict.fromkeys(wait.ranks, other) if other is not None and wait.call.holds_up else {})
+    path: dict[int, int] = {}
+    rank = min(stuck)
+    while rank not in path:
+        path[rank] = len(path)
+        rank = awaited[rank]
+    return [*list(path)[path[rank] :], rank]

@@ -1,0 +1,123 @@
+"""Follows how far the device has come, by an event before and after each launch and each wait.
+
+The job's threads only record events, and our own thread only queries them. Nothing here waits for the device.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections import deque
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any, Hashable, Iterator
+
+from ..core import text
+from ..core.guards import Invocation
+from ..core.upstream import torch
+from .protocol.channel import Entry
+from .protocol.state import Marker, StreamProgress
+
+_MOST_MARKERS = 4096  # of a stream. A host blocks once it is about 1,000 launches ahead.
+_MOST_STREAMS = 256
+_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+
+_capture_lock = threading.Lock()  # so that no capture begins between our look at `_captures` and our query
+_captures: set[int] = set()  # the ids of the graphs
+
+
+def on_capture_begin(invocation: Invocation) -> Iterator[None]:
+    with _capture_lock:
+        _captures.add(id(invocation["self"]))
+    yield
+    if invocation.error:
+        _captures.discard(id(invocation["self"]))
+
+
+def on_capture_end(invocation: Invocation) -> Iterator[None]:
+    yield
+    _captures.discard(id(invocation["self"]))
+
+
+def is_capturing() -> bool:
+    """Whether this thread's CUDA stream is recording a graph."""
+    return bool(torch.cuda.is_initialized() and torch._C._cuda_isCurrentStreamCapturing())
+
+
+def _allow_queries_during_captures() -> None:
+    """On this thread, for captures that another library makes. ROCm has no such driver, and no such mode."""
+    with suppress(OSError, AttributeError):
+        ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED)))
+
+
+@lru_cache(maxsize=None)
+def describe(device: Any) -> str:
+    """With the UUID, since the number depends on what the process can see."""
+    uuid = getattr(getattr(torch, device.type).get_device_properties(device), "uuid", None)
+    return text.printable(f"{device} ({'GPU-' * (device.type == 'cuda')}{uuid})" if uuid else str(device))
+
+
+class Stream:
+    def __init__(self, device: Any) -> None:
+        self.device, self._module = device, getattr(torch, device.type)
+        self._handle = self._module.current_stream(device)
+        self.markers: deque[Marker] = deque(maxlen=_MOST_MARKERS)
+        self._spare_events: deque[Any] = deque(maxlen=_MOST_MARKERS)
+
+    def mark(self, entry: Entry | None, is_end: bool) -> None:
+        try:
+            event = self._spare_events.pop() if self._spare_events else self._module.Event()
+            event.record(self._handle)
+        except (RuntimeError, IndexError):  # the device has failed, of which the job's own call is to tell
+            return
+        self.markers.append((entry, is_end, event))
+
+    def poll(self) -> StreamProgress:
+        """The device passes the markers in order, so a few queries find those that it has."""
+        markers = list(self.markers)
+        passed, first_pending = 0, len(markers)
+        if markers:
+            self._module.set_device(self.device)  # or this thread would open a context on the first GPU
+        while passed < first_pending:
+            middle = first_pending - 1 if first_pending == len(markers) else (passed + first_pending) // 2
+            passed, first_pending = (middle + 1, first_pending) if markers[middle][2].query() else (passed, middle)
+        for marker in markers[:passed]:
+            if self.markers[0] is marker:  # a full queue drops its oldest
+                self._spare_events.append(self.markers.popleft()[2])
+        return StreamProgress(markers[:passed], markers[passed:])
+
+
+class Streams:
+    """Those that this rank has launched calls on."""
+
+    def __init__(self) -> None:
+        self._streams: dict[Hashable, Stream] = {}
+        self._is_relaxed = False
+
+    @staticmethod
+    def can_follow(device: Any) -> bool:
+        return hasattr(torch._C, f"_{device.type}_getCurrentStream")
+
+    def current(self, device: Any) -> Stream | None:
+        """The calling thread's on that device. The caller has made sure that it is not recording a graph."""
+        if _captures:
+            return None
+        key = getattr(torch._C, f"_{device.type}_getCurrentStream")(device.index)
+        if key not in self._streams and len(self._streams) < _MOST_STREAMS:
+            self._streams[key] = Stream(device)
+        return self._streams.get(key)
+
+    @property
+    def devices(self) -> list[Any]:
+        return list(dict.fromkeys(each.device for each in list(self._streams.values())))
+
+    def poll(self) -> dict[Hashable, StreamProgress]:
+        """For our own thread. Raises the device's error, if it has failed."""
+        if self._streams and not self._is_relaxed:
+            self._is_relaxed = True
+            _allow_queries_during_captures()
+        with _capture_lock:  # a query would spoil a capture
+            return {} if _captures else {key: each.poll() for key, each in list(self._streams.items())}
+
+    def clear(self) -> None:
+        self._streams.clear()
