@@ -14,7 +14,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .core.patch import Status
 
-__all__ = ["HardeningError", "HardeningWarning", "disable", "enable", "status"]
+__all__ = ["HardeningError", "HardeningWarning", "disable", "enable", "metrics", "status"]
 __version__ = "0.3.0"
 
 
@@ -71,6 +71,12 @@ def disable() -> None:
     if installer:
         installer.uninstall()
     _tripwire.settings, _tripwire.tripped, _tripwire.fault = None, False, ""
+
+
+def metrics() -> dict[str, float]:
+    """This rank's recent step time and its shares, by name. Empty until a distributed job has taken a few steps."""
+    session = sys.modules.get(f"{__name__}.ranks.session")
+    return session.metrics() if session else {}
 
 
 def status() -> list[Status]:

@@ -27,8 +27,6 @@ SPARE_SYNCS = {
     # Stock's count varies: a barrier syncs only if its kernel is still running.
     "async_ops": 1,
     "subgroups": 5,
-    # The capture empties the allocator's cache, and each block that we have used is one more cudaFree.
-    "graphed_ddp_step": 3,
 }
 STRAY_CONTEXTS = {"gloo_subgroup"}  # stock too opens one on GPU 0, in some runs
 UNCHECKED = {"graphed_ddp_step": "CUDA graph", "estimator": "time estimator"}

@@ -27,6 +27,7 @@ class _State(threading.local):
     call: Call | None = None  # that call, if we could read it
     unlaunched: Call | None = None  # the same if it is plain, until its first launch
     last: Any = None  # the session's entry for its latest launch
+    waited = 0.0  # the seconds that it has spent in waits for calls
     label: tuple[str, str] | None = None  # what a patch says the launches are for, and the fix if they mismatch
 
 

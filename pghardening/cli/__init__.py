@@ -39,7 +39,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command = commands.add_parser("inspect", help="ask a live job where each of its ranks is")
     command.add_argument("address", nargs="?", metavar="HOST:PORT", help="its store; default: MASTER_ADDR:MASTER_PORT")
     command.add_argument("--json", action="store_true", help="print JSON")
-    command.set_defaults(act=lambda given: inspect.show(given.address, given.json))
+    command.add_argument("--watch", action="store_true", help="ask again every two seconds, until the job ends")
+    command.set_defaults(act=lambda given: (inspect.watch if given.watch else inspect.show)(given.address, given.json))
 
     command = commands.add_parser("report", help="tell a job's story from its PGHARDENING_REPORT_DIR")
     command.add_argument("folder", metavar="DIR")

@@ -6,6 +6,9 @@ import json
 import os
 import signal
 import sys
+import time
+from itertools import accumulate
+from statistics import fmean
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -13,12 +16,20 @@ from ..core import text
 from ..ranks.io import outside
 from ..ranks.io.driver import Driver
 from ..ranks.protocol import questions, records, waiting
-from ..ranks.protocol.actions import StoreDown, read
+from ..ranks.protocol.actions import Procedure, StoreDown, delete, read
 from ..ranks.protocol.meeting import ROLL
 from ..ranks.protocol.state import RankState
 
 _ASKING_SECONDS, _MOST_SECONDS = 2.0, 4.5
 _MOST_GROUPS = 12
+_WATCHING_SECONDS = 2.0
+_BAR = 20  # characters
+_SHARES = {
+    "work_share": ("#", "own work"),
+    "loader_share": ("L", "loader"),
+    "gc_share": ("G", "garbage collection"),
+    "peers_share": (".", "waiting for peers"),
+}
 
 
 class _Refusal(Exception):
@@ -50,7 +61,7 @@ def _place(rank: int, snapshot: records.Snapshot | None, job: RankState, wait: w
         "state": "unknown",
         "call": None,
     }
-    place.update(stack=[], notes=[], idle_seconds=None)
+    place.update(stack=[], notes=[], idle_seconds=None, metrics={})
     if status:
         place.update(host=status.process.host, pid=status.process.pid, last_call=status.last)
         place.update(state="left" if status.left else "no answer", notes=[status.left] * bool(status.left))
@@ -61,13 +72,19 @@ def _place(rank: int, snapshot: records.Snapshot | None, job: RankState, wait: w
             stack=[snapshot.observed.place] if snapshot.is_busy else snapshot.observed.stack,
             notes=snapshot.observed.notes,
             idle_seconds=round(snapshot.idle_seconds, 1),
+            metrics=snapshot.observed.metrics,
         )
     return place
+
+
+def _delete(keys: set[str]) -> Procedure[None]:
+    yield list(map(delete, keys))
 
 
 def _ask(job: RankState, driver: Driver) -> list[dict[str, Any]]:
     present = driver.run(job.present(range(job.world)))
     snapshots = driver.run(questions.ask(job, present, records.AskSnapshot(), _ASKING_SECONDS))
+    driver.run(_delete(job.own_keys))
     waits = {rank: wait for wait in reversed(waiting.find_waits(snapshots, job.peers)) for rank in wait.ranks}
     return [_place(rank, snapshots.get(rank), job, waits.get(rank)) for rank in range(job.world)]
 
@@ -93,6 +110,28 @@ def fold(places: list[dict[str, Any]]) -> list[str]:
     return lines + [f"... and {len(groups) - _MOST_GROUPS} more kinds, which --json has"] * (len(groups) > _MOST_GROUPS)
 
 
+def pace(places: list[dict[str, Any]]) -> list[str]:
+    """Ranks whose shares differ by little have one line. Those that wait least hold the others up, and come first."""
+    measured = sorted((each for each in places if each["metrics"]), key=lambda each: each["metrics"]["peers_share"])
+    sets: list[list[dict[str, Any]]] = []
+    for place in measured:
+        like = (each for each in sets if all(abs(each[0]["metrics"][s] - place["metrics"][s]) < 0.07 for s in _SHARES))
+        same = next(like, None)
+        sets.append([place]) if same is None else same.append(place)
+    lines = []
+    for same in sets:
+        mean = {name: fmean(each["metrics"][name] for each in same) for name in ("step_seconds", *_SHARES)}
+        ends = [round(_BAR * each) for each in accumulate(mean[name] for name in _SHARES)]
+        bar = "".join(sign * (end - start) for (sign, _), start, end in zip(_SHARES.values(), [0, *ends], ends))
+        shares = ", ".join(f"{word} {mean[name]:.0%}" for name, (_, word) in _SHARES.items() if mean[name] >= 0.005)
+        named = text.ranks_on_hosts([each["rank"] for each in same], [each["host"] for each in same])
+        lines.append(text.printable(f"{mean['step_seconds'] * 1000:.0f} ms [{bar}] {named}: {shares}", 600))
+    key = ", ".join(f"{sign} {word}" for sign, word in _SHARES.values())
+    return (
+        ["", f"A step ({key}):", *text.capped([f"  {each}" for each in lines], _MOST_GROUPS, "sets")] if lines else []
+    )
+
+
 def _no_job(address: tuple[str, int]) -> _Refusal:
     roll = records.decode(ROLL, outside.connect(address, ROLL).request([read("call")])[0], records.Roll)
     if roll and roll.absentees:
@@ -105,7 +144,21 @@ def _give_up(*_: object) -> None:
     raise _Refusal(f"no answer within {_MOST_SECONDS} s")
 
 
-def show(typed: str | None, as_json: bool) -> int:
+def watch(typed: str | None, as_json: bool) -> int:
+    """Until the job ends, or Ctrl-C."""
+    try:
+        status = show(typed, as_json, is_update=True)
+        while not status:
+            sys.stdout.flush()
+            time.sleep(_WATCHING_SECONDS)
+            if show(typed, as_json, is_update=True):
+                break
+    except KeyboardInterrupt:
+        return 0
+    return status
+
+
+def show(typed: str | None, as_json: bool, is_update: bool = False) -> int:
     signal.signal(signal.SIGALRM, _give_up)
     signal.setitimer(signal.ITIMER_REAL, _MOST_SECONDS)
     where = ""
@@ -115,12 +168,19 @@ def show(typed: str | None, as_json: bool) -> int:
         job = outside.find_job(address)
         if not job:
             raise _no_job(address)
-        places = _ask(*job)
+        try:
+            places = _ask(*job)
+        finally:
+            job[1].stop()
     except (_Refusal, StoreDown) as reason:
         hint = ". Is that the address of a live job's TCPStore?" if isinstance(reason, StoreDown) else ""
         print(f"pghardening inspect: {where}{reason}{hint}", file=sys.stderr)
         return 1 if where else 2
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
-    print(json.dumps({"world_size": len(places), "ranks": places}, indent=1) if as_json else "\n".join(fold(places)))
+    if as_json:
+        print(json.dumps({"world_size": len(places), "ranks": places}, indent=None if is_update else 1))
+    else:
+        clear = "\x1b[H\x1b[2J" if sys.stdout.isatty() else "\n"
+        print(clear * is_update + "\n".join([*fold(places), *pace(places)]))
     return 0

@@ -36,3 +36,10 @@ def process_state(pid: int) -> str:
     with suppress(OSError), open(f"/proc/{int(pid)}/stat", "rb") as file:
         return file.read().rpartition(b") ")[2][:1].decode()
     return ""
+
+
+def run_delay() -> float:
+    """The seconds for which this thread has been ready to run and has had no core. 0 where the kernel doesn't say."""
+    with suppress(OSError), open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
+        return int(file.read(128).split()[1]) / 1e9
+    return 0.0

@@ -94,8 +94,9 @@ class Status(Dict[str, Any]):
 class Event:
     """Something that patches hear of through `on`. `attach` gives a listening patch the guards that emit it."""
 
-    def __init__(self, attach: Callable[[Patch], None] | None = None) -> None:
+    def __init__(self, attach: Callable[[Patch], None] | None = None, is_paused: bool = False) -> None:
         self.attach = attach
+        self.is_paused = is_paused  # for a frequent event, which is then not emitted. Its listener sets this.
         self.listeners: list[tuple[Patch, Callable[..., Any]]] = []
 
     def emit(self, *details: Any, only: Patch | None = None) -> list[Any]:

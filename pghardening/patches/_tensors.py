@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 from typing import Any
 
+from ..core import text
 from ..core.upstream import torch
 
 
@@ -48,3 +50,15 @@ def on_host(tensors: list[Any]) -> list[Any]:
         for at, part in zip(places, torch.cat(parts).cpu().split([len(each) for each in parts])):
             found[at] = part.clone().view(found[at].dtype).view(found[at].shape)
     return list(found.values())
+
+
+def name_of(parameter: Any) -> str:
+    """In the outermost module that holds it. This looks through all objects, so it is for a message only."""
+    modules = [each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module)]
+    modules = [each for each in modules if "_modules" in vars(each)]
+    inner = {id(child) for each in modules for child in each._modules.values()}
+    named = (pair for each in modules if id(each) not in inner for pair in torch.nn.Module.named_parameters(each))
+    name = max((name for name, each in named if each is parameter), key=len, default="")
+    return (
+        text.printable(name.replace("module.", "", name.startswith("module."))) or f"of shape {list(parameter.shape)}"
+    )

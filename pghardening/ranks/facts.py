@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import contextmanager
 from dataclasses import replace
 from time import monotonic
-from typing import Any, Iterator, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 from ..calls import groups, threads
 from ..core import callsite
@@ -13,14 +13,18 @@ from ..core.finding import Finding
 from ..core.patch import Patch, Unsupported
 from ..core.upstream import dist, torch_release
 from . import session
-from .protocol.channel import Channel, Diagnosis, Signature
-from .protocol.records import CallRecord, Description
+from .protocol.channel import Channel, Diagnosis, Judge, Moment, Signature
+from .protocol.records import CallRecord, Description, Standing
 
 
 def _channels_of(handle: Any) -> list[Channel]:
     """One for each backend of the group."""
     group = groups.look_up(groups.default() if handle is None else handle)
     return session.current.routes.of_group(group) if session.current and group else []
+
+
+def default_channel() -> Channel | None:
+    return next(iter(_channels_of(None)), None)
 
 
 def publish(handle: Any, topic: str, value: Any) -> None:
@@ -123,3 +127,30 @@ class Series:
         if self._session and self._channel:
             with self._session.lock:
                 self._session.machine.channel_lost_sight(self._channel, "")
+
+
+class Ranking:
+    """Scores of a group's ranks. In each round of the audit, its first member decides on the highest and the typical.
+
+    What it finds is logged. If it is to be found only once, `strict` makes it an error on every member.
+    """
+
+    def __init__(
+        self,
+        patch: Patch,
+        channel: Channel | None,
+        decide: Callable[[Standing, Moment], Finding | None],
+        is_once: bool = False,
+    ) -> None:
+        self._topic, self._channel, self._session, self._is_once = patch.name, channel, session.current, is_once
+        if self._session and channel:
+            judge = Judge(decide, is_once, is_error=is_once and patch.mode == "strict")
+            with self._session.lock:
+                self._session.machine.ranking_opened(channel, self._topic, judge)
+
+    def post(self, value: float, details: dict[str, Any]) -> None:
+        if self._session and self._channel:
+            with self._session.lock:
+                self._session.machine.score_posted(self._channel, self._topic, value, details)
+            if self._is_once:
+                self._session.audit_soon()

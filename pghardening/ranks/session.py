@@ -39,6 +39,8 @@ DEVICE_ERROR_FIX = (
 
 # A listener gets the id of the thread whose stack goes into a report, and may return lines to follow that stack.
 OBSERVED = Event()
+POLLED = Event()  # a few times a second, on our own thread
+MEASURED = Event()  # a listener may return numbers for `metrics()`, by name
 
 users: list[Patch] = []  # the patches that need a session
 speakers: dict[str, Patch] = {}  # by the topic of a finding
@@ -51,6 +53,10 @@ def active_users() -> list[Patch]:
 
 def speaker(topic: str) -> Patch | None:
     return speakers[topic] if topic in speakers and speakers[topic].is_active(C10D) else None
+
+
+def metrics() -> dict[str, float]:
+    return {name: value for each in MEASURED.emit() for name, value in each.items()}
 
 
 def _checks(store: Store) -> Checks:
@@ -145,6 +151,7 @@ class Session:
                     self.machine.streams_polled({}, time.monotonic())
                     self.streams.clear()
                     yield from self._tell_of_the_devices_failure(error)
+            POLLED.emit()
 
     def _tell_of_the_devices_failure(self, error: RuntimeError) -> Procedure[None]:
         """At once, since NCCL's watchdog meets the same error, and may end the process before Python raises it."""
@@ -168,6 +175,7 @@ class Session:
             [note for notes in OBSERVED.emit(thread) for note in notes],
             absentees.problem.splitlines()[1:] if absentees else [],
             machine.oom_kills() - self._oom_kills,
+            metrics(),
             {rank: _fate(each.pid) for rank, each in action.others.items() if each.pid_space == own_space != ""},
         )
 

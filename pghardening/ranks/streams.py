@@ -19,7 +19,7 @@ from .protocol.channel import Entry
 from .protocol.state import Marker, StreamProgress
 
 _MOST_MARKERS = 4096  # of a stream. A host blocks once it is about 1,000 launches ahead.
-_MOST_STREAMS = 256
+_MOST_STREAMS = _MOST_STEPS = 256
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 _capture_lock = threading.Lock()  # so that no capture begins between our look at `_captures` and our query
@@ -60,30 +60,64 @@ def describe(device: Any) -> str:
 class Stream:
     def __init__(self, device: Any) -> None:
         self.device, self._module = device, getattr(torch, device.type)
-        self._handle = self._module.current_stream(device)
+        self.handle = self._module.current_stream(device)
         self.markers: deque[Marker] = deque(maxlen=_MOST_MARKERS)
         self._spare_events: deque[Any] = deque(maxlen=_MOST_MARKERS)
+        self.has_work = False  # of its own, at the last poll
+        self.timing: list[Marker] | None = None  # those of the step so far, if it is timed
+        self._timed_steps: deque[tuple[Any, list[Marker]]] = deque(maxlen=_MOST_STEPS)
 
     def mark(self, entry: Entry | None, is_end: bool) -> None:
+        timing = self.timing
         try:
-            event = self._spare_events.pop() if self._spare_events else self._module.Event()
-            event.record(self._handle)
+            if timing is None:
+                event = self._spare_events.pop() if self._spare_events else self._module.Event()
+            else:
+                event = self._module.Event(enable_timing=True)
+                event.is_timed = True
+            event.record(self.handle)
         except (RuntimeError, IndexError):  # the device has failed, of which the job's own call is to tell
             return
         self.markers.append((entry, is_end, event))
+        if timing is not None:
+            timing.append((entry, is_end, event))
+            self.timing = timing if len(timing) < _MOST_MARKERS else None
+
+    def end_step(self, step: Any, times_the_next: bool) -> None:
+        was_timed = bool(self.timing)
+        timing = self.timing = self.timing or []
+        self.mark(None, False)
+        if was_timed:
+            self._timed_steps.append((step, timing))
+        self.timing = timing[-1:] if times_the_next else None
+
+    def read_steps(self) -> list[tuple[Any, float, float]]:
+        """Those that the device has finished, each with its seconds, and those of them in which the stream waited."""
+        found = []
+        with _capture_lock, suppress(RuntimeError):  # the device has failed
+            while self._timed_steps and not _captures and self._is_done(self._timed_steps[0][1][-1]):
+                step, markers = self._timed_steps.popleft()
+                pairs = [(before[2], end[2]) for before, end in zip(markers, markers[1:]) if end[1]]
+                waited = sum(before.elapsed_time(end) for before, end in pairs)
+                found.append((step, markers[0][2].elapsed_time(markers[-1][2]) / 1000, waited / 1000))
+        return found
+
+    def _is_done(self, marker: Marker) -> bool:
+        with self._module.device(self.device):  # or this thread would open a context on the first GPU
+            return bool(marker[2].query())
 
     def poll(self) -> StreamProgress:
         """The device passes the markers in order, so a few queries find those that it has."""
         markers = list(self.markers)
         passed, first_pending = 0, len(markers)
-        if markers:
-            self._module.set_device(self.device)  # or this thread would open a context on the first GPU
         while passed < first_pending:
             middle = first_pending - 1 if first_pending == len(markers) else (passed + first_pending) // 2
-            passed, first_pending = (middle + 1, first_pending) if markers[middle][2].query() else (passed, middle)
+            passed, first_pending = (middle + 1, first_pending) if self._is_done(markers[middle]) else (passed, middle)
         for marker in markers[:passed]:
-            if self.markers[0] is marker:  # a full queue drops its oldest
-                self._spare_events.append(self.markers.popleft()[2])
+            # A full queue drops its oldest. An event with a time may be yet to be read.
+            if self.markers[0] is marker and not hasattr(self.markers.popleft()[2], "is_timed"):
+                self._spare_events.append(marker[2])
+        self.has_work = passed < len(markers) and not markers[passed][1]
         return StreamProgress(markers[:passed], markers[passed:])
 
 

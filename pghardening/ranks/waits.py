@@ -50,10 +50,10 @@ def on_wait(invocation: Invocation) -> Iterator[None]:
     placed = thread.last if thread.is_in_call else None if handle is None else current.handles.get(handle)
     entry = placed or (thread.last if state.checks.sees_every_launch or handle is None else None)
     entry = entry if entry and entry.time >= state.started_at else None  # not an earlier session's
-    is_outermost = entry and ident not in state.blocked
+    is_outermost, began = entry and ident not in state.blocked, monotonic()
     if entry and is_outermost:
         with current.lock:
-            current.machine.wait_began(entry, ident, monotonic())
+            current.machine.wait_began(entry, ident, began)
     stream = _stream_of(current, entry)  # on a device, a wait only holds up the stream
     try:
         if stream:
@@ -67,6 +67,7 @@ def on_wait(invocation: Invocation) -> Iterator[None]:
         with current.lock:
             if is_outermost:
                 current.machine.wait_ended(ident)
+                thread.waited += monotonic() - began
             if entry and placed and not invocation.error and entry.channel.backend == "gloo":
                 current.machine.call_completed(entry)
 
@@ -102,6 +103,8 @@ def on_hidden_wait(invocation: Invocation) -> Iterator[None]:
     if current and invocation.error and _FROM_A_BACKEND.search(str(invocation.error)):
         explain(current, None, invocation.error)
     elif current and not invocation.error and thread.last is not before and thread.last.channel.backend == "gloo":
+        if thread.last.position >= thread.last.channel.completed:  # nothing that we saw has waited for it
+            thread.waited += monotonic() - thread.last.time
         with current.lock:
             current.machine.call_completed(thread.last)
     elif current and not invocation.error and current.last_async is not last_async:

@@ -6,14 +6,14 @@ import weakref
 import zlib
 from collections import deque
 from functools import partial
-from typing import Any, NamedTuple, Sequence
+from typing import Any, NamedTuple
 
 from ...core.patch import Patch
 from ...ranks import facts
+from .._samples import Sample, can_sample, evenly
 from .._tensors import is_dtensor, local
 from . import _optimizers
 from ._diagnosis import diagnose
-from ._samples import Sample, can_sample
 
 _EACH_STEP = 32  # parameters. The others are sampled in a few steps in a row, the more seldom the more they are.
 _LONGEST_PERIOD = 90
@@ -36,10 +36,6 @@ class Slot(NamedTuple):
         return module._parameters.get(self.attribute) if module is not None else None
 
 
-def _evenly(slots: Sequence[Slot], most: int) -> list[Slot]:
-    return [slots[at * (len(slots) - 1) // (most - 1)] for at in range(most)] if len(slots) > most else list(slots)
-
-
 class _Track:
     def __init__(self, patch: Patch, group: Any, slots: list[Slot], where: str, key: str) -> None:
         self.slots, self.step = slots, 0
@@ -56,10 +52,10 @@ class _Reading(NamedTuple):
 class Replicas:
     def __init__(self, patch: Patch, group: Any, slots: list[Slot], where: str, wrapper: Any = None) -> None:
         key = f"{zlib.crc32(repr([slot.name for slot in slots]).encode()):x}"
-        self._tracks = [_Track(patch, group, _evenly(slots, _EACH_STEP), where, key)]
+        self._tracks = [_Track(patch, group, evenly(slots, _EACH_STEP), where, key)]
         self._tracks += [_Track(patch, group, slots, where, key)] if len(slots) > _EACH_STEP else []
         self._period = min(_LONGEST_PERIOD, max(len(slots) // 8, 4))
-        self._probes = _evenly(slots, _PROBES)
+        self._probes = evenly(slots, _PROBES)
         self.wrapper = weakref.ref(wrapper) if wrapper is not None else None  # DDP's
         self.has_entered_no_sync = False  # since the last backward pass
         self._stall_seconds, self._are_dtensors = patch.settings.stall_seconds, is_dtensor(slots[0].get())
@@ -71,6 +67,8 @@ class Replicas:
         self._steps = self._updates = 0
         self._details: dict[str, Any] = {"was_reduced": True, "rates": []}  # of the step that made these weights
         self._latest: list[_Reading] = []  # until the optimizer steps
+        self._wanted: list[tuple[_Track, dict[str, Any] | None]] = []  # and left to the optimizer's step to take
+        self._expects_a_step = False
         self._pending: deque[_Reading] = deque()
         self._digests: list[int] = []
         self._has_synced = True  # since the weights last changed
@@ -120,15 +118,18 @@ class Replicas:
         lasting = {"persistence": _STEPS_IN_A_ROW} if self._details["was_reduced"] else unreduced
         details = {**self._details, **lasting, "step": self._steps, "offset": launches}
         tracks = self._tracks if (self._steps - 1) % self._period < _STEPS_IN_A_ROW else self._tracks[:1]
-        self._sample([(track, {**details, "step_before": track.step}) for track in tracks])
+        self._wanted = [(track, {**details, "step_before": track.step}) for track in tracks]
+        if not self._expects_a_step:
+            self._sample(self._wanted)
+        self._expects_a_step = False
         for track in tracks:
             track.step = self._steps
         self._details = {"was_reduced": not wrapper or launches > self._before[1], "rates": self._rates()}
 
     def before_step(self) -> None:
         """Weights that were perturbed for the passes have been put back by now."""
-        if self._latest and self.is_watched and self._are_dtensors == is_dtensor(self._probes[0].get()):
-            self._sample([(reading.track, reading.details) for reading in self._latest])
+        self._wanted = self._wanted or [(reading.track, reading.details) for reading in self._latest]
+        self._expects_a_step |= bool(self._wanted)
         self.enter_samples()
 
     def _rates(self) -> list[float]:
@@ -139,7 +140,7 @@ class Replicas:
         return _optimizers.rates(optimizer) if optimizer is not None else []
 
     def _sample(self, wanted: list[tuple[_Track, dict[str, Any] | None]]) -> None:
-        self._latest = []
+        self._latest, self._wanted = [], []
         for track, details in wanted:
             tensors = [local(slot.get()) for slot in track.slots]
             if all(map(can_sample, tensors)) and len({each.device for each in tensors}) == 1:
@@ -148,6 +149,9 @@ class Replicas:
                 self.give_up()
 
     def enter_samples(self) -> None:
+        if self._wanted and self.is_watched and self._are_dtensors == is_dtensor(self._probes[0].get()):
+            self._sample(self._wanted)
+        self._wanted = []
         self._pending += self._latest
         self._latest = []
         while self._pending and self._pending[0].sample.is_ready:

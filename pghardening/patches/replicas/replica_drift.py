@@ -10,11 +10,11 @@ from ...core import callsite
 from ...core.guards import Invocation
 from ...core.patch import STARTED, STOPPING, Harm, Patch, Phase, Target
 from ...ranks import facts, lifetime, session, streams
+from .._samples import can_sample
 from .._steps import AFTER_STEP, BEFORE_STEP
 from .._tensors import fsdp_parameter_groups, local
 from . import _optimizers
 from ._replicas import Replicas, Slot
-from ._samples import can_sample
 
 PATCH = Patch(
     __name__,

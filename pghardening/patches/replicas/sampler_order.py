@@ -4,7 +4,7 @@ import dis
 from typing import Any, Sequence
 from weakref import WeakKeyDictionary, WeakSet
 
-from ...calls.table import BACKWARD
+from ...calls.table import BACKWARD, NEXT_BATCH
 from ...core import callsite
 from ...core.finding import Finding
 from ...core.guards import Invocation
@@ -95,7 +95,7 @@ def note_epoch(invocation: Invocation) -> None:
     state.told_their_epoch.add(invocation["self"])
 
 
-@PATCH.guard(Target("torch.utils.data.dataloader", "_BaseDataLoaderIter.__next__", "self"))
+@PATCH.guard(NEXT_BATCH)
 def watch_batches(invocation: Invocation) -> None:
     state.batches += 1
     iterator, plain = invocation["self"], torch.utils.data.DistributedSampler

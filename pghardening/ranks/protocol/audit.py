@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Sequence
 
-from . import differences, questions
+from . import differences, questions, rankings
 from .actions import Procedure, Sleep, put
 from .channel import VALUES, Channel
 from .records import AskToPublish, LastCalls, Progress
@@ -24,6 +24,8 @@ def publish(state: RankState, question: AskToPublish | None = None) -> Procedure
 def _progress(state: RankState, channel: Channel) -> Progress:
     progress = Progress(channel.position, channel.offset if channel.is_compared else None)
     progress.unreached = state.unreached.get(channel)
+    if channel.judges:
+        progress.standings = rankings.standings(state, channel)
     if _is_audited(state, channel):
         progress.digests = [[count, digest] for count, (digest, _) in channel.marks().items()]
         progress.sums = list(map(list, state.sums(channel).items())) if channel.has_splits else []
@@ -41,8 +43,9 @@ def audit(state: RankState) -> Procedure[None]:
         each for each in state.channels.values() if each.position and each.is_compared and not each.is_gloo_stream
     ]
     neighbours = {rank for each in active for rank in each.neighbours}
+    children = {rank for each in state.channels.values() if each.judges for rank in each.children}
     # Rank 0 may host the store, and once that is gone nobody can say where it was.
-    yield from state.read_peers(sorted(neighbours | ({0} - set(state.peers)) - {state.rank}))
+    yield from state.read_peers(sorted(neighbours | children | ({0} - set(state.peers)) - {state.rank}))
     yield from publish(state)
     if neighbours <= set(state.peers) or state.now - state.started_at < state.answer_seconds:  # they may be joining
         state.unchecked.pop("absent", None)
@@ -58,6 +61,7 @@ def audit(state: RankState) -> Procedure[None]:
             finally:
                 state.open_inquiries -= 1
             state.suspected_at[channel.name] = moment
+    yield from rankings.judge(state, is_last=False)
 
 
 def _moment(state: RankState, channel: Channel) -> object:
@@ -79,6 +83,7 @@ def finish(state: RankState, channels: Sequence[Channel]) -> Procedure[None]:
     while True:
         yield from audit(state)
         behind = {rank for each in channels if _is_audited(state, each) for rank in state.not_compared_yet(each)}
+        behind |= {rank for each in channels for rank in rankings.awaited(state, each)}
         awaited = sorted(rank for rank in behind if not (state.peers[rank].left or state.peers[rank].is_leaving))
         has_error = any(each.is_error for each in state.undelivered)
         if not (awaited or state.open_inquiries) or has_error or state.now > deadline:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import zlib
 from collections import Counter
 from functools import cached_property
-from typing import Any, Callable, Optional, Sequence
+from typing import Any, Callable, NamedTuple, Optional, Sequence
 
 from ...core.finding import Finding
 from .prediction import Predictor
-from .records import CallLog, CallRecord, Description
+from .records import CallLog, CallRecord, Description, Score, Standing
 
 # A group's collectives on one backend; the messages from one rank to another under one tag; the calls of new_group;
 # values that should be equal, such as replicas' digests; a call that no peer could tell its counterpart of.
@@ -25,6 +25,21 @@ _FAN_OUT = 32
 
 # Given every rank's record where values began to differ and where they last did, and whether the former is exact.
 Diagnosis = Callable[[Sequence[CallRecord], Sequence[CallRecord], bool], Optional[Finding]]
+
+
+class Moment(NamedTuple):
+    now: float
+    period: float  # of the audit
+    members: int
+    is_last: bool
+
+
+class Judge(NamedTuple):
+    """Of one topic's scores."""
+
+    decide: Callable[[Standing, Moment], Finding | None]
+    is_once: bool  # so that all scores are waited for, even at the end
+    is_error: bool
 
 
 def _checksum(value: object) -> int:
@@ -119,7 +134,9 @@ class Channel:
         self.note = ""  # a call of this rank that did nothing
         self.published: Counter[str] = Counter()  # how often, by topic
         self.common_patches: list[str] | None = None  # that all members run, once that is agreed
-        self.bytes = 0  # of all its calls
+        self.bytes = self.reduced_bytes = 0  # of all its calls, and of its reductions
+        self.scores: dict[str, Score] = {}  # this rank's, by topic
+        self.judges: dict[str, Judge] = {}
         self.diagnose: Diagnosis | None = None
         self._length = _SHORT_LOG_LENGTH if kind == MESSAGES else LOG_LENGTH
         self._marks: dict[int, tuple[int, int]] = {}  # that have left the log
@@ -137,7 +154,8 @@ class Channel:
             self.predictor.learn(signature.pattern)
         entry.stage, entry.digest, entry.balance = LAUNCHING, self.digest, self.balance
         self.log[position], self.position, self.held, self.rejections = entry, position + 1, None, 0
-        self.bytes += signature.what.bytes or 0
+        size = signature.what.bytes or 0
+        self.bytes, self.reduced_bytes = self.bytes + size, self.reduced_bytes + size * signature.what.is_reduction
         old = self.log.pop(position - self._length, None)
         if old and (old.position + 1) % _MARK_STEPS[2] == 0:
             self._marks[old.position + 1] = old.digest, old.balance

@@ -10,7 +10,7 @@ from ...core import text
 from ...core.finding import Finding
 from . import questions, report, rules
 from .actions import Log, Procedure, Sleep, StoreDown, put, read
-from .channel import CREATIONS, HELD, LAUNCHED, VALUES, Channel, Entry
+from .channel import CREATIONS, HELD, LAUNCHED, Channel, Entry
 from .records import MISMATCH, AskRecord, CallRecord, LastCalls, NotCompared, Verdict
 from .state import RankState
 
@@ -135,7 +135,7 @@ def on_verdict(state: RankState, heard: Verdict) -> Procedure[None]:
         state.unchecked[channel.name] = f"the audit of {channel.label} has ended at a difference"
     if finding and verdict.is_error:
         state.verdicts.append(verdict)
-        if channel and (state.checks.mode != "off" or channel.kind == VALUES):
+        if channel and (state.checks.mode != "off" or finding.topic != MISMATCH):
             if not verdict.is_stopped:
                 state.undelivered.append(verdict)
             # On Gloo a peer that was stopped may yet retry, and if it exits, our wait fails and tells why.

@@ -10,10 +10,10 @@ from dataclasses import replace
 from typing import Any, Callable, Hashable, Mapping, Sequence
 
 from ...core.finding import Finding
-from . import audit, differences, disputes, failures, gate, hangs, notes, questions, report
+from . import audit, differences, disputes, failures, gate, hangs, notes, questions, rankings, report
 from .actions import Action, Procedure, Sleep, StoreDown, add, delete, read
-from .channel import HELD, LAUNCHED, VALUES, Channel, Diagnosis, Entry, Signature
-from .records import AskLog, AskRecord, AskSnapshot, AskToPublish, Failure, HangReport, Process, Verdict
+from .channel import HELD, LAUNCHED, VALUES, Channel, Diagnosis, Entry, Judge, Signature
+from .records import AskLog, AskRecord, AskSnapshot, AskToPublish, Failure, HangReport, Process, Score, Verdict
 from .state import Checks, RankState, StreamProgress
 
 _HANDLERS: dict[type, questions.Handler] = {
@@ -244,6 +244,12 @@ class RankMachine:
         channel.append(entry)
         entry.stage, channel.launched = LAUNCHED, channel.position
 
+    def ranking_opened(self, channel: Channel, topic: str, judge: Judge) -> None:
+        channel.judges.setdefault(topic, judge)
+
+    def score_posted(self, channel: Channel, topic: str, value: float, details: dict[str, Any]) -> None:
+        channel.scores[topic] = Score(self.state.rank, self.state.process.host, value, details)
+
     def publish_note(self, channel: Channel, topic: str, value: Any) -> Procedure[None]:
         return notes.publish(self.state, channel, topic, value)
 
@@ -265,9 +271,12 @@ class RankMachine:
 
     def process_ending(self, how: str, has_last_audit: bool, deletes_keys: bool) -> Procedure[None]:
         state = self.state
-        if has_last_audit and not self._is_failing:
+        # A job that has raised may well have done so for what a ranking is about to explain.
+        is_scored = any(each.judges[topic].is_once for each in state.channels.values() for topic in each.scores)
+        if (has_last_audit or is_scored) and not self._is_failing:
             state.is_leaving = True
             yield from audit.finish(state, list(state.channels.values()))
+            yield from rankings.judge(state, is_last=True)
             yield from hangs.note_ended(state, dict(state.blocked.values()))
             yield from audit.leave_last_calls(state)
         state.left = how

@@ -26,6 +26,23 @@ class Process:
 
 
 @dataclass
+class Score:
+    """A number by which a patch ranks a group's members, with what it needs to explain the result."""
+
+    rank: int
+    host: str
+    value: float
+    details: dict[str, Any]
+
+
+@dataclass
+class Standing:
+    count: int
+    typical: Score
+    top: list[Score]
+
+
+@dataclass
 class Progress:
     """On one channel. The lists pair a number of calls with the value after that many."""
 
@@ -34,6 +51,7 @@ class Progress:
     digests: list[list[int]] = field(default_factory=list)
     sums: list[list[int]] = field(default_factory=list)  # of the balances of this rank and its descendants
     unreached: int | None = None  # the first call that the host has launched and the device has not come to
+    standings: dict[str, Standing] = field(default_factory=dict)  # by topic, of this rank and its descendants
 
 
 @dataclass
@@ -146,6 +164,7 @@ class Observation:
     notes: list[str] = field(default_factory=list)
     absentees: list[str] = field(default_factory=list)  # the lines of the roll call at start-up
     oom_kills: int = 0
+    metrics: dict[str, float] = field(default_factory=dict)
     fates: dict[str, str] = field(default_factory=dict)  # by rank, of the processes that it was asked about
 
 

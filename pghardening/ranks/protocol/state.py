@@ -14,7 +14,7 @@ _REQUESTS_A_SECOND = 1900  # of the whole job, in its audits
 _UNOPENED = Progress()
 
 # A place in a device's stream: a call, whether it is that call's end or its beginning, and the session's event.
-# Without a call it is the beginning of a wait.
+# Without a call it only marks a moment, such as the beginning of a wait.
 Marker = Tuple[Optional[Entry], bool, Any]
 
 

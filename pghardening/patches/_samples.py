@@ -1,0 +1,85 @@
+"""A few elements of each of some tensors, so that the cost does not grow with their size. It takes no host sync."""
+
+from __future__ import annotations
+
+import weakref
+import zlib
+from array import array
+from collections import deque
+from itertools import accumulate
+from typing import Any, Sequence, TypeVar
+
+from ..calls.standins import outside_inference_mode
+from ..core.upstream import torch
+
+Item = TypeVar("Item")
+
+_ELEMENTS = 64
+_PINNED_ELEMENTS = 4096
+
+# Pinned buffers, each with the event of its last copy and that sample. We keep them, because a graph's capture would
+# free them from torch's cache, and each free waits for the device.
+_pinned: deque[tuple[Any, Any, weakref.ref[Sample]]] = deque(maxlen=512)
+
+
+def can_sample(tensor: Any) -> bool:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    is_real = is_plain and tensor.dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+    return is_real and tensor.device.type in ("cpu", "cuda")
+
+
+def evenly(items: Sequence[Item], most: int) -> list[Item]:
+    return [items[at * (len(items) - 1) // (most - 1)] for at in range(most)] if len(items) > most else list(items)
+
+
+def _spread(tensor: Any) -> Any:
+    """A view of elements from all over it."""
+    count = tensor.numel()
+    if count and not tensor.is_contiguous():
+        tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+        while not tensor.is_contiguous():
+            tensor = tensor[0]
+        count = tensor.numel()
+    step = (count // _ELEMENTS - 1) | 1 if count > 2 * _ELEMENTS else 1  # odd, so as not to stay in one column
+    return tensor.as_strided((min(count // step, _ELEMENTS),), (step,))
+
+
+def _pinned_buffer(size: int) -> Any:
+    for _ in range(min(len(_pinned), 4)):
+        buffer, copied, sample = _pinned[0]
+        if sample() is None and len(buffer) >= size and copied.query():
+            return _pinned.popleft()[0]
+        _pinned.rotate(-1)
+    with outside_inference_mode():
+        return torch.empty(max(size, 8 * _PINNED_ELEMENTS), dtype=torch.uint8, device="cpu", pin_memory=True)
+
+
+class Sample:
+    """Of tensors on one device. On CUDA it is copied to the host in the background, and read once `is_ready`."""
+
+    def __init__(self, tensors: Sequence[Any]) -> None:
+        with torch.no_grad():
+            parts = [_spread(each) for each in tensors]
+            self._values, self._copied = torch.cat(parts), None
+        self._ends = list(accumulate(each.numel() for each in parts))
+        if self._values.is_cuda:
+            joined, buffer = self._values, _pinned_buffer(self._values.nbytes)
+            self._values = buffer[: joined.nbytes].view(joined.dtype).copy_(joined, non_blocking=True)
+            self._copied = torch.cuda.current_stream(joined.device).record_event()
+            _pinned.append((buffer, self._copied, weakref.ref(self)))
+
+    @property
+    def is_ready(self) -> bool:
+        return self._copied is None or bool(self._copied.query())
+
+    def _by_tensor(self, values: Sequence[Item]) -> list[Sequence[Item]]:
+        return [values[start:end] for start, end in zip([0, *self._ends], self._ends)]
+
+    def digests(self) -> list[int]:
+        values = array("d", self._values.nan_to_num().tolist())  # NaNs may differ in their bits
+        return [zlib.crc32(each) for each in self._by_tensor(values)]  # type: ignore[arg-type]
+
+    def count_nans(self, with_infinities: bool = False) -> list[int]:
+        """For each tensor."""
+        flags = ~self._values.isfinite() if with_infinities else self._values.isnan()
+        return list(map(sum, self._by_tensor(flags.tolist()))) if flags.any() else [0] * len(self._ends)

@@ -1,0 +1,1 @@
+"""Steps that are slow, or that spoil the weights."""

@@ -1,0 +1,51 @@
+"""Decides from the ranks' scores where a NaN began. The earlier a rank had one of its own, the higher its score."""
+
+from __future__ import annotations
+
+from ...core import text
+from ...core.finding import Finding
+from ...ranks.protocol.channel import Moment
+from ...ranks.protocol.records import Standing
+
+_SHARED_FIX = "lower the learning rate, clip the gradients, or look for an operation that is undefined, such as log(0)."
+
+
+class Judge:
+    def __init__(self) -> None:
+        self._has_spoken = False
+        self._count, self._counted_at = 0, 0.0
+
+    def __call__(self, standing: Standing, moment: Moment) -> Finding | None:
+        if standing.count != self._count:
+            self._count, self._counted_at = standing.count, moment.now
+        # Some ranks' shards may stay finite.
+        has_settled = moment.is_last or moment.now - self._counted_at > 4 * moment.period + 1
+        if self._has_spoken or not (standing.count >= moment.members or has_settled):
+            return None
+        self._has_spoken = True
+        return _explain(standing)
+
+
+def _explain(standing: Standing) -> Finding:
+    first, own = standing.top[0], standing.top[0].details
+    head = f"the weights hold NaN since step {own['step']}, first seen in `{own['parameter']}`"
+    if not own["what"]:
+        problem = f"{head}\n  No rank's loss or gradients were bad before the reduction, so it is no one rank's data."
+        fix = "look at what runs between the backward pass and the step, and at the optimizer's `eps` and state."
+        return Finding(problem, fix, "nan", identity="nan")
+    what = "the loss was already not finite" if own["what"] == "loss" else "the loss was finite, but not its gradients"
+    what = what if own["has_loss"] else "the gradients were not finite"
+    began = f"In step {own['began']} {what}, in the backward pass at {own['line']}"
+    if standing.count > 1 and standing.typical.value == first.value:
+        problem = f"{head}\n  {began}. That was so on most or all ranks at once, so it is no one rank's data."
+        return Finding(problem, _SHARED_FIX, "nan", identity="nan")
+    scores = [each for each in standing.top if each.value == first.value]
+    ranks, hosts = [each.rank for each in scores], {str(each.rank): each.host for each in scores}
+    problem = f"{head}: it began on {text.ranks_on_hosts(ranks, hosts.values())}\n  {began}."
+    problem += " The reduction then gave it to the other ranks." * (standing.count > len(ranks))
+    fix = f"look at the batch of {text.ranks(ranks)} in that step"
+    if own["what"] == "loss":
+        fix += ". To go on past such batches, skip the step on every rank when the reduced gradients are not finite."
+    else:
+        fix += ", and for an operation with no finite gradient there, such as the root of 0. Anomaly mode names it."
+    return Finding(problem, fix, "nan", identity="nan", ranks=text.runs(ranks), suspects=ranks, hosts=hosts)

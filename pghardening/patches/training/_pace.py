@@ -1,0 +1,111 @@
+"""Where the time of this rank's training steps goes."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import time
+from collections import Counter, deque
+from contextlib import suppress
+from functools import partial
+from statistics import median
+from typing import Any, NamedTuple
+
+_MOST_STEPS, FEWEST_STEPS, FEWEST_SECONDS = 512, 32, 2.0  # of the window that is judged
+_MOST_COLLECTIONS = 32
+_LONG_COLLECTION = 0.005
+
+
+class Step(NamedTuple):
+    """In seconds. On a GPU the first two are the device's time."""
+
+    total: float
+    waiting: float  # for peers
+    loading: float
+    collecting: float
+    preempted: float  # the thread was ready to run, and had no core
+    number: int
+
+
+class CollectionClock:
+    """Sums the times at which garbage collections start and stop.
+
+    Its callback runs no Python code: there a signal handler could run, and Python would drop its exception.
+    """
+
+    def __init__(self) -> None:
+        self._sums = {phase: deque([0], maxlen=1) for phase in ("start", "stop")}
+        noting = {
+            phase: map(latest.append, itertools.accumulate(iter(time.perf_counter_ns, None)))
+            for phase, latest in self._sums.items()
+        }
+        phases = type("Phases", (), {phase: property(partial(next, each)) for phase, each in noting.items()})
+        self._callback = partial(getattr, phases())  # which is called with the phase
+        self._seconds = 0.0
+        gc.callbacks.append(self._callback)
+
+    @property
+    def seconds(self) -> float:
+        """So far. While another thread is in a collection the difference is negative."""
+        self._seconds = max(self._seconds, (self._sums["stop"][0] - self._sums["start"][0]) / 1e9)
+        return self._seconds
+
+    def stop(self) -> None:
+        with suppress(ValueError):
+            gc.callbacks.remove(self._callback)
+
+
+class Pace:
+    def __init__(self) -> None:
+        self.steps: deque[Step] = deque(maxlen=_MOST_STEPS)
+        # What our own thread saw at its last polls: the job's line, and whether the device had work of its own left.
+        self.glimpses: deque[tuple[str, bool]] = deque(maxlen=64)
+
+    def window(self) -> list[Step]:
+        """The latest steps: as few as are enough to judge by."""
+        steps = list(self.steps)
+        spans = itertools.accumulate(step.total for step in reversed(steps))
+        count = next((at for at, span in enumerate(spans, 1) if span >= FEWEST_SECONDS), len(steps))
+        return steps[-max(count, FEWEST_STEPS) :]
+
+    def _device_busy(self) -> float:
+        glimpses = list(self.glimpses)
+        return sum(is_busy for _, is_busy in glimpses) / max(len(glimpses), 1)
+
+    def shares(self) -> dict[str, float]:
+        """Loading and collecting cost nothing while the device has work left."""
+        steps, exposed = self.window(), 1 - self._device_busy()
+        total, waiting, loading, collecting = (sum(step[at] for step in steps) for at in range(4))
+        if total <= 0:
+            return {}
+        peers = min(waiting / total, 1)
+        loader = min(exposed * loading / total, 1 - peers)
+        collection = min(exposed * collecting / total, 1 - peers - loader)
+        return {
+            "step": steps[-1].number,
+            "step_seconds": total / len(steps),
+            "work_share": 1 - peers - loader - collection,
+            "peers_share": peers,
+            "loader_share": loader,
+            "gc_share": collection,
+        }
+
+    def score(self) -> tuple[float, dict[str, Any]] | None:
+        """Its own time in a typical step, with what explains that. Medians leave out saves and evaluations."""
+        steps, busy = self.window(), self._device_busy()
+        span = sum(step.total for step in steps)
+        if len(steps) < FEWEST_STEPS or span < FEWEST_SECONDS:
+            return None
+        lines = Counter(line for line, _ in list(self.glimpses) if line)
+        collections = [step for step in steps if step.collecting >= _LONG_COLLECTION][-_MOST_COLLECTIONS:]
+        details = {
+            # In three steps of four it needs this long, even with a core to itself.
+            "at_least": sorted(step.total - step.waiting - step.preempted for step in steps)[len(steps) // 4],
+            **{name: median(getattr(step, name) for step in steps) for name in ("total", "loading", "collecting")},
+            "mean": span / len(steps),
+            "steps": [steps[0].number, steps[-1].number],
+            "is_device_busy": busy > 0.5,
+            "line": lines.most_common(1)[0][0] if lines else "",
+            "collections": [[step.number, round(step.collecting * (1 - busy), 4)] for step in collections],
+        }
+        return median(step.total - step.waiting for step in steps), details

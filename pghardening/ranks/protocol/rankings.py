@@ -1,0 +1,63 @@
+"""Finds the highest and the typical of a group's scores, along the audit's tree and in the statuses that it reads."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+
+from . import disputes, questions
+from .actions import Log, Procedure
+from .channel import Channel, Moment
+from .records import Standing, Verdict
+from .state import RankState
+
+_MOST_SHOWN = 8
+
+
+def _of_children(state: RankState, channel: Channel) -> dict[int, dict[str, Standing]]:
+    every = {rank: state.peers[rank].channels.get(channel.name) for rank in channel.children if rank in state.peers}
+    return {rank: progress.standings for rank, progress in every.items() if progress}
+
+
+def standings(state: RankState, channel: Channel) -> dict[str, Standing]:
+    """By topic, of this rank and its descendants."""
+    parts = {topic: [Standing(1, score, [score])] for topic, score in channel.scores.items()}
+    for theirs in _of_children(state, channel).values():
+        for topic, standing in theirs.items():
+            parts.setdefault(topic, []).append(standing)
+    return {topic: _joined(each) for topic, each in parts.items()}
+
+
+def _joined(parts: list[Standing]) -> Standing:
+    """The typical score is the lower median of the parts' typical ones, each weighed by its number of ranks."""
+    parts = sorted(parts, key=lambda part: part.typical.value)
+    counts = list(accumulate(part.count for part in parts))
+    middle = next(part for part, count in zip(parts, counts) if 2 * count >= counts[-1])
+    top = sorted((score for part in parts for score in part.top), key=lambda score: (-score.value, score.rank))
+    return Standing(counts[-1], middle.typical, top[:_MOST_SHOWN])
+
+
+def awaited(state: RankState, channel: Channel) -> set[int]:
+    """The children that have no score yet on a topic that is judged only once."""
+    topics = {topic for topic in channel.scores if channel.judges[topic].is_once}
+    return {rank for rank, theirs in _of_children(state, channel).items() if topics - set(theirs)} if topics else set()
+
+
+def judge(state: RankState, is_last: bool) -> Procedure[None]:
+    """On the groups whose first member this rank is."""
+    for channel in [each for each in state.channels.values() if each.judges and not each.index]:
+        for topic, standing in standings(state, channel).items():
+            own = channel.judges.get(topic)
+            finding = own and own.decide(standing, Moment(state.now, state.period, len(channel.members), is_last))
+            if own and finding:
+                finding = replace(finding, topic=topic)
+                if not own.is_error:
+                    yield Log(finding)
+                else:
+                    verdict = Verdict(channel=channel.name, finding=finding, is_error=True)
+                    yield from disputes.inquire(state, topic, partial(_tell_all, state, channel, verdict))
+
+
+def _tell_all(state: RankState, channel: Channel, verdict: Verdict) -> questions.Investigation[Verdict]:
+    return verdict, (yield from state.present(channel.members))
