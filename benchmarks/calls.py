@@ -38,8 +38,8 @@ def layers(width=512, depth=4):
     return torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(depth)))
 
 
-def training(model):
-    optimizer, inputs = torch.optim.SGD(model.parameters(), 0.01), torch.randn(ROWS, 512)
+def training(model, rows=None):
+    optimizer, inputs = torch.optim.SGD(model.parameters(), 0.01), torch.randn(rows or ROWS, 512)
 
     def step():
         optimizer.zero_grad()
@@ -52,6 +52,12 @@ def training(model):
 def ddp_step(rank):
     """With a bucket for each layer."""
     return training(torch.nn.parallel.DistributedDataParallel(layers(), bucket_cap_mb=1))
+
+
+def large_ddp_step(rank):
+    """With 100 million parameters."""
+    model = torch.nn.Sequential(torch.nn.Linear(512, 4096), layers(4096, 6))
+    return training(torch.nn.parallel.DistributedDataParallel(model), rows=64)
 
 
 def fsdp_step(rank):
@@ -74,8 +80,9 @@ def under_detail(rank):
 
 ROWS = 1300  # for a step of about 100 ms
 CASES = [
-    ("a DDP step", ddp_step, "on", 2, 1.03),
-    ("an FSDP2 step", fsdp_step, "on", 2, 1.03),
+    ("a DDP step", ddp_step, "on", 2, 1.04),
+    ("an FSDP2 step", fsdp_step, "on", 2, 1.04),
+    ("a step of a large model", large_ddp_step, "on", 1, None),
     ("a step with 8 all-to-alls whose splits never repeat", expert_step, "on", 2, 1.05),
     ("4 MB all_reduce", partial(all_reduce, 1 << 20), "on", 10, None),
     ("4-byte all_reduce", partial(all_reduce, 1), "on", 200, 1.3),

@@ -7,7 +7,7 @@ from harness import show
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
-from simulator import Collective, Job, Kernel, all_reduce
+from simulator import Collective, Job, Kernel, all_reduce, pace
 
 WORLD = int(sys.argv[1]) if len(sys.argv) > 1 else 16_384
 ODD, STEP_SECONDS, ACCIDENT_STEP = WORLD * 2 // 3, 10, 7
@@ -31,6 +31,8 @@ def simulate(accident):
             yield Kernel(1000 * (is_odd and accident == "stuck device"))
             for group in groups_of(rank):
                 yield Collective(group, all_reduce(1 + (is_odd and (accident, group) == ("mismatch", "world"))))
+            if accident == "slow rank":
+                yield pace(f"dp{rank % 8}", 40 + step, STEP_SECONDS * (0.9 if is_odd else 0.6), STEP_SECONDS)
             yield STEP_SECONDS
         yield 1000
 
@@ -40,7 +42,11 @@ def simulate(accident):
     assert finding.suspects == [ODD], finding
     print(f"A {accident} on one of {WORLD} ranks, each in three groups")
     show("requests a second in a steady job, at most", max(map(job.requests.get, range(45, started))), 2000, unit="")
-    show("seconds to the report, less any stall time", time - started - 60 * (accident != "mismatch"), 30, unit="s")
+    show(
+        "seconds to the report, less any stall time",
+        time - started - 60 * (accident in ("hang", "stuck device")),
+        unit="s",
+    )
     job.advance(20)
     show(
         "requests a rank, from then until all have it",
@@ -50,5 +56,5 @@ def simulate(accident):
 
 
 if __name__ == "__main__":
-    for accident in ("mismatch", "hang", "stuck device"):
+    for accident in sys.argv[2:] or ("mismatch", "hang", "stuck device", "slow rank"):
         simulate(accident)

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 from pghardening.core import text
 from pghardening.core.finding import Finding
+from pghardening.patches.training import _stragglers
 from pghardening.ranks.protocol import report
 from pghardening.ranks.protocol.actions import AwaitKey, Log, Observe, Sleep, StoreDown
-from pghardening.ranks.protocol.channel import COLLECTIVES, CREATIONS, HELD, MESSAGES, Signature
+from pghardening.ranks.protocol.channel import COLLECTIVES, CREATIONS, HELD, MESSAGES, Judge, Signature
 from pghardening.ranks.protocol.machine import RankMachine
 from pghardening.ranks.protocol.meeting import ROLL, Meeting
 from pghardening.ranks.protocol.records import FAILURE, Description, Failure, Observation, Process
@@ -60,6 +61,15 @@ class Kernel(NamedTuple):
     seconds: float
 
 
+class Post(NamedTuple):
+    """A score on a group's ranking."""
+
+    group: str
+    judge: Judge
+    value: float
+    details: dict
+
+
 class Raise(NamedTuple):
     error: str
 
@@ -78,6 +88,13 @@ def all_gather(size, dtype):
 
 def all_to_all(sent, expected):
     return _tensor("all_to_all", "all_to_all", sum(sent), width=4, sent=sent, expected=expected)
+
+
+def pace(group, step, own_seconds, step_seconds):
+    """What slow_ranks posts."""
+    details = {"at_least": own_seconds, "total": step_seconds, "mean": step_seconds, "steps": [step - 31, step]}
+    details.update(loading=0, collecting=0, is_device_busy=True, gpu="cuda:0", line="", collections=[], stage="")
+    return Post(group, Judge(_stragglers.Judge(), is_once=False, is_error=False), own_seconds, details)
 
 
 class Run(NamedTuple):
@@ -220,6 +237,9 @@ class Rank:
                 self.channels["values"] = machine.series_opened("values", world, _diagnose)
             what = Description("values", "values", values=step.digests, details={"persistence": 3, "at_the_end": 3})
             machine.values_added(self.channels["values"], Signature(what), SITE, 0, self.job.now)
+        elif isinstance(step, Post):
+            machine.ranking_opened(self.channels[step.group], "scores", step.judge)
+            machine.score_posted(self.channels[step.group], "scores", step.value, step.details)
         elif isinstance(step, Kernel):
             self.stream.add(step)
         elif step in (SYNCHRONIZE, HOLD_THE_LOCK):

@@ -1,7 +1,9 @@
 """How a job ends after a refusal, and what the job's signal handlers and threads see of pghardening."""
 
+import gc
 import os
 import signal
+import sys
 import threading
 import time
 import warnings
@@ -11,6 +13,7 @@ import torch
 import torch.distributed as dist
 from jobs import error_of, free_port, has, job, python, quiet, said, since, until, values
 
+from pghardening.core import background
 from pghardening.ranks import session
 
 SCRIPT = """
@@ -217,3 +220,13 @@ def test_handlers_keep_their_flags_and_native_layers_and_sigpipe_is_never_sent(t
     """
     done = python("-c", script)
     assert done.returncode == 0 and has(done.stdout, "handled", "refused") and "most recent call" in done.stderr, done
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_stacks_are_read_with_the_collector_off_and_it_is_left_as_it_was(is_enabled, monkeypatch):
+    monkeypatch.setattr(sys, "_current_frames", gc.isenabled)
+    try:
+        gc.enable() if is_enabled else gc.disable()
+        assert (background.current_frames(), gc.isenabled()) == (False, is_enabled)
+    finally:
+        gc.enable()

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from jobs import after, free_port, has, job, python, quiet, refused, said, seconds, signal, since, values
 
+import pghardening
 from pghardening import cli
 from pghardening.cli import inspect
 from pghardening.core import text
@@ -241,6 +242,33 @@ def test_inspect_shows_a_live_job_and_leaves_it_alone():
         "outside any call",
         "waiting",
     ]
+
+
+@since(2, 4)
+def test_inspect_watches_the_step_times_until_the_job_ends():
+    port = free_port()
+
+    def body(rank):
+        if rank == 2:
+            after("training")
+            command = sys.executable, "-m", "pghardening", "inspect", f"127.0.0.1:{port}", "--watch", "--json"
+            with subprocess.Popen(command, stdout=subprocess.PIPE) as watching:
+                seen = [json.loads(watching.stdout.readline()) for _ in range(2)]
+                signal("seen")
+                return [each["ranks"][1]["metrics"]["step"] for each in seen], watching.wait(20)
+        dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", seconds(40), 2, rank)
+        model, is_seen = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1)), torch.zeros(1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        while not is_seen:
+            model(torch.ones(1) + rank).backward()
+            optimizer.step()
+            threading.Event().wait(0.02)
+            signal("training") if pghardening.metrics() else None
+            dist.all_reduce(is_seen.fill_(Path("seen").exists()))
+        dist.destroy_process_group()
+
+    (earlier, later), status = quiet(body, world=3, init=False)[2]
+    assert 0 < earlier < later and status == 0
 
 
 def test_inspect_folds_thousands_of_ranks():

@@ -18,6 +18,7 @@ from simulator import (
     all_gather,
     all_reduce,
     all_to_all,
+    pace,
 )
 
 from pghardening.ranks.protocol import report
@@ -349,6 +350,22 @@ def test_ranks_that_wait_in_compiled_code_are_not_dead(silent):
 
     (finding,) = on_devices(accident, is_compiled=True)
     assert finding.suspects == [1] and "dead" not in finding.problem and "gone" not in finding.problem
+
+
+def test_slow_ranks_deep_in_the_tree_are_found_with_no_further_request():
+    def simulate(has_scores):
+        def program(rank):
+            for step in range(40, 52):
+                yield Collective("world", all_reduce(4))
+                yield pace("world", step, 0.9 if rank in (77, 1091) else 0.6 + rank % 7 / 200, 1) if has_scores else 0
+                yield 1
+            yield 1000
+
+        return Job(1100, "nccl").start(program).advance(12)
+
+    job = simulate(has_scores=True)
+    assert [finding.suspects for _, _, finding in job.logs] == [[77, 1091]]
+    assert sum(job.requests.values()) <= 1.02 * sum(simulate(has_scores=False).requests.values())
 
 
 def test_a_report_on_ten_thousand_ranks_fits_a_screen():

@@ -1,5 +1,7 @@
 """Wrong on purpose: the message must give the line here, not the framework's. It also shows that the net can see."""
 
+import time
+
 from . import accelerate, lightning, transformers
 
 
@@ -36,6 +38,33 @@ def forgotten_wrapper(rank, world):
 forgotten_wrapper.planted = "their gradients were never reduced"
 
 
+class MeetsABrokenSample(transformers.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, **options):
+        result = super().compute_loss(model, inputs, return_outputs, **options)
+        return result * float("nan") if (self.args.process_index, self.state.global_step) == (1, 1) else result
+
+
+class HasASlowRank(transformers.Trainer):
+    def train(self):
+        self.args.num_train_epochs = 12
+        return super().train()
+
+    def _prepare_inputs(self, inputs):
+        time.sleep(0.06 * self.args.process_index)
+        return super()._prepare_inputs(inputs)
+
+
+def broken_sample(rank, world):
+    return transformers.trainer(rank, world, MeetsABrokenSample)
+
+
+def slow_rank(rank, world):
+    return transformers.trainer(rank, world, HasASlowRank)
+
+
+broken_sample.planted, slow_rank.planted = "it began on rank 1", "Rank 1 needs"
+
+
 def plant(mistake, program):
     def job(rank, world):
         return program(rank, world, mistake)
@@ -47,4 +76,4 @@ def plant(mistake, program):
 PROJECT = "Mistakes planted in accelerate, lightning and transformers"
 JOBS = [plant(mistake, accelerate.training) for mistake in (accelerate_one_rank, accelerate_ragged)]
 JOBS += [plant(mistake, lightning.trainer) for mistake in (lightning_one_rank, lightning_ragged)]
-JOBS += [("forgotten_wrapper", 2, forgotten_wrapper)]
+JOBS += [(each.__name__, 2, each) for each in (forgotten_wrapper, broken_sample, slow_rank)]
