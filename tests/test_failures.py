@@ -81,7 +81,7 @@ def test_the_first_failure_reaches_every_peer_though_it_hosted_the_store(tmp_pat
         assert has(log, "As a consequence", "the job's own hook")
         assert not has(log, r"(?m)^\[rank9\]|\x1b"), log
     assert [(each["kind"], each["suspects"]) for each in findings(tmp_path)] == [
-        ("failure", [{"rank": 0, "host": HOST}])
+        ("failure", [{"rank": 0, "host": HOST, "gpu": None}])
     ]
     assert has(story(tmp_path / "reports", capsys).out, "First cause: failure", f"Suspects: rank 0 on {HOST}")
 

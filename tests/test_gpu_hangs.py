@@ -117,6 +117,20 @@ def test_a_long_queue_before_a_barrier_is_no_stall():
     quiet(body, gpu="nccl", env={"STALL_SECONDS": "3"})
 
 
+def test_the_rest_of_a_backward_pass_after_the_last_bucket_is_no_wait():
+    def body(rank):
+        model, batch = (
+            torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1).cuda()),
+            ones(1, 2).requires_grad_(),
+        )
+        earlier = batch * 2
+        earlier.register_hook(lambda gradient: keep_the_device_busy(5))
+        model(earlier).sum().backward()
+        torch.cuda.synchronize()
+
+    quiet(body, gpu="nccl", env={"STALL_SECONDS": "3"})
+
+
 def test_a_rank_that_holds_its_interpreter_lock_is_not_called_dead():
     def wait_silently(rank):
         load_the_data(40 * (rank == 1))

@@ -132,7 +132,7 @@ def test_a_harmless_difference_never_ends_the_job_nor_its_audit(pause):
             yield Message(0, 1, 4 - (rank == 1 and step == 10))
             yield 0.3
 
-    job = Job(2, "nccl").start(program).advance(100)
+    job = Job(2, "mpi").start(program).advance(100)
     assert job.errors() and all(f"#{3 * LOG_LENGTH + 11} " in each.problem for each in job.errors())
 
 

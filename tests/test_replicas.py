@@ -189,10 +189,12 @@ def perturbed_for_a_moment_and_swapped_at_the_end(rank):
 def noise_in_every_pass(rank):
     model = DDP(net())
     weight, optimizer = model.module[0].weight.data, torch.optim.SGD(model.parameters(), 0.05)
+    other = torch.optim.SGD(net().parameters(), 0.05)
     for _ in range(12):
         saved = weight.clone()
         weight += 0.01 * rank
         backward(model)
+        other.step()
         weight.copy_(saved)
         optimizer.step()
 

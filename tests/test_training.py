@@ -127,6 +127,55 @@ def test_a_job_that_raises_at_its_nan_is_still_told_where_it_began():
     assert has(said(job(body)), "began on rank 1")
 
 
+def test_a_skipped_step_is_not_blamed_and_a_second_optimizer_shares_the_evidence():
+    def body(rank):
+        model = DDP(net())
+        optimizers = [torch.optim.SGD(layer.parameters(), 0.01) for layer in (model.module[2], model.module[0])]
+        for step, batch in enumerate(batches(bad_at=None if rank else 3)):
+            model.zero_grad()
+            poison = model.module[0].bias.register_hook(lambda grad: grad * (math.nan if (rank, step) == (1, 4) else 1))  # noqa: B023
+            model(batch).sum().backward()
+            poison.remove()
+            for optimizer in optimizers * (step != 3):
+                optimizer.step()
+
+    assert has(said(job(body)), "began on rank 1", r"`0\.bias`")
+
+
+def test_no_mode_meets_our_operators_and_no_loss_is_kept():
+    def body(rank):
+        from torch.utils._python_dispatch import TorchDispatchMode
+
+        class Counting(TorchDispatchMode):
+            count = 0
+
+            def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+                self.count += 1
+                return operator(*args, **(kwargs or {}))
+
+        model, logits = DDP(net()), torch.ones(9, requires_grad=True) * 2
+        with Counting() as mode:
+            train(model, batches())
+        logits[7].backward()
+        return mode.count, torch._C._storage_Use_Count(logits.untyped_storage()._cdata)
+
+    assert quiet(body) == quiet(body, mode="off")
+
+
+def unusual_optimizers(rank):
+    class Unhashable(torch.optim.SGD):
+        __hash__ = None
+
+    model = net()
+    model.idle = torch.nn.Parameter(torch.ones(99))
+    model.idle.untyped_storage().resize_(0)
+    lazy = torch.nn.LazyLinear(2)
+    optimizer = Unhashable([*model.parameters(), *lazy.parameters()], 0.01)
+    for batch in batches():
+        model(batch).sum().backward()
+        optimizer.step()
+
+
 def skipped(rank):
     model = DDP(net())
     model.before_step = lambda: bool(torch.nn.utils.clip_grad_norm_(model.parameters(), 1).isfinite())
@@ -145,7 +194,7 @@ def padded(rank):
     train(DDP(model, find_unused_parameters=True), batches())
 
 
-@pytest.mark.parametrize("body", [skipped, cleaned, padded])
+@pytest.mark.parametrize("body", [skipped, cleaned, padded, unusual_optimizers])
 def test_a_nan_that_is_meant_or_never_reaches_the_weights(body):
     quiet(body, mode="strict")
 
@@ -209,11 +258,25 @@ def unequal_stages_with_a_tied_weight(rank):
     train(by_hand(net()), batches(45, work=hand_on))
 
 
+def one_rank_goes_on_alone_with_longer_batches(rank):
+    model = DDP(net())
+    with model.join():
+        train(model, batches(100 if rank else 145, work=lambda step: time.sleep(0.02 if step < 100 else 0.08)))
+
+
 def models_of_their_own(rank):
     train(net(), batches(45, work=lambda step: (time.sleep(0.01 + 0.06 * rank), dist.barrier())))
 
 
-@pytest.mark.parametrize("body", [evaluations_on_rank_0, unequal_stages_with_a_tied_weight, models_of_their_own])
+@pytest.mark.parametrize(
+    "body",
+    [
+        evaluations_on_rank_0,
+        unequal_stages_with_a_tied_weight,
+        one_rank_goes_on_alone_with_longer_batches,
+        models_of_their_own,
+    ],
+)
 def test_ranks_that_do_other_work_are_not_slow(body):
     quiet(body, mode="strict")
 

@@ -77,17 +77,9 @@ SPECS = [
         "output",
     ),
     Spec(
-        "all_to_all",
-        "output_tensor_list input_tensor_list group async_op",
-        "input_tensor_list",
-        "output_tensor_list",
+        "all_to_all", "output_tensor_list input_tensor_list group async_op", "input_tensor_list", "output_tensor_list"
     ),
-    Spec(
-        "all_to_all_single",
-        "output input output_split_sizes input_split_sizes group async_op",
-        "input",
-        "output",
-    ),
+    Spec("all_to_all_single", "output input output_split_sizes input_split_sizes group async_op", "input", "output"),
     Spec("barrier", "group async_op"),
     Spec("monitored_barrier", "group"),
     *_named("send isend", "tensor dst group tag | group_dst", "tensor", ""),

@@ -13,11 +13,7 @@ from . import text
 from .settings import PACKAGE_FOLDER
 
 _PACKAGE = PACKAGE_FOLDER + os.sep
-_PYTHON = (
-    os.path.dirname(os.__file__) + os.sep,
-    os.path.dirname(sys.executable or os.__file__) + os.sep,
-    "<frozen",
-)
+_PYTHON = (os.path.dirname(os.__file__) + os.sep, os.path.dirname(sys.executable or os.__file__) + os.sep, "<frozen")
 _USER, _FRAMEWORK, _PLUMBING, _OURS = range(4)
 
 

@@ -10,18 +10,7 @@ from enum import Enum, IntEnum, auto
 from functools import lru_cache
 from importlib import import_module
 from importlib.machinery import PathFinder
-from typing import (
-    TYPE_CHECKING,
-    Any,
-    Callable,
-    Dict,
-    Hashable,
-    Iterator,
-    NamedTuple,
-    Optional,
-    Sequence,
-    TypeVar,
-)
+from typing import TYPE_CHECKING, Any, Callable, Dict, Hashable, Iterator, NamedTuple, Optional, Sequence, TypeVar
 
 from . import callsite, reports, settings, signals, text
 from .errors import HardeningError, HardeningWarning, error_for, error_like, message
@@ -130,13 +119,7 @@ class Patch:
     ) -> None:
         self.folder, self.name = module_name.split(".")[-2:]
         self.harm = harm
-        self.symptom, self.cause, self.remedy, self.affected, self.link = (
-            symptom,
-            cause,
-            remedy,
-            affected,
-            link,
-        )
+        self.symptom, self.cause, self.remedy, self.affected, self.link = (symptom, cause, remedy, affected, link)
         self.phase = phase
         self.proviso = proviso  # what `status` adds while the patch is waiting
         self.needs = needs  # another patch, through whose message it speaks

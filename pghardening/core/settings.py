@@ -9,12 +9,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterable, Mapping
 
 # Importing one of these loads the patches. The values are their names on the package index.
-LIBRARIES = {
-    "torch": "torch",
-    "megatron": "megatron-core",
-    "torchrec": "torchrec",
-    "torchcomms": "torchcomms",
-}
+LIBRARIES = {"torch": "torch", "megatron": "megatron-core", "torchrec": "torchrec", "torchcomms": "torchcomms"}
 
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__))
 

@@ -6,8 +6,9 @@ import weakref
 import zlib
 from array import array
 from collections import deque
+from contextlib import contextmanager
 from itertools import accumulate
-from typing import Any, Sequence, TypeVar
+from typing import Any, Iterator, Sequence, TypeVar
 
 from ..calls.standins import outside_inference_mode
 from ..core.upstream import torch
@@ -22,10 +23,24 @@ _PINNED_ELEMENTS = 4096
 _pinned: deque[tuple[Any, Any, weakref.ref[Sample]]] = deque(maxlen=512)
 
 
-def can_sample(tensor: Any) -> bool:
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
-    is_real = is_plain and tensor.dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-    return is_real and tensor.device.type in ("cpu", "cuda")
+def readable(tensor: Any) -> Any:
+    """This rank's part of it, if that can be sampled, and else None. It runs no operator."""
+    tensor = getattr(tensor, "_local_tensor", tensor)
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided:
+        return None
+    is_real = tensor.dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+    if not is_real or not (tensor.is_cpu or tensor.is_cuda) or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return None
+    is_offloaded = tensor.numel() and tensor.data_ptr() == tensor.storage_offset() * tensor.element_size()
+    return None if is_offloaded else tensor
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """For operators on readable tensors, which the job's modes, tracers, autocast and autograd are not to meet."""
+    native = torch._C
+    with native._DisableTorchDispatch(), native.DisableTorchFunction(), native._DisableAutocast(), torch.no_grad():
+        yield
 
 
 def evenly(items: Sequence[Item], most: int) -> list[Item]:
@@ -57,10 +72,10 @@ def _pinned_buffer(size: int) -> Any:
 class Sample:
     """Of tensors on one device. On CUDA it is copied to the host in the background, and read once `is_ready`."""
 
+    @unobserved()
     def __init__(self, tensors: Sequence[Any]) -> None:
-        with torch.no_grad():
-            parts = [_spread(each) for each in tensors]
-            self._values, self._copied = torch.cat(parts), None
+        parts = [_spread(each) for each in tensors]
+        self._values, self._copied = torch.cat(parts), None
         self._ends = list(accumulate(each.numel() for each in parts))
         if self._values.is_cuda:
             joined, buffer = self._values, _pinned_buffer(self._values.nbytes)
@@ -75,10 +90,12 @@ class Sample:
     def _by_tensor(self, values: Sequence[Item]) -> list[Sequence[Item]]:
         return [values[start:end] for start, end in zip([0, *self._ends], self._ends)]
 
+    @unobserved()
     def digests(self) -> list[int]:
         values = array("d", self._values.nan_to_num().tolist())  # NaNs may differ in their bits
         return [zlib.crc32(each) for each in self._by_tensor(values)]  # type: ignore[arg-type]
 
+    @unobserved()
     def count_nans(self, with_infinities: bool = False) -> list[int]:
         """For each tensor."""
         flags = ~self._values.isfinite() if with_infinities else self._values.isnan()

@@ -154,3 +154,8 @@ class Ranking:
                 self._session.machine.score_posted(self._channel, self._topic, value, details)
             if self._is_once:
                 self._session.audit_soon()
+
+    def withdraw(self) -> None:
+        if self._session and self._channel:
+            with self._session.lock:
+                self._session.machine.score_withdrawn(self._channel, self._topic)

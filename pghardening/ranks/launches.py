@@ -112,7 +112,10 @@ def _admit(current: Session, route: Route, signature: Signature, is_async: bool)
             raise
         with current.lock:
             machine.launch_allowed(entry)
-    current.last_async = entry if is_async else None
+    if is_async:
+        current.last_async = entry
+        if current.backward_site and signature.what.is_reduction and current.state.checks.sees_every_launch:
+            waits.expect_a_final_wait(current)
     if not current.backward_site:
         current.thread = entry.thread
     if entry.is_new_line:  # so that peers know of it, should this rank die

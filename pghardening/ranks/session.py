@@ -84,7 +84,8 @@ class Session:
         self.creations = Route(self.machine.channel_opened("new_group", CREATIONS, "the job", range(self.state.world)))
         self.handles: WeakKeyDictionary[Any, Entry] = WeakKeyDictionary()  # of async calls
         self.streams = streams.Streams()
-        self.last_async: Entry | None = None  # the latest launch, if something else is to wait for it
+        self.last_async: Entry | None = None  # the latest launch that something else is to wait for
+        self.expects_a_final_wait = False  # at the end of the backward pass that is running
         self.has_met_all = False  # the backend has connected this rank with every other
         self.thread = threading.get_ident()  # the latest of the job's to launch a call
         self.backward_site = ""  # while one runs: autograd's threads have no line of their own

@@ -5,14 +5,16 @@ from __future__ import annotations
 import re
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from threading import get_ident
 from time import monotonic
-from typing import Iterator
+from typing import Callable, Iterator
 
 from ..calls.threads import state as thread
-from ..core import callsite, signals
+from ..core import callsite, compiler, guards, signals
 from ..core.errors import HardeningError
 from ..core.guards import Invocation
+from ..core.upstream import torch
 from . import session, streams
 from .protocol import report
 from .protocol.channel import Entry
@@ -86,31 +88,68 @@ def on_backward(invocation: Invocation) -> Iterator[None]:
     if current and not current.backward_site:
         try:
             current.backward_site, current.thread = f"{callsite.user_line()} in backward()", get_ident()
-            yield from on_hidden_wait(invocation)
+            yield from _on_native_code(current, invocation)
         finally:
-            current.backward_site = ""
+            current.backward_site, current.expects_a_final_wait = "", False
+
+
+def expect_a_final_wait(current: Session) -> None:
+    """For an async launch in a backward pass. DDP waits for its buckets in a callback that it queues after ours."""
+    if not current.expects_a_final_wait and torch._C._current_graph_task_id() != -1:
+        current.expects_a_final_wait = True
+        _queue(_begin_the_final_wait)
+
+
+def _queue(step: Callable[[Session], None]) -> None:
+    current = session.current
+    if current:
+        handle = guards.handler([(session.active_users(), lambda invocation: step(current))], {})
+        torch.autograd.Variable._execution_engine.queue_callback(partial(compiler.uncompiled(_call_back), handle))
+
+
+@signals.holds_within_native_code
+def _call_back(handle: guards.Handler) -> None:
+    handle(bool, None, (), {})
+
+
+def _begin_the_final_wait(current: Session) -> None:
+    entry, waited, began = current.last_async, thread.waited, monotonic()
+    current.expects_a_final_wait, stream = False, _stream_of(current, entry)
+
+    def end(current: Session) -> None:
+        thread.waited = waited + monotonic() - began
+        if stream:
+            stream.mark(entry, True)
+
+    if stream:
+        stream.mark(None, False)
+    _queue(end)  # behind all that are queued by now
 
 
 def on_hidden_wait(invocation: Invocation) -> Iterator[None]:
-    """For a function that launches calls and waits for them in C++."""
-    current, before, was_native = session.current, thread.last, signals.thread.is_in_native_code
-    last_async = current and current.last_async
+    """For a function that only launches calls and waits for them, in C++."""
+    current, began = session.current, monotonic()
+    if current:
+        before = current.last_async
+        yield from _on_native_code(current, invocation)
+        thread.waited += monotonic() - began
+        stream = _stream_of(current, current.last_async) if current.last_async is not before else None
+        if stream and not invocation.error:
+            stream.mark(current.last_async, True)
+
+
+def _on_native_code(current: Session, invocation: Invocation) -> Iterator[None]:
+    before, was_native = thread.last, signals.thread.is_in_native_code
     try:
         signals.thread.is_in_native_code = True
         yield
     finally:
         signals.thread.is_in_native_code = was_native
-    if current and invocation.error and _FROM_A_BACKEND.search(str(invocation.error)):
+    if invocation.error and _FROM_A_BACKEND.search(str(invocation.error)):
         explain(current, None, invocation.error)
-    elif current and not invocation.error and thread.last is not before and thread.last.channel.backend == "gloo":
-        if thread.last.position >= thread.last.channel.completed:  # nothing that we saw has waited for it
-            thread.waited += monotonic() - thread.last.time
+    elif not invocation.error and thread.last is not before and thread.last.channel.backend == "gloo":
         with current.lock:
             current.machine.call_completed(thread.last)
-    elif current and not invocation.error and current.last_async is not last_async:
-        stream = _stream_of(current, current.last_async)
-        if stream:
-            stream.mark(current.last_async, True)
 
 
 def failure_of(error: BaseException) -> str:

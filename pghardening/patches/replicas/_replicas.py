@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from ...core.patch import Patch
 from ...ranks import facts
-from .._samples import Sample, can_sample, evenly
-from .._tensors import is_dtensor, local
+from .._samples import Sample, evenly, readable
+from .._tensors import is_dtensor
 from . import _optimizers
 from ._diagnosis import diagnose
 
@@ -59,7 +59,7 @@ class Replicas:
         self.wrapper = weakref.ref(wrapper) if wrapper is not None else None  # DDP's
         self.has_entered_no_sync = False  # since the last backward pass
         self._stall_seconds, self._are_dtensors = patch.settings.stall_seconds, is_dtensor(slots[0].get())
-        self._size = sum(local(slot.get()).nbytes for slot in slots)
+        self._size = sum(readable(slot.get()).nbytes for slot in slots)
         self._moved = 0  # the bytes that the group had moved by the last step
         self.was_loaded = False  # since the last step
         self._optimizer: weakref.ref[Any] | None = None
@@ -94,7 +94,9 @@ class Replicas:
 
     def _progress(self) -> tuple[list[int | None], int]:
         gradients = (getattr(slot.get(), "grad", None) for slot in self._probes)
-        return [None if each is None else local(each)._version for each in gradients], self._tracks[0].series.launches
+        return [
+            None if each is None else getattr(each, "_local_tensor", each)._version for each in gradients
+        ], self._tracks[0].series.launches
 
     def before_backward(self) -> None:
         self._before = self._progress()
@@ -126,6 +128,11 @@ class Replicas:
             track.step = self._steps
         self._details = {"was_reduced": not wrapper or launches > self._before[1], "rates": self._rates()}
 
+    def may_be_stepped_by(self, optimizer: Any) -> bool:
+        """One that steps copies of the weights can't be told from another model's."""
+        own = self._optimizer() if self._optimizer else None
+        return own is None or own is optimizer or own.param_groups is optimizer.param_groups
+
     def before_step(self) -> None:
         """Weights that were perturbed for the passes have been put back by now."""
         self._wanted = self._wanted or [(reading.track, reading.details) for reading in self._latest]
@@ -142,8 +149,8 @@ class Replicas:
     def _sample(self, wanted: list[tuple[_Track, dict[str, Any] | None]]) -> None:
         self._latest, self._wanted = [], []
         for track, details in wanted:
-            tensors = [local(slot.get()) for slot in track.slots]
-            if all(map(can_sample, tensors)) and len({each.device for each in tensors}) == 1:
+            tensors = [readable(slot.get()) for slot in track.slots]
+            if all(each is not None for each in tensors) and len({each.device for each in tensors}) == 1:
                 self._latest.append(_Reading(track, Sample(tensors), details))
             else:
                 self.give_up()

@@ -10,9 +10,9 @@ from ...core import callsite
 from ...core.guards import Invocation
 from ...core.patch import STARTED, STOPPING, Harm, Patch, Phase, Target
 from ...ranks import facts, lifetime, session, streams
-from .._samples import can_sample
+from .._samples import readable
 from .._steps import AFTER_STEP, BEFORE_STEP
-from .._tensors import fsdp_parameter_groups, local
+from .._tensors import fsdp_parameter_groups
 from . import _optimizers
 from ._replicas import Replicas, Slot
 
@@ -60,7 +60,7 @@ def _slots(root: Any) -> list[Slot]:
     found: dict[int, Slot] = {}
     for path, module in root.named_modules():
         for name, parameter in module._parameters.items():
-            if parameter is not None and parameter.requires_grad and can_sample(local(parameter)):
+            if parameter is not None and parameter.requires_grad and readable(parameter) is not None:
                 found.setdefault(id(parameter), Slot(f"{path}.{name}".lstrip("."), weakref.ref(module), name))
     return list(found.values())
 
@@ -175,13 +175,15 @@ def _compared() -> list[Replicas]:
 @PATCH.on(BEFORE_STEP)
 def sample_again(optimizer: Any) -> None:
     for replicas in _compared():
-        replicas.before_step()
+        if replicas.may_be_stepped_by(optimizer):
+            replicas.before_step()
 
 
 @PATCH.on(AFTER_STEP)
 def enter_samples(optimizer: Any) -> None:
     for replicas in _compared():
-        replicas.enter_samples()
+        if replicas.may_be_stepped_by(optimizer):
+            replicas.enter_samples()
 
 
 @PATCH.guard(Target("torch.nn.modules.module", "Module.load_state_dict", "self state_dict"))

@@ -47,7 +47,11 @@ def _explain(standing: Standing, members: int) -> Finding:
     scores = [each for each in standing.top if each.value == first.value]
     ranks, hosts = [each.rank for each in scores], {str(each.rank): each.host for each in scores}
     problem = f"{head}: it began on {text.ranks_on_hosts(ranks, hosts.values())}\n  {began}."
-    problem += " The reduction then gave it to the other ranks." * (standing.count > len(ranks))
+    if own["is_stage"]:
+        problem = problem.replace(": it began on", ", and the first bad value was seen on", 1)
+        problem += " That rank receives messages, as a pipeline's stage does, so it may have come from another."
+        return Finding(problem, "look at the batch of that step, from the first stage on.", "nan", identity="nan")
+    problem += " The reduction then gave it to the other ranks." * (own["was_reduced"] and standing.count > len(ranks))
     fix = f"look at the batch of {text.ranks(ranks)} in that step"
     if own["what"] == "loss":
         fix += ". To go on past such batches, skip the step on every rank when the reduced gradients are not finite."

@@ -22,6 +22,9 @@ class Judge:
         self._told: set[int | None] = set()  # ranks; None stands for collections
 
     def __call__(self, standing: Standing, moment: Moment) -> Finding | None:
+        if standing.count < 2:
+            self._changed_at = None
+            return None
         typical = standing.typical
         alike = [each for each in standing.top if each.details["stage"] == typical.details["stage"]]
         first, last = typical.details["steps"]
@@ -33,7 +36,8 @@ class Judge:
         subjects: set[int | None] = {*found.suspects} or {None} if found else set()
         has_changed = not found if self._open else bool(subjects - self._told)
         self._changed_at = (moment.now if self._changed_at is None else self._changed_at) if has_changed else None
-        if self._changed_at is None or (moment.now - self._changed_at < _LASTING_SECONDS and not moment.is_last):
+        is_urgent = moment.is_last and not self._open
+        if self._changed_at is None or (moment.now - self._changed_at < _LASTING_SECONDS and not is_urgent):
             return None
         ended, self._open, self._changed_at = self._open, found, None
         self._told |= subjects

@@ -3,8 +3,8 @@ from __future__ import annotations
 from collections import deque
 from contextlib import suppress
 from itertools import takewhile
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, ref
+from typing import Any, Iterable, List, NamedTuple, Tuple
+from weakref import ref
 
 from ...calls.call import tensors_in
 from ...calls.table import BACKWARD
@@ -13,9 +13,10 @@ from ...core.guards import Invocation
 from ...core.patch import STOPPING, Harm, Patch, Phase
 from ...core.upstream import torch
 from ...ranks import facts, launches, lifetime, session, streams
-from .._samples import Sample, can_sample, evenly
+from ...ranks.protocol.channel import MESSAGES
+from .._samples import Sample, evenly, readable, unobserved
 from .._steps import AFTER_STEP, BEFORE_STEP, parameters
-from .._tensors import local, name_of
+from .._tensors import name_of
 from . import _origin
 
 PATCH = Patch(
@@ -32,9 +33,12 @@ PATCH = Patch(
 PATCH.uses(lifetime.launches_and_waits)
 PATCH.probe(facts.require_audit)
 
-_PARAMETERS = 16  # that are sampled after each step
+_PARAMETERS = 16  # that are sampled after a step
+_OPTIMIZERS = 4  # that are sampled after one backward pass, where each parameter may have its own
 _MOST_READINGS = 2048  # between two steps
 _STEPS_BACK = 4  # A rank that has had NaN for as many steps, with no harm to the weights, has it on purpose.
+
+Weights = Tuple[List[int], Sample]  # with the ids of the parameters
 
 
 class _Reading(NamedTuple):
@@ -43,32 +47,42 @@ class _Reading(NamedTuple):
     line: str
 
 
-class _Weights:
-    """Those of one optimizer."""
-
+class _Optimizer:
     def __init__(self, optimizer: Any) -> None:
-        self.step = 0
-        self.at_first = _sample(optimizer)  # a parameter may hold NaN as padding
+        self._optimizer, self.steps = ref(optimizer), 0
+        self._at_first = self.sample()  # a parameter may hold NaN as padding
 
-    def has_more_nans(self, names: list[int], sample: Sample) -> int | None:
-        """The index of the first that has."""
-        ids, before = self.at_first or ([], None)
+    def is_of(self, optimizer: Any) -> bool:
+        return self._optimizer() is optimizer
+
+    def parameters(self, most: int) -> list[Any]:
+        optimizer = self._optimizer()
+        return evenly([each for each in parameters(optimizer) if each.requires_grad], most) if optimizer else []
+
+    def sample(self) -> Weights | None:
+        parts = {id(each): readable(each) for each in self.parameters(_PARAMETERS)}
+        device = next((each.device for each in parts.values() if each is not None), None)
+        parts = {key: each for key, each in parts.items() if each is not None and each.device == device}
+        return (list(parts), Sample(list(parts.values()))) if parts else None
+
+    def first_spoilt(self, weights: Weights) -> str:
+        """The name of the first parameter that has more NaN than it began with."""
+        (ids, sample), before = weights, self._at_first
+        if not before or before[0] != ids:
+            self._at_first = weights
+            return ""
         counts = sample.count_nans()
-        if not before or ids != names:
-            self.at_first = names, sample
-            return None
-        return (
-            next((at for at, each in enumerate(before.count_nans()) if counts[at] > each), None)
-            if any(counts)
-            else None
-        )
+        if not any(counts):
+            return ""
+        spoilt = [key for key, now, then in zip(ids, counts, before[1].count_nans()) if now > then]
+        return next((name_of(each) for each in self.parameters(_PARAMETERS) if id(each) in spoilt), "")
 
 
 class _Step(NamedTuple):
-    optimizer: ref[Any]
-    weights: _Weights
+    optimizer: _Optimizer
     number: int
-    after: tuple[list[int], Sample] | None
+    backward_passes: int  # so far. Several optimizers may step on the gradients of one.
+    weights: Weights | None
     readings: list[_Reading]
     values: Sample | None
 
@@ -77,12 +91,14 @@ class _State:
     def __init__(self) -> None:
         self.session: session.Session | None = None
         self.ranking: facts.Ranking | None = None
-        self.weights: WeakKeyDictionary[Any, _Weights] = WeakKeyDictionary()
+        self.optimizers: dict[int, _Optimizer] = {}  # by id
         self.readings: list[_Reading] = []  # since the last step
         self.line = ""
+        self.backward_passes = self.steps_since_backward = 0
         self.pending: deque[_Step] = deque(maxlen=256)
+        # This rank's own first NaN in each of the last steps, with its score, by their count of backward passes.
+        self.history: dict[int, tuple[float, dict[str, Any]] | None] = {}
         self.steps_read = 0
-        self.history: deque[tuple[float, dict[str, Any]] | None] = deque(maxlen=_STEPS_BACK)  # this rank's own NaNs
         self.has_posted = False
 
 
@@ -97,94 +113,97 @@ def _is_watching() -> bool:
     return bool(is_on and not streams.is_capturing())
 
 
-def _sample(optimizer: Any) -> tuple[list[int], Sample] | None:
-    """With the ids of the parameters."""
-    chosen = evenly([each for each in parameters(optimizer) if each.requires_grad], _PARAMETERS)
-    tensors = {id(each): tensor for each in chosen for tensor in [local(each)] if can_sample(tensor)}
-    device = next((each.device for each in tensors.values()), None)
-    tensors = {key: each for key, each in tensors.items() if each.device == device}
-    return (list(tensors), Sample(list(tensors.values()))) if tensors else None
+def _note(tensors: Iterable[Any], what: str) -> None:
+    """A sum reads each element once, and is not finite if any is. In float16 it would overflow."""
+    with unobserved():
+        values = (each.amax() if each.dtype is torch.float16 else each.sum() for each in tensors)
+        state.readings += [_Reading(each, what, state.line) for each in values]
 
 
 @PATCH.guard(BACKWARD)
 def note_the_loss(invocation: Invocation) -> None:
-    if _is_watching() and len(state.readings) < _MOST_READINGS:
-        launches.REDUCING.is_paused, state.line = False, callsite.user_line()
-        given = invocation["tensors"]
-        for loss in given if isinstance(given, (list, tuple)) else [given]:
-            loss = local(loss) if isinstance(loss, torch.Tensor) and not _is_transformed() else None
-            if loss is not None and can_sample(loss) and loss.numel() == 1:
-                state.readings.append(_Reading(loss, "loss", state.line))
+    if not _is_watching() or len(state.readings) >= _MOST_READINGS:  # no optimizer that we can see steps
+        return
+    if state.readings and state.readings[-1].what != "loss" and _are_gradients_cleared():  # a step was skipped
+        state.readings.clear()
+    state.backward_passes, state.steps_since_backward = state.backward_passes + 1, 0
+    launches.REDUCING.is_paused, state.line, given = False, callsite.user_line(), invocation["tensors"]
+    losses = map(readable, given if isinstance(given, (list, tuple)) else [given])
+    _note([each for each in losses if each is not None and each.numel() == 1], "loss")
 
 
-def _is_transformed() -> bool:
-    return bool(torch._C._are_functorch_transforms_active())
+def _are_gradients_cleared() -> bool:
+    probes = [each for optimizer in list(state.optimizers.values())[:_OPTIMIZERS] for each in optimizer.parameters(4)]
+    return bool(probes) and all(each.grad is None for each in probes)
 
 
 @PATCH.on(launches.REDUCING)
 def note_the_gradients(argument: Any) -> None:
-    """A sum reads each element once, and is not finite if any is."""
     launches.REDUCING.is_paused = len(state.readings) >= _MOST_READINGS
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():  # a job's modes may count the operators
-        for tensor in tensors_in(argument):
-            if can_sample(tensor) and tensor.numel():
-                tensor = tensor.detach()
-                value = tensor.amax() if tensor.dtype is torch.float16 else tensor.sum()  # whose sum would overflow
-                state.readings.append(_Reading(value, "gradients", state.line))
+    _note([each for each in map(readable, tensors_in(argument)) if each is not None and each.numel()], "gradients")
 
 
 @PATCH.on(BEFORE_STEP)
 def note_the_first_weights(optimizer: Any) -> None:
-    if _is_watching() and optimizer not in state.weights:
-        state.weights[optimizer] = _Weights(optimizer)
+    known = state.optimizers.get(id(optimizer))
+    if not (known and known.is_of(optimizer)) and state.steps_since_backward < _OPTIMIZERS and _is_watching():
+        state.optimizers = {key: each for key, each in state.optimizers.items() if not each.is_of(None)}
+        state.optimizers[id(optimizer)] = _Optimizer(optimizer)
         state.ranking = state.ranking or facts.Ranking(PATCH, facts.default_channel(), _origin.Judge(), is_once=True)
 
 
 @PATCH.on(AFTER_STEP)
 def sample_the_weights(optimizer: Any) -> None:
-    launches.REDUCING.is_paused = True
-    readings, state.readings = state.readings, []
-    if _is_watching() and optimizer in state.weights:
-        weights = state.weights[optimizer]
-        weights.step += 1
-        readings = [each for each in readings if each.value.device == readings[0].value.device]
+    state.steps_since_backward += 1
+    launches.REDUCING.is_paused = not (state.session and state.session.backward_site)
+    known = state.optimizers.get(id(optimizer))
+    if known and known.is_of(optimizer) and _is_watching():
+        known.steps += 1
+        readings, state.readings = (
+            [each for each in state.readings if each.value.device == state.readings[0].value.device],
+            [],
+        )
         values = Sample([each.value for each in readings]) if readings else None
-        state.pending.append(_Step(ref(optimizer), weights, weights.step, _sample(optimizer), readings, values))
+        state.pending.append(_Step(known, known.steps, state.backward_passes, known.sample(), readings, values))
         _read_the_samples()
 
 
 def _read_the_samples() -> None:
     while state.pending and not state.has_posted:
         step = state.pending[0]
-        if not all(each.is_ready for each in (step.values, step.after and step.after[1]) if each):
+        if not all(each.is_ready for each in (step.values, step.weights and step.weights[1]) if each):
             return
         state.pending.popleft()
-        state.steps_read += 1
-        state.history.append(_own_nan(step))
-        spoilt = step.weights.has_more_nans(*step.after) if step.after else None
-        if step.after and spoilt is not None:
-            _post(step, step.after[0][spoilt])
+        state.steps_read += step.backward_passes not in state.history
+        state.history[step.backward_passes] = state.history.get(step.backward_passes) or _own_nan(step)
+        state.history = dict(list(state.history.items())[-_STEPS_BACK:])
+        parameter = step.optimizer.first_spoilt(step.weights) if step.weights else ""
+        if parameter:
+            _post(step.number, parameter)
 
 
 def _own_nan(step: _Step) -> tuple[float, dict[str, Any]] | None:
-    """The first that this rank had in that step, with its score."""
     counts = step.values.count_nans(with_infinities=True) if step.values else []
     at = next((at for at, count in enumerate(counts) if count), None)
     if at is None:
         return None
-    has_loss = any(each.what == "loss" for each in step.readings)
+    kinds = {each.what for each in step.readings}
     details = {"what": step.readings[at].what, "line": step.readings[at].line, "began": step.number}
-    return -(state.steps_read + at / _MOST_READINGS / 2), {**details, "has_loss": has_loss}
+    details.update(has_loss="loss" in kinds, was_reduced="gradients" in kinds)
+    return -(state.steps_read + at / _MOST_READINGS / 2), details
 
 
-def _post(step: _Step, parameter_id: int) -> None:
-    in_a_row = list(filter(None, takewhile(bool, reversed(state.history))))
+def _post(step: int, parameter: str) -> None:
+    in_a_row = list(filter(None, takewhile(bool, reversed(state.history.values()))))
     value, details = in_a_row[-1] if 0 < len(in_a_row) < _STEPS_BACK else (-1e18, {"what": ""})
-    optimizer = step.optimizer()
-    found = [each for each in (parameters(optimizer) if optimizer else ()) if id(each) == parameter_id]
     state.has_posted = True
-    if state.ranking:
-        state.ranking.post(value, {**details, "step": step.number, "parameter": name_of(found[0]) if found else "?"})
+    if state.ranking and state.session:
+        # The last member of a channel of messages receives them.
+        is_stage = any(
+            each.kind == MESSAGES and each.index and each.position >= step
+            for each in list(state.session.state.channels.values())
+        )
+        state.ranking.post(value, {**details, "step": step, "parameter": parameter, "is_stage": is_stage})
 
 
 @PATCH.on(lifetime.ENDING)

@@ -14,8 +14,8 @@ from ...core.patch import STOPPING, Harm, Patch, Phase, Target
 from ...ranks import facts, lifetime, session, streams
 from ...ranks.protocol.channel import COLLECTIVES, MESSAGES, Channel
 from ...ranks.session import Session
+from .._samples import readable
 from .._steps import AFTER_STEP, parameters
-from .._tensors import local
 from . import _stragglers
 from ._pace import CollectionClock, Pace, Step
 
@@ -43,14 +43,16 @@ class _Training:
 
     def __init__(self, current: Session, optimizer: Any) -> None:
         self.session, self.optimizer, self.thread = current, id(optimizer), threading.get_ident()
-        tensors = [local(each) for each in parameters(optimizer) if each.requires_grad]
+        tensors = [readable(each) for each in parameters(optimizer) if each.requires_grad]
+        tensors = [each for each in tensors if each is not None]
         self._bytes = max(1, sum(each.numel() * each.element_size() for each in tensors))
         self.pace, self.collections = Pace(), CollectionClock()
         self.stream: streams.Stream | None = None
         self.ranking: facts.Ranking | None = None
         self.number, self.other_steps, self.loading, self.has_backward = 1, 0, 0.0, False
         self._device = next((each.device for each in tensors if each.device.type != "cpu"), None)
-        self._untimed, self._stage, self._posted = 0, "", 0
+        self._skipped = self._untimed = 0  # steps between two that are timed, and those of them that are left
+        self._stage, self._posted, self._posted_at = "", 0, math.inf
         self._clocks, self._reduced = self._read_clocks(), self._read_reductions()
 
     def _read_clocks(self) -> tuple[float, ...]:
@@ -76,7 +78,8 @@ class _Training:
             self.stream.timing = None
         self.stream = stream
         if stream:
-            self._untimed = len(stream.timing) // _EVENTS_A_STEP if stream.timing else self._untimed - 1
+            self._skipped = len(stream.timing) // _EVENTS_A_STEP if stream.timing else self._skipped
+            self._untimed = self._skipped if stream.timing else self._untimed - 1
             stream.end_step(step, times_the_next=self._untimed <= 0 and self.number >= _WARM_UP_STEPS)
 
     def _find_peers(self, steps: int) -> None:
@@ -98,8 +101,14 @@ class _Training:
         latest = self.pace.steps[-1].number if self.pace.steps else 0
         score = self.pace.score() if latest != self._posted else None
         if self.ranking and score:
-            self._posted = latest
+            self._posted, self._posted_at = latest, time.monotonic()
             self.ranking.post(score[0], {**score[1], "stage": self._stage, "gpu": self.session.state.gpu})
+        elif self.ranking and latest and time.monotonic() - self._posted_at > self._seconds_until_stale():
+            self._posted_at = math.inf
+            self.ranking.withdraw()  # peers may go on alone, as under DDP's join
+
+    def _seconds_until_stale(self) -> float:
+        return 1 + 3 * self.pace.steps[-1].total * (1 + self._skipped)
 
     def glimpse(self) -> None:
         """From our own thread, and only while the job takes steps."""

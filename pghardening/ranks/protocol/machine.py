@@ -250,6 +250,9 @@ class RankMachine:
     def score_posted(self, channel: Channel, topic: str, value: float, details: dict[str, Any]) -> None:
         channel.scores[topic] = Score(self.state.rank, self.state.process.host, value, details)
 
+    def score_withdrawn(self, channel: Channel, topic: str) -> None:
+        channel.scores.pop(topic, None)
+
     def publish_note(self, channel: Channel, topic: str, value: Any) -> Procedure[None]:
         return notes.publish(self.state, channel, topic, value)
 

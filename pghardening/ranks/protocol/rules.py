@@ -117,10 +117,7 @@ def _judge_splits(records: Sequence[CallRecord], members: Sequence[int]) -> Diff
     complete = [record for record in records if record.what.sent and record.what.expected]
     for sender in complete:
         for receiver in complete:
-            sent, expected = (
-                sender.what.sent[indices[receiver.rank]],
-                receiver.what.expected[indices[sender.rank]],
-            )
+            sent, expected = (sender.what.sent[indices[receiver.rank]], receiver.what.expected[indices[sender.rank]])
             if sent * sender.what.width != expected * receiver.what.width:
                 return Difference(
                     f"rank {sender.rank} sends {text.count(sent, 'element')} to rank {receiver.rank}, "
