@@ -12,9 +12,11 @@ from .core.errors import HardeningError, HardeningWarning
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
+
     from .core.patch import Status
 
-__all__ = ["HardeningError", "HardeningWarning", "disable", "enable", "metrics", "status"]
+__all__ = ["HardeningError", "HardeningWarning", "disable", "enable", "expected_wait", "metrics", "status"]
 __version__ = "0.3.0"
 
 
@@ -71,6 +73,13 @@ def disable() -> None:
     if installer:
         installer.uninstall()
     _tripwire.settings, _tripwire.tripped, _tripwire.fault = None, False, ""
+
+
+def expected_wait(seconds: float | None = None) -> AbstractContextManager[None]:
+    """For a `with` round slow work that other ranks wait for, or round their wait. No stall is reported meanwhile."""
+    from .ranks import expected
+
+    return expected.block(seconds)
 
 
 def metrics() -> dict[str, float]:

@@ -61,7 +61,7 @@ class Run(NamedTuple):
 @contextmanager
 def listening():
     logged, warned, handler = [], [], logging.Handler()
-    handler.emit = lambda record: logged.append(record.getMessage())
+    handler.emit = lambda record: record.is_shown_elsewhere or logged.append(record.getMessage())
     logging.getLogger("pghardening").addHandler(handler)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

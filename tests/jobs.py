@@ -98,6 +98,7 @@ def _show_messages():
     warnings.resetwarnings()
     warnings.showwarning = lambda message, kind, *_: print(f"{kind.__name__}: {message}", file=sys.stderr)
     logging.getLogger("pghardening").handlers[:] = [logging.StreamHandler(sys.stderr)]
+    logging.getLogger("pghardening").handlers[0].addFilter(lambda each: not getattr(each, "is_shown_elsewhere", False))
     logging.getLogger("pghardening").propagate = False
 
 

@@ -336,7 +336,9 @@ def test_stored_reports_of_every_version_open_and_other_files_are_skipped(tmp_pa
     for name, content in {"half.json": '{"version": 1, "ki', "notes.txt": "[]", "new.json": '{"version": 99}'}.items():
         (tmp_path / name).write_text(content)
     out, err = story(tmp_path, capsys)
-    assert has(out, r"(?s)The latest run.*First cause: kill.*An earlier run.*First cause: failure.*corrupt sample")
+    assert has(
+        out, r"(?s)Finding: nan.*== A run, seen.*First cause: kill.*== A run.*First cause: failure.*corrupt sample"
+    )
     assert has(err, "half.json: not JSON", "notes.txt: not a finding", "new.json: of version 99")
     assert len(err.splitlines()) == 3
 

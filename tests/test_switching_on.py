@@ -125,13 +125,6 @@ def test_explain():
     assert all(word in output for word in ("Symptom", "Cause", "0.16", "Megatron-LM/pull/3753"))
 
 
-def test_status_puts_the_worst_faults_first():
-    lines = python("-m", "pghardening", "status").stdout.splitlines()
-    order = ["silently wrong", "/strided_views ", "hang or crash", "/peer_ranks ", "unclear error", "Not in these"]
-    places = [next(at for at, line in enumerate(lines) if words in line) for words in order]
-    assert places == sorted(places)
-
-
 def test_status_as_json():
     ran = python("-m", "pghardening", "status", "--json", env={"PGHARDENING_OVERLAP": "0"})
     status = json.loads(ran.stdout)

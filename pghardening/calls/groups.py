@@ -49,7 +49,11 @@ class Group:
         self.rank = self.members[self.index]
         self.backends = self._backends_by_device()
         self.is_known = any(backend in KNOWN_BACKENDS for backend in self.backends.values())
-        self.may_change = hasattr(handle, "reconfigure")  # its members, in place
+        # Its members, in place. torch's own backends say whether that is allowed.
+        options = [getattr(self.backend_object(each), "options", None) for each in set(self.backends.values())]
+        allowed = [getattr(each, "enable_reconfigure", None) for each in options]
+        self.is_reconfigurable = any(allowed)
+        self.may_change = hasattr(handle, "reconfigure") and any(each is not False for each in allowed)
         self.has_changed = False
 
     def _backends_by_device(self) -> dict[str, str]:
@@ -76,11 +80,6 @@ class Group:
     @cached_property
     def label(self) -> str:
         return self.title if self.is_default else f"{self.title} ({text.ranks(self.members)})"
-
-    @cached_property
-    def is_reconfigurable(self) -> bool:
-        options = (getattr(self.backend_object(each), "options", None) for each in set(self.backends.values()))
-        return any(getattr(each, "enable_reconfigure", False) for each in options)
 
     def backend_object(self, backend: str) -> Any:
         if not hasattr(self.handle, "_device_types"):  # before torch 2.1

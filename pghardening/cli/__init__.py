@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import sys
 from typing import Sequence
@@ -24,13 +25,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"pghardening {__version__}")
     commands = parser.add_subparsers(dest="COMMAND", required=True)
 
-    command = commands.add_parser("status", help="show each patch's state with the installed libraries")
+    command = commands.add_parser("status", help="show whether it is on, and which bugs the installed libraries have")
+    command.add_argument("--all", action="store_true", help="list every patch")
     command.add_argument("--json", action="store_true", help="print JSON")
-    command.set_defaults(act=lambda given: status.show(given.json))
+    command.set_defaults(act=lambda given: status.show(given.json, given.all))
 
-    command = commands.add_parser("explain", help="describe a patch")
-    command.add_argument("patch", type=_patch_name)
-    command.set_defaults(act=lambda given: explain.show(given.patch))
+    command = commands.add_parser("explain", help="describe a patch, or find one by its symptom")
+    command.add_argument("words", nargs="+", metavar="WORD", help="a patch's name, or words such as `nan` or `hang`")
+    command.set_defaults(act=lambda given: explain.find(" ".join(given.words)))
 
     command = commands.add_parser("verify", help="meet each bug on real ranks, without and with its patch")
     command.add_argument("patches", nargs="*", type=_patch_name, metavar="patch", help="default: all")
@@ -44,13 +46,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     command = commands.add_parser("report", help="tell a job's story from its PGHARDENING_REPORT_DIR")
     command.add_argument("folder", metavar="DIR")
-    command.set_defaults(act=lambda given: report.show(given.folder))
+    command.add_argument("--json", action="store_true", help="print JSON")
+    command.set_defaults(act=lambda given: report.show(given.folder, given.json))
 
     command = commands.add_parser("run", help="run a command with pghardening on", usage="%(prog)s -- COMMAND...")
     command.add_argument("command", nargs=argparse.REMAINDER)
     command.set_defaults(act=lambda given: run.execute(given.command))
 
     given = parser.parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a message may hold what the terminal can't show
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         code = given.act(given)
         sys.stdout.flush()

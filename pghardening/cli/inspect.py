@@ -14,14 +14,13 @@ from urllib.parse import urlsplit
 
 from ..core import text
 from ..ranks.io import outside
-from ..ranks.io.driver import Driver
-from ..ranks.protocol import questions, records, waiting
-from ..ranks.protocol.actions import Procedure, StoreDown, delete, read
+from ..ranks.protocol import records
+from ..ranks.protocol.actions import StoreDown, read
 from ..ranks.protocol.meeting import ROLL
-from ..ranks.protocol.state import RankState
+from ..ranks.protocol.places import MOST_SETS, ask, fold
 
 _ASKING_SECONDS, _MOST_SECONDS = 2.0, 4.5
-_MOST_GROUPS = 12
+_MOST_RANKS = 1 << 20
 _WATCHING_SECONDS = 2.0
 _BAR = 20  # characters
 _SHARES = {
@@ -51,65 +50,6 @@ def _address(typed: str | None) -> tuple[str, int]:
     raise _Refusal(f"{typed!r} is not HOST:PORT, as in node1:29500")
 
 
-def _place(rank: int, snapshot: records.Snapshot | None, job: RankState, wait: waiting.Wait | None) -> dict[str, Any]:
-    status = snapshot.status if snapshot else job.peers.get(rank)
-    place: dict[str, Any] = {
-        "rank": rank,
-        "host": None,
-        "pid": None,
-        "last_call": None,
-        "state": "unknown",
-        "call": None,
-    }
-    place.update(stack=[], notes=[], idle_seconds=None, metrics={})
-    if status:
-        place.update(host=status.process.host, pid=status.process.pid, last_call=status.last)
-        place.update(state="left" if status.left else "no answer", notes=[status.left] * bool(status.left))
-    if snapshot:
-        place.update(
-            state="waiting" if wait else "moving" if snapshot.is_busy else "outside any call",
-            call="  ".join(filter(None, [wait.call.title, *wait.details])) if wait else None,
-            stack=[snapshot.observed.place] if snapshot.is_busy else snapshot.observed.stack,
-            notes=snapshot.observed.notes,
-            idle_seconds=round(snapshot.idle_seconds, 1),
-            metrics=snapshot.observed.metrics,
-        )
-    return place
-
-
-def _delete(keys: set[str]) -> Procedure[None]:
-    yield list(map(delete, keys))
-
-
-def _ask(job: RankState, driver: Driver) -> list[dict[str, Any]]:
-    present = driver.run(job.present(range(job.world)))
-    snapshots = driver.run(questions.ask(job, present, records.AskSnapshot(), _ASKING_SECONDS))
-    driver.run(_delete(job.own_keys))
-    waits = {rank: wait for wait in reversed(waiting.find_waits(snapshots, job.peers)) for rank in wait.ranks}
-    return [_place(rank, snapshots.get(rank), job, waits.get(rank)) for rank in range(job.world)]
-
-
-def fold(places: list[dict[str, Any]]) -> list[str]:
-    """Ranks that are alike share their lines, and the fewest come first."""
-    alike: dict[tuple[str, ...], list[dict[str, Any]]] = {}
-    for place in places:
-        words = {
-            "waiting": f"waiting in {place['call']}",
-            "no answer": f"no answer (dead, or waiting in compiled code); last known to reach {place['last_call']}",
-            "unknown": "not known: not started, or without pghardening",
-        }.get(place["state"], place["state"])
-        stack = place["stack"] if place["state"] != "waiting" else []
-        alike.setdefault((words, *stack, *place["notes"]), []).append(place)
-    lines = []
-    groups = sorted(alike.items(), key=lambda each: len(each[1]))
-    for (words, *details), same in groups[: _MOST_GROUPS - 1] + groups[_MOST_GROUPS - 1 :][-1:]:
-        idle = [each["idle_seconds"] for each in same if each["idle_seconds"] is not None]
-        named = text.ranks_on_hosts([each["rank"] for each in same], [each["host"] for each in same if each["host"]])
-        lines.append(text.printable(f"{named}: {words}{f'; last moved {min(idle):.0f} s ago' if idle else ''}", 600))
-        lines += [f"    {text.printable(each, 400)}" for each in details]
-    return lines + [f"... and {len(groups) - _MOST_GROUPS} more kinds, which --json has"] * (len(groups) > _MOST_GROUPS)
-
-
 def pace(places: list[dict[str, Any]]) -> list[str]:
     """Ranks whose shares differ by little have one line. Those that wait least hold the others up, and come first."""
     measured = sorted((each for each in places if each["metrics"]), key=lambda each: each["metrics"]["peers_share"])
@@ -127,9 +67,7 @@ def pace(places: list[dict[str, Any]]) -> list[str]:
         named = text.ranks_on_hosts([each["rank"] for each in same], [each["host"] for each in same])
         lines.append(text.printable(f"{mean['step_seconds'] * 1000:.0f} ms [{bar}] {named}: {shares}", 600))
     key = ", ".join(f"{sign} {word}" for sign, word in _SHARES.values())
-    return (
-        ["", f"A step ({key}):", *text.capped([f"  {each}" for each in lines], _MOST_GROUPS, "sets")] if lines else []
-    )
+    return ["", f"A step ({key}):", *text.capped([f"  {each}" for each in lines], MOST_SETS, "sets")] if lines else []
 
 
 def _no_job(address: tuple[str, int]) -> _Refusal:
@@ -169,18 +107,24 @@ def show(typed: str | None, as_json: bool, is_update: bool = False) -> int:
         if not job:
             raise _no_job(address)
         try:
-            places = _ask(*job)
+            if not 0 < job[0].world <= _MOST_RANKS:
+                raise ValueError(job[0].world)
+            places = job[1].run(ask(job[0], range(job[0].world), _ASKING_SECONDS))
+            lines = [*fold(places), *pace(places)]
         finally:
             job[1].stop()
     except (_Refusal, StoreDown) as reason:
         hint = ". Is that the address of a live job's TCPStore?" if isinstance(reason, StoreDown) else ""
         print(f"pghardening inspect: {where}{reason}{hint}", file=sys.stderr)
         return 1 if where else 2
+    except (TypeError, ValueError, LookupError, AttributeError):  # records whose fields are of other types
+        print(f"pghardening inspect: {where}its answers make no sense. Is that a job of this release?", file=sys.stderr)
+        return 1
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
     if as_json:
         print(json.dumps({"world_size": len(places), "ranks": places}, indent=None if is_update else 1))
     else:
         clear = "\x1b[H\x1b[2J" if sys.stdout.isatty() else "\n"
-        print(clear * is_update + "\n".join([*fold(places), *pace(places)]))
+        print(clear * is_update + "\n".join(lines))
     return 0

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..core import reports, text
 
-_CAUSES = "kill", "failure", "mismatch", "start", "death"  # where a job's end begins
+_CAUSES = "kill", "failure", "mismatch", "start"  # where a job's end begins
 _FAILED_WAITS = "timeout", "loss"
 _FIELDS: dict[str, Any] = {"run": str, "kind": str, "text": str, "time": (int, float), "suspects": list}
 _LARGEST_FILE = 1 << 24
@@ -38,23 +38,45 @@ def _read(path: Path) -> dict[str, Any]:
     return finding
 
 
-def _tell(findings: list[dict[str, Any]]) -> None:
+def _precedence(finding: dict[str, Any]) -> int:
     """Peers notice a death before or after the launcher says what it was, so the kind counts before the time."""
+    kind = finding["kind"]
+    if kind == "stop" or (kind == "kill" and not finding["suspects"]):  # as by a watchdog, after a hang
+        return 4
+    return (
+        0 if kind in _CAUSES else 1 if kind == "death" else 2 if kind in _FAILED_WAITS else 3 if kind == "stall" else 5
+    )
 
-    def precedence(finding: dict[str, Any]) -> int:
-        kind = finding["kind"]
-        return 0 if kind in _CAUSES[:4] else 1 if kind == "death" else 2 if kind in _FAILED_WAITS else 3
 
-    # A stall that never ended is the story of a job that was killed from outside.
+def _first_cause(findings: list[dict[str, Any]]) -> dict[str, Any] | None:
+    """A stall that never ended is the story of a job that was stopped from outside."""
     open_stalls = sum((each["kind"] == "stall") - (each["kind"] == "recovery") for each in findings)
-    endings = [each for each in findings if precedence(each) < 3]
+    endings = [each for each in findings if _precedence(each) not in (3, 5)]
     stalls = [each for each in findings if each["kind"] == "stall"][-1:] * (open_stalls > 0)
-    first = min(endings or stalls, key=precedence, default=None)
+    return min(endings + stalls, key=_precedence, default=None)
+
+
+def _summary(run: str, findings: list[dict[str, Any]]) -> dict[str, Any]:
+    """Files of the first release have neither a command nor a start. A rank knows those better than its launcher."""
+    known = [each for each in findings if isinstance(each.get("started"), (int, float)) and 0 <= each["started"] < 1e11]
+    best = min(known, key=lambda each: each["kind"] in ("kill", "stop"), default={})
+    facts = {"run": run, "command": best.get("command"), "started": best.get("started")}
+    return {**facts, "first_cause": _first_cause(findings), "findings": findings}
+
+
+def _moment(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds, timezone.utc):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def _tell(summary: dict[str, Any]) -> None:
+    findings, first = summary["findings"], summary["first_cause"]
+    what = f"A run of {summary['command']}" if summary["command"] else "A run"
+    when = f"started {_moment(summary['started'])}" if summary["started"] else f"seen {_moment(findings[0]['time'])}"
+    print(text.printable(f"== {what}, {when} ({summary['run']})"))
     for finding in sorted(findings, key=lambda each: each is not first):
-        is_later = first and finding["time"] >= first["time"] - 5 * (precedence(finding) < 3)
+        is_later = first and finding["time"] >= first["time"] - 5 * (_precedence(finding) < 3)
         title = "First cause" if finding is first else "Then" if is_later else "Earlier" if first else "Finding"
-        moment = datetime.fromtimestamp(finding["time"], timezone.utc)
-        print(f"\n{title}: {text.printable(finding['kind'])}, at {moment:%Y-%m-%d %H:%M:%S} UTC")
+        print(f"\n{title}: {text.printable(finding['kind'])}, at {_moment(finding['time'])}")
         for line in finding["text"].split("\n"):
             print(f"  {' ' * (len(line) - len(line.lstrip(' ')))}{text.printable(line, 2000)}")
         suspects = [
@@ -64,7 +86,7 @@ def _tell(findings: list[dict[str, Any]]) -> None:
             print(f"  Suspects: {text.printable(', '.join(suspects), 600)}")
 
 
-def show(folder: str) -> int:
+def show(folder: str, as_json: bool) -> int:
     runs: dict[str, list[dict[str, Any]]] = {}
     findings = []
     try:
@@ -79,9 +101,13 @@ def show(folder: str) -> int:
             print(f"pghardening report: skipped {text.printable(path.name)}: {reason}", file=sys.stderr)
     for finding in sorted(findings, key=lambda each: each["time"]):
         runs.setdefault(finding["run"], []).append(finding)
-    for age, (run, story) in enumerate(sorted(runs.items(), key=lambda each: -each[1][-1]["time"])):
-        print(f"{chr(10) * bool(age)}== {'An earlier' if age else 'The latest'} run, {text.printable(run)}")
-        _tell(story)
-    if not runs:
-        print("No findings.")
+    summaries = [_summary(*each) for each in sorted(runs.items(), key=lambda each: -each[1][-1]["time"])]
+    if as_json:
+        print(json.dumps({"runs": summaries}, indent=1))
+        return 0
+    newest = "Runs with findings, the newest first. A healthy run leaves none, so the job may have run since."
+    print(newest if runs else "No findings.")
+    for summary in summaries:
+        print()
+        _tell(summary)
     return 0

@@ -4,26 +4,23 @@ from __future__ import annotations
 
 import json
 import os
-import sys
+import textwrap
 
 from .. import status
-from ..core import settings
+from ..core import settings, text
 from ..core.patch import Harm, Status, load_patches
 from . import libraries
 
-
-def _sections(records: list[Status]) -> dict[str, list[Status]]:
-    """The faults that this environment has come first, and the worst of those."""
-    patches, titles = load_patches(), [f"This environment has these faults: {harm.value}" for harm in Harm]
-    others = {"failed": "Could not be patched", "off": "Turned off", "not needed": "Not in these releases"}
-    sections: dict[str, list[Status]] = {title: [] for title in (*titles, *others.values(), "Not installed")}
-    for record in sorted(records, key=lambda each: patches[each.name].folder):
-        own = titles[list(Harm).index(patches[record.name].harm)]
-        sections[own if record.state == "active" else others.get(record.state, "Not installed")].append(record)
-    return {title: listed for title, listed in sections.items() if listed}
+_OTHER_STATES = {
+    "failed": "Could not be patched",
+    "off": "Turned off",
+    "not needed": "Not needed with these releases",
+    "waiting": "For libraries that are not installed",
+}
+_WIDTH = 110
 
 
-def show(as_json: bool) -> int:
+def _records() -> list[Status]:
     patches = load_patches()
     missing = {each.name: libraries.load(patches[each.name]) for each in status() if each.state != "off"}
     records = status()
@@ -32,17 +29,43 @@ def show(as_json: bool) -> int:
         if missing.get(record.name) and record.state == "waiting":
             record["state"] = "failed" if libraries.is_installed(patches[record.name]) else "waiting"
             record["reason"] = "; ".join(filter(None, [missing[record.name], patches[record.name].proviso]))
-    versions = libraries.versions()
+    return records
+
+
+def _switch() -> str:
+    typed, mode = os.environ.get(settings.MASTER, "").strip(), settings.Settings(os.environ).mode
+    if not typed:
+        return f"It is off for jobs started here, unless they import pghardening. {settings.MASTER}=1 switches it on."
+    how = "off" if mode == "off" else f"on, in the mode `{mode}`,"
+    return f"It is {how} for jobs started here, because {settings.MASTER}={text.printable(typed)}."
+
+
+def _wrapped(head: str, words: str) -> str:
+    return textwrap.fill(words, _WIDTH, initial_indent=head, subsequent_indent=" " * len(head), break_on_hyphens=False)
+
+
+def show(as_json: bool, shows_all: bool) -> int:
+    patches, records, versions = load_patches(), _records(), libraries.versions()
     if as_json:
         print(json.dumps({"versions": versions, "patches": records}, indent=2))
         return 0
-    print(", ".join(f"{name} {version}" for name, version in versions.items() if version))
-    for title, listed in _sections(records).items():
-        print(f"\n{title}")
-        for record in listed:
-            name = f"{patches[record.name].folder}/{record.name}"
-            print(f"  {name:<40}{record.mode:<8}{record.state:<12}{record.reason}".rstrip())
-    if not os.environ.get(settings.MASTER, "").strip():
-        hint = f"Jobs get these with {settings.MASTER}=1, which is not set here, or if they import pghardening."
-        print(hint, file=sys.stderr)
+    print(", ".join(f"{name} {version}" for name, version in versions.items() if version), _switch(), sep="\n")
+    active = [patches[each.name] for each in records if each.state == "active"]
+    bugs = sorted((each for each in active if each.bug), key=lambda each: (list(Harm).index(each.harm), each.folder))
+    if bugs:
+        print("\nThese libraries have these bugs, worst first. pghardening repairs each, or warns when a job meets it.")
+        print(*(f"  {each.name:<23}{each.bug}" for each in bugs), sep="\n")
+    checks = [each for each in active if not each.bug]
+    if checks:
+        print(f"\nIt has {text.count(len(checks), 'check')} for a job's own mistakes, hangs and failures.")
+    for each in checks if shows_all else ():
+        print(_wrapped(f"  {each.name:<23}", each.symptom))
+    for state, title in _OTHER_STATES.items():
+        listed = [each for each in records if each.state == state]
+        if listed and (shows_all or state == "failed"):
+            print(f"\n{title}", *(f"  {each.name:<23}{each.reason}".rstrip() for each in listed), sep="\n")
+        elif listed and state == "off":
+            print(f"{title}: {text.count(len(listed), 'patch').replace('patchs', 'patches')}.")
+    if not shows_all:
+        print("`pghardening status --all` lists the rest, and `pghardening explain NAME` describes one.")
     return 0

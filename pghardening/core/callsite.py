@@ -15,6 +15,8 @@ from .settings import PACKAGE_FOLDER
 _PACKAGE = PACKAGE_FOLDER + os.sep
 _PYTHON = (os.path.dirname(os.__file__) + os.sep, os.path.dirname(sys.executable or os.__file__) + os.sep, "<frozen")
 _USER, _FRAMEWORK, _PLUMBING, _OURS = range(4)
+_MOST_LINES = 4096
+_lines: dict[tuple[str, int], str] = {}
 
 
 @lru_cache(maxsize=4096)
@@ -65,7 +67,10 @@ def _place(frame: FrameType) -> str:
 
 
 def user_line(frame: FrameType | None = None) -> str:
-    return _place(user_frame(frame))
+    """Every launch asks for it, so each place is put into words once."""
+    user = user_frame(frame or sys._getframe(1))
+    key = user.f_code.co_filename, user.f_lineno
+    return _lines.get(key) or (_lines.setdefault(key, _place(user)) if len(_lines) < _MOST_LINES else _place(user))
 
 
 def calling_file_of_torch() -> str:

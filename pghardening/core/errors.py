@@ -16,6 +16,8 @@ class HardeningError(RuntimeError):
     _like: type[BaseException] = RuntimeError
     _replaced: tuple[BaseException, str] | None = None  # upstream's error, whose `args` this one has, and our text
 
+    suspects: list[int] | None = None  # if it is about several ranks: those that the evidence points to
+
     @property
     def is_refusal(self) -> bool:
         """Whether we have stopped a call, and not only explained upstream's error."""

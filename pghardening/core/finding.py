@@ -18,6 +18,9 @@ class Finding:
     hosts: dict[str, str] = field(default_factory=dict)  # by rank
     run: str = ""  # by default this process's
     gpus: dict[str, str] = field(default_factory=dict)  # by rank, where the device is the suspect
+    is_pointer: bool = False  # to another rank's whole message, in the same log. It gets no report file.
+    may_be_handled: bool = False  # by a correct job, so that it is only ever the text of upstream's error
+    is_correction: bool = False  # of the report file that has its identity
 
 
 BETWEEN_RANKS = Finding("", "")  # for such a warning that has no further facts

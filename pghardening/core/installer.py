@@ -11,9 +11,9 @@ from typing import Any, Iterator, Sequence
 
 import wrapt
 
-from . import aliases, compiler, guards, reports, signals
+from . import aliases, compiler, guards, log, reports, signals
 from .guards import Handler, Invocation
-from .patch import STARTED, STOPPING, Guard, NotNeeded, Patch, Target, Unsupported, fault, load_patches, logger
+from .patch import STARTED, STOPPING, Guard, NotNeeded, Patch, Target, Unsupported, fault, load_patches
 from .settings import LIBRARIES, Settings
 from .upstream import C10D
 
@@ -182,7 +182,7 @@ def _wrap_targets(name: str, module: Any, patches: list[Patch]) -> None:
         except Moved as reason:
             active = [patch.name for patch, _ in pairs if patch.states[name][0] == "active"]
             if active:
-                logger.warning("pghardening[%s]: %s, so it runs unguarded", ", ".join(active), reason)
+                log.write(f"pghardening[{', '.join(active)}]: {reason}, so it runs unguarded")
             for patch, _ in pairs:
                 patch.states[name] = "failed", str(reason)
     for attribute, pairs in watchers.items():

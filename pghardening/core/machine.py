@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import glob
 import os
+import sys
 from contextlib import suppress
+from pathlib import Path
 
 
 def total_memory() -> int:
@@ -31,10 +34,39 @@ def pid_space() -> str:
     return ""
 
 
+def _stat(pid: int) -> list[str]:
+    with suppress(OSError), open(f"/proc/{int(pid)}/stat", "rb") as file:
+        return file.read().rpartition(b") ")[2].decode().split()
+    return []
+
+
 def process_state(pid: int) -> str:
     """The kernel's letter for it. Empty if there is no such process."""
-    with suppress(OSError), open(f"/proc/{int(pid)}/stat", "rb") as file:
-        return file.read().rpartition(b") ")[2][:1].decode()
+    return "".join(_stat(pid)[:1])
+
+
+def start_ticks(pid: int) -> str:
+    return "".join(_stat(pid)[19:20])
+
+
+def log_identity() -> str:
+    """The same for processes of one host whose standard error goes to one place. Empty where that is unknown."""
+    with suppress(OSError, ValueError, AttributeError, TypeError):  # the job may have put anything there
+        status = os.fstat(sys.stderr.fileno())
+        return f"{status.st_dev}-{status.st_ino}"
+    return ""
+
+
+def port_holder(port: int) -> str:
+    """A process that has that TCP port, in words. Empty if we can't see one."""
+    rows = [line.split() for table in Path("/proc/net").glob("tcp*") for line in table.read_text().splitlines()[1:]]
+    sockets = {f"socket:[{row[9]}]" for row in rows if row[1].endswith(f":{port:04X}")}
+    for descriptor in glob.iglob("/proc/[0-9]*/fd/*") if sockets else ():
+        with suppress(OSError):
+            if os.readlink(descriptor) in sockets:
+                process = Path(descriptor).parents[1]
+                name = (process / "comm").read_text(errors="replace").strip()
+                return f"process {process.name} ({'this very one' if process.name == str(os.getpid()) else name})"
     return ""
 
 

@@ -12,14 +12,12 @@ from importlib import import_module
 from importlib.machinery import PathFinder
 from typing import TYPE_CHECKING, Any, Callable, Dict, Hashable, Iterator, NamedTuple, Optional, Sequence, TypeVar
 
-from . import callsite, reports, settings, signals, text
+from . import callsite, log, reports, settings, signals, text
 from .errors import HardeningError, HardeningWarning, error_for, error_like, message
 from .finding import Finding
 
 if TYPE_CHECKING:
     from .guards import Invocation
-
-logger = logging.getLogger("pghardening")
 
 Guard = Callable[["Invocation"], Optional[Iterator[None]]]
 _PLAIN = Finding("", "")
@@ -113,6 +111,7 @@ class Patch:
         remedy: str,
         affected: str,
         link: str,
+        bug: str = "",
         phase: Phase = Phase.CHECK,
         proviso: str = "",
         needs: str = "",
@@ -120,6 +119,7 @@ class Patch:
         self.folder, self.name = module_name.split(".")[-2:]
         self.harm = harm
         self.symptom, self.cause, self.remedy, self.affected, self.link = (symptom, cause, remedy, affected, link)
+        self.bug = bug  # one short line, if the fault is upstream's and not the job's
         self.phase = phase
         self.proviso = proviso  # what `status` adds while the patch is waiting
         self.needs = needs  # another patch, through whose message it speaks
@@ -200,19 +200,26 @@ class Patch:
         """For what is certainly wrong. `like` is the class of upstream's own error."""
         if self.mode == "warn":
             return self.warn(problem, fix, finding=finding)
-        raise error_like(like, self._say(problem, fix, "error", finding))
+        raise self._about(error_like(like, self._say(problem, fix, "error", finding)), finding)
 
     def replace(self, error: BaseException, problem: str, fix: str, finding: Finding = _PLAIN) -> None:
         """For an error that upstream has raised. It becomes the cause, and its text is kept."""
         if self.mode != "warn":
-            said = self._say(f"{problem}\n  The original error: {text.cause(error, 1000)}", fix, "error", finding)
+            original = "" if finding.is_pointer else f"\n  The original error: {text.cause(error, 4000)}"
+            said = self._say(problem + original, fix, "error", finding)
             try:
                 replacement = error_for(error, said)
             except TypeError:  # a handler must still catch it
                 self.fired -= 1
             else:
-                raise replacement from error
-        self.warn(problem, fix, finding=finding)
+                raise self._about(replacement, finding) from error
+        if not finding.may_be_handled:
+            self.warn(problem, fix, finding=finding)
+
+    @staticmethod
+    def _about(error: HardeningError, finding: Finding) -> HardeningError:
+        error.suspects = None if finding is _PLAIN else finding.suspects
+        return error
 
     def doubt(self, problem: str, fix: str, once: Hashable = None) -> None:
         """For what may be deliberate."""
@@ -232,14 +239,13 @@ class Patch:
             self.fired += 1
             return
         self._warned.add(key)
-        said = self._say(problem, fix, "warning", finding, key)
-        if finding is not _PLAIN and _is_ignored_by_a_blanket_filter(said, module, line):
-            logger.warning("%s", said)
+        is_hidden = _is_ignored_by_a_blanket_filter(message(self.name, problem, fix), module, line)
+        said = self._say(problem, fix, "warning", finding, key, is_logged=is_hidden and finding is not _PLAIN)
         warnings.warn_explicit(said, HardeningWarning, file, line, module)
 
     def log(self, finding: Finding) -> None:
         """For what the operator must hear now, from any thread."""
-        logger.warning("%s", self._say(finding.problem, finding.fix, "warning", finding))
+        self._say(finding.problem, finding.fix, "warning", finding, is_logged=True)
 
     def announce(self, change: str) -> None:
         """For a repair that changes a job's numbers: logs it once, so that a changed loss curve has its explanation."""
@@ -247,14 +253,22 @@ class Patch:
         if not self._has_announced:
             self._has_announced = True
             said = f"pghardening[{self.name}]: {change}\nTurn off: {settings.toggle(self.name)}=off"
-            reports.write(self.name, "repair", said, _PLAIN, None)
-            logger.warning("%s", said)
+            log.write(said, reports.write(self.name, "repair", said, _PLAIN, None))
 
-    def _say(self, problem: str, fix: str, kind: str, finding: Finding, identity: Hashable = None) -> str:
+    def _say(
+        self, problem: str, fix: str, kind: str, finding: Finding, identity: Hashable = None, is_logged: bool = False
+    ) -> str:
         self.fired += 1
         said = message(self.name, problem, fix) if fix else f"pghardening[{self.name}]: {problem}"
+        if finding.may_be_handled:
+            return said
         known = next((each for each in (finding.identity, identity) if each is not None), None)
-        reports.write(self.name, finding.kind or kind, said, finding, callsite.user_line() if known is None else known)
+        known = callsite.user_line() if known is None else known
+        fields = reports.write(self.name, finding.kind or kind, said, finding, known)
+        if is_logged:
+            log.write(said, fields)
+        else:
+            log.notify(said, fields, logging.ERROR if kind == "error" else logging.WARNING)
         return said
 
     # Reporting
@@ -317,7 +331,7 @@ def fault(patches: Sequence[Patch], error: BaseException) -> None:
     name, place = (patches[0].name, "") if len(patches) == 1 else ("core", " in shared code")
     reason = f"internal fault{place}, {text.cause(error)}"
     if not all(patch.fault for patch in patches):
-        logger.warning("pghardening[%s]: the job goes on after an %s", name, reason, exc_info=error)
+        log.write(f"pghardening[{name}]: the job goes on after an {reason}", error=error)
     for patch in patches:
         patch.fault = patch.fault or reason
 

@@ -68,6 +68,7 @@ class Settings:
         }
         folders = patch_folders()
         default, chosen = self._choice(MASTER, _MODES, "on"), self._chosen(folders)
+        self.mode = default
         self.modes = {
             name: self._choice(toggle(name), _MODES, default if name in chosen else "off") for name in folders
         }

@@ -71,4 +71,10 @@ def printable(words: str, most: int = 200) -> str:
 
 
 def cause(error: BaseException, most: int = 400) -> str:
-    return printable(f"{type(error).__name__}: {error}", most)
+    """A long one loses its middle, since its facts often stand at the end."""
+    words = f"{type(error).__name__}: {error}"
+    whole = printable(words, most + 1)
+    if len(whole) <= most and len(words) <= 4 * most:
+        return whole
+    head = whole[: most // 3]
+    return f"{head} ... {printable(words[-4 * most :], 4 * most)[len(head) + 5 - most :]}"

@@ -34,10 +34,12 @@ def publish(handle: Any, topic: str, value: Any) -> None:
         current.attempt(current.machine.publish_note(channels[0], topic, value))
 
 
-def collect(handle: Any, topic: str) -> dict[int, Any]:
+def collect(handle: Any, topic: str, most: int | None = None) -> dict[int, Any]:
     """By global rank, the values that match this rank's last `publish`, as far as they are there by now."""
     current, channels = session.current, _channels_of(handle)
-    return (current.attempt(current.machine.collect_notes(channels[0], topic)) if current and channels else {}) or {}
+    return (
+        current.attempt(current.machine.collect_notes(channels[0], topic, most)) if current and channels else {}
+    ) or {}
 
 
 @contextmanager
@@ -72,7 +74,8 @@ class Series:
     """Values that should be equal on a group's ranks, entry by entry. The audit compares them in the background.
 
     They must differ in as many entries in a row as the detail "persistence" says. At the end of the job, or once they
-    have differed for the detail "seconds", "at_the_end" entries will do. Series with one `cause` draw one warning.
+    have differed for the detail "seconds", "at_the_end" entries will do. Series with one `cause` draw one warning,
+    which the detail "is_logged" sends to the log at once.
     """
 
     def __init__(self, patch: Patch, handle: Any, name: str, diagnose: Diagnosis, cause: str = "") -> None:
@@ -87,7 +90,7 @@ class Series:
 
     def _conclude(self, earliest: Sequence[CallRecord], latest: Sequence[CallRecord], is_exact: bool) -> Finding | None:
         found = self._diagnose(earliest, latest, is_exact)
-        return found and replace(found, kind="drift", topic=self._patch.name, identity=self._cause)
+        return found and replace(found, kind=found.kind or "drift", topic=self._patch.name, identity=self._cause)
 
     @property
     def is_current(self) -> bool:
@@ -110,7 +113,7 @@ class Series:
         current = self._session
         if current and self.is_open:
             what = Description(
-                "values", "values", values=values, details={**details, "is_error": self._patch.mode == "strict"}
+                "values", "values", values=values, details={"is_error": self._patch.mode == "strict", **details}
             )
             signature, site = Signature(what), callsite.user_line()
             with current.lock:

@@ -13,7 +13,8 @@ from ..calls.threads import state as thread
 from ..core import callsite
 from ..core.guards import Invocation
 from ..core.patch import Event, Guard, contain
-from . import session, signatures, streams, waits
+from ..core.upstream import torch
+from . import session, signatures, waits
 from .protocol.channel import COLLECTIVES, HELD, Entry, Signature
 from .routes import Route
 from .session import Session
@@ -41,7 +42,7 @@ def launch(call: Call, operator: Callable[..., Any], args: Sequence[Any]) -> Any
     current = session.current
     try:
         route = current and (call.route or _route(current, call))
-        is_captured = call.may_be_captured and streams.is_capturing()
+        is_captured = call.may_be_captured and torch._C._cuda_isCurrentStreamCapturing()
         signature = route and _signature(current, route, call, args, is_captured)  # type: ignore[arg-type]
     except Exception as error:
         route = contain(session.active_users(), error)
@@ -103,6 +104,7 @@ def _admit(current: Session, route: Route, signature: Signature, is_async: bool)
         entry = thread.last = machine.launch_asked(route.channel, signature, site, get_ident(), monotonic())
     if entry.stage == HELD:
         try:
+            current.identify_the_log()
             current.deliver(current.driver.run(machine.compare(entry, is_async)))
             current.deliver_verdicts()
         except BaseException:

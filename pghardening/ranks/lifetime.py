@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import logging
 import os
 import sys
 from typing import Any, Callable, Iterator
@@ -10,7 +11,7 @@ from typing import Any, Callable, Iterator
 from ..calls import groups, known, operators
 from ..calls.dispatch import checks
 from ..calls.table import ABORT, BACKWARD, CONNECT, DESTROY, INIT, NEW_GROUP, SPLIT_GROUP, WAIT
-from ..core import callsite, errors, exit_status, text
+from ..core import callsite, errors, exit_status, log, text
 from ..core.errors import HardeningError, HardeningWarning
 from ..core.guards import Invocation
 from ..core.patch import STARTED, STATUS_IS_ASKED, STOPPING, Event, Patch, Target, Unsupported, contained
@@ -29,6 +30,7 @@ RESTART = "restart"  # the topic of the patch that waits for all ranks on a used
 
 # The session is about to end. Listeners get the exception that is on its way, if any, and whether it is uncaught.
 ENDING = Event()
+OPENED = Event()  # the session has just begun
 
 
 class _Process:
@@ -117,6 +119,8 @@ def _on_init(invocation: Invocation) -> Iterator[None]:
     yield
     if invocation.error is None:
         _start(invocation["store"])
+        if not dist.get_rank():
+            log.write(f"pghardening is on, in the mode `{session.users[0].settings.mode}`", level=logging.INFO)
     elif _process.startup:
         _process.startup.close()
 
@@ -150,6 +154,8 @@ def _start(given_store: Any = None) -> None:
             session.current = _open_session(group, given_store)
         except StoreDown as reason:
             _process.why_no_session = str(reason)
+        else:
+            OPENED.emit()
     watchers = [patch for patch in _watchers if patch.is_active(C10D)]
     if session.current and watchers and operators.is_possible():
         operators.install(watchers, launches.launch, waits.on_wait)

@@ -15,7 +15,7 @@ from ..core import background, callsite, exit_status, machine, reports, text
 from ..core.finding import Finding
 from ..core.patch import Event, Patch, fault
 from ..core.upstream import C10D, c10d
-from . import streams
+from . import expected, streams
 from .io.driver import Driver
 from .io.store import LATEST_RUN, Store
 from .protocol import records, report
@@ -109,7 +109,7 @@ class Session:
 
     def _enter_the_run(self) -> None:
         run = self.startup.meeting.run
-        reports.run, reports.rank = run, self.state.rank
+        reports.run, reports.rank, reports.started = run, self.state.rank, time.time()
         self.driver.store.keeps_connection = self.startup.meeting.is_complete
         self.driver.store.change_run(run)
         self.attempt(self._announce(run))
@@ -136,6 +136,11 @@ class Session:
         if self.state.slow_requests or not in_background:
             with self.lock:
                 self.machine.store_answered(seconds)
+
+    def identify_the_log(self) -> None:
+        """Before a rank may raise, since a job can redirect its output at any time."""
+        with self.lock:
+            self.machine.log_identified(machine.log_identity())
 
     def _watch_the_device(self) -> Procedure[None]:
         while True:
@@ -178,6 +183,7 @@ class Session:
             machine.oom_kills() - self._oom_kills,
             metrics(),
             {rank: _fate(each.pid) for rank, each in action.others.items() if each.pid_space == own_space != ""},
+            expected.covers([entry.time for entry in self.state.long_waits]),
         )
 
     @staticmethod

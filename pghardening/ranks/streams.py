@@ -9,8 +9,8 @@ import ctypes
 import threading
 from collections import deque
 from contextlib import suppress
-from functools import lru_cache
-from typing import Any, Hashable, Iterator
+from functools import lru_cache, partial
+from typing import Any, Callable, Hashable, Iterator
 
 from ..core import text
 from ..core.guards import Invocation
@@ -57,10 +57,16 @@ def describe(device: Any) -> str:
     return text.printable(f"{device} ({'GPU-' * (device.type == 'cuda')}{uuid})" if uuid else str(device))
 
 
+@lru_cache(maxsize=None)
+def _stream_getter(device: Any) -> Callable[[], Hashable]:
+    return partial(getattr(torch._C, f"_{device.type}_getCurrentStream"), device.index)
+
+
 class Stream:
     def __init__(self, device: Any) -> None:
         self.device, self._module = device, getattr(torch, device.type)
         self.handle = self._module.current_stream(device)
+        self._record = self._module.Event.__base__.record  # without torch's Python around it
         self.markers: deque[Marker] = deque(maxlen=_MOST_MARKERS)
         self._spare_events: deque[Any] = deque(maxlen=_MOST_MARKERS)
         self.has_work = False  # of its own, at the last poll
@@ -75,7 +81,7 @@ class Stream:
             else:
                 event = self._module.Event(enable_timing=True)
                 event.is_timed = True
-            event.record(self.handle)
+            self._record(event, self.handle)
         except (RuntimeError, IndexError):  # the device has failed, of which the job's own call is to tell
             return
         self.markers.append((entry, is_end, event))
@@ -136,10 +142,11 @@ class Streams:
         """The calling thread's on that device. The caller has made sure that it is not recording a graph."""
         if _captures:
             return None
-        key = getattr(torch._C, f"_{device.type}_getCurrentStream")(device.index)
-        if key not in self._streams and len(self._streams) < _MOST_STREAMS:
-            self._streams[key] = Stream(device)
-        return self._streams.get(key)
+        key = _stream_getter(device)()
+        stream = self._streams.get(key)
+        if not stream and len(self._streams) < _MOST_STREAMS:
+            stream = self._streams[key] = Stream(device)
+        return stream
 
     @property
     def devices(self) -> list[Any]:

@@ -181,6 +181,7 @@ def _is_from_the_ranks(error: BaseException) -> bool:
 def explain(current: Session, entry: Entry | None, error: BaseException) -> None:
     """Without an entry, we don't know which call it was."""
     failure = "" if isinstance(error, HardeningError) else failure_of(error)
+    current.identify_the_log()
     finding = current.driver.run(current.machine.wait_failed(entry, failure)) if failure else None
     patch = finding and session.speaker(finding.topic)
     if finding and patch:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import logging.handlers
 import os
 import signal
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any, Iterator
 
 from ..core import settings
 from ..core.patch import Unsupported
@@ -91,3 +94,61 @@ def roll_call(rank: int) -> None:
     dist.broadcast(port, 0)
     dist.destroy_process_group()
     dist.init_process_group("gloo", f"tcp://127.0.0.1:{port.item()}", timedelta(seconds=6), 3, rank)
+
+
+@is_reported()
+def start_errors(rank: int) -> None:
+    os.environ["GLOO_SOCKET_IFNAME"] = "nosuch0"
+    dist.new_group()
+
+
+@works(seconds=30)
+def nccl_settings(rank: int) -> str:
+    port, heard = torch.tensor(free_port()), logging.handlers.BufferingHandler(9)
+    dist.broadcast(port, 0)
+    dist.destroy_process_group()
+    logging.getLogger("pghardening").addHandler(heard)
+    os.environ["NCCL_PROTO"] = "LL" if rank else "Simple"
+    dist.init_process_group("gloo", f"tcp://127.0.0.1:{port.item()}", timedelta(seconds=20), 2, rank)
+    time.sleep(2)
+    count = torch.tensor(len(heard.buffer))
+    dist.all_reduce(count)
+    assert count, "nothing says that the ranks' NCCL_PROTO differs"
+    return "the log names the variable and the ranks"
+
+
+@contextmanager
+def _torchrun(*arguments: str) -> Iterator[Any]:
+    """Its standard error is piped."""
+    if torch_release() < (2, 4):
+        raise Unsupported("needs the torchrun of torch 2.4 or later")
+    meeting = "--master-addr=127.0.0.1", f"--master-port={free_port()}"
+    env = {**os.environ, settings.MASTER: "1", settings.STALL_SECONDS: "1"}
+    command = sys.executable, "-m", "torch.distributed.run", *meeting, *arguments
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as launcher:
+        try:
+            yield launcher
+        finally:
+            launcher.kill()
+
+
+@works(seconds=90)
+def stalled_launcher(rank: int) -> str | None:
+    if rank:
+        return None
+    with _torchrun("--nnodes=2", "--rdzv-conf=timeout=3", "--no-python", "true") as launcher:
+        assert "has waited" in launcher.communicate()[1], "torchrun says nothing until its timeout"
+    return "the log says where it waits"
+
+
+@works(seconds=90)
+def stopped_job(rank: int) -> str | None:
+    if rank:
+        return None
+    script = "import time, torch.distributed as d; d.init_process_group('gloo'); d.barrier(); print(flush=True)"
+    script += "; time.sleep(60)"
+    with _torchrun("--nproc-per-node=2", "--no-python", sys.executable, "-c", script) as launcher:
+        launcher.stdout.readline()
+        launcher.terminate()
+        assert "Its ranks were here" in launcher.communicate()[1], "nothing says where the ranks were"
+    return "the log says where each rank was"

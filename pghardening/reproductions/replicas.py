@@ -33,3 +33,12 @@ def sampler_order(rank: int) -> None:
             optimizer.step()
             orders += batch.flatten().tolist()
     assert rank or orders[:8] != orders[8:], "both epochs had the same order"
+
+
+@is_reported()
+def ddp_errors(rank: int) -> None:
+    inner = torch.nn.Linear(2, 1)
+    inner.spare = torch.nn.Linear(2, 1)
+    model = torch.nn.parallel.DistributedDataParallel(inner)
+    for _ in range(2):
+        model(torch.ones(1, 2)).sum().backward()

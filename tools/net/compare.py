@@ -28,7 +28,13 @@ def launch(folder, mode, names, checkout):
 
 def output(log):
     """Without the paths that may hold our name by chance."""
-    return Path(log).read_text(errors="replace").replace(str(HERE), "").replace(sys.prefix, "")
+    return (
+        Path(log)
+        .read_text(errors="replace")
+        .replace(str(HERE), "")
+        .replace(sys.prefix, "")
+        .replace("pghardening is on", "")
+    )
 
 
 def statuses(job):

@@ -14,6 +14,7 @@ MODULE = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
 PATCH = Patch(
     __name__,
     harm=Harm.WRONG,
+    bug="FSDP2 mixes up gradients when ranks leave different parameters unused.",
     symptom="Under `fully_shard`, if ranks leave different parameters unused, the gradients of different parameters "
     "are added together.",
     cause="Each rank packs the gradients that it has into one buffer, and nothing says which they are.",

@@ -12,6 +12,7 @@ from ._functional import backward
 PATCH = Patch(
     __name__,
     harm=Harm.WRONG,
+    bug="Gradients of transposed results of collectives come back scrambled.",
     symptom="If the result of a `torch.distributed.nn.functional` collective is transposed or permuted, "
     "the elements of its gradient come back in the wrong places.",
     cause="Backward sends and receives a gradient as it lies in memory, which autograd decides on each rank alone.",

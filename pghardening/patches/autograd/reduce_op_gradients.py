@@ -13,6 +13,7 @@ from ._functional import backward, forward
 PATCH = Patch(
     __name__,
     harm=Harm.WRONG,
+    bug="Collectives give wrong gradients for most reduce ops other than SUM.",
     symptom="`all_reduce`, `reduce` and `reduce_scatter` of `torch.distributed.nn.functional` give wrong gradients "
     "for MAX, MIN, PRODUCT and PREMUL_SUM. The last two do so for AVG as well.",
     cause="The backward of `all_reduce` applies the op to the gradients. The other two treat every op as a sum.",

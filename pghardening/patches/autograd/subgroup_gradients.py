@@ -10,6 +10,7 @@ from ._functional import backward, forward
 PATCH = Patch(
     __name__,
     harm=Harm.WRONG,
+    bug="Collectives on a subgroup give zero gradients, or fail.",
     symptom="On a subgroup, `torch.distributed.nn.functional.broadcast` gives its source a gradient of zero, "
     "and `gather`, `scatter`, `all_to_all` and the backward of `all_gather` fail.",
     cause="These functions take a rank's number within the group for its global one.",

@@ -13,6 +13,7 @@ from . import _upstream as upstream
 PATCH = Patch(
     __name__,
     harm=Harm.HANG,
+    bug="`async_save` hangs or mixes checkpoints when saves overlap.",
     symptom="An `async_save` shares its group with another save, a load or training. The job hangs, aborts, or "
     "writes checkpoints that mix two saves.",
     cause="Each `async_save` has its own thread, so the ranks launch the group's collectives in different orders.",

@@ -10,6 +10,7 @@ from . import _upstream as upstream
 PATCH = Patch(
     __name__,
     harm=Harm.ERROR,
+    bug="An optimizer with an empty parameter group breaks in a resume.",
     symptom="After `set_state_dict`, an optimizer with an empty parameter group has groups without settings, and its "
     "next step raises KeyError. With two such groups, or a flattened dict, the call itself fails.",
     cause="Saved groups are matched by their parameters' names, and an empty one is taken to be the last.",

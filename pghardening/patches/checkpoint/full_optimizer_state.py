@@ -15,6 +15,7 @@ from . import _upstream as upstream
 PATCH = Patch(
     __name__,
     harm=Harm.WRONG,
+    bug="A full optimizer state is loaded on rank 0 only, or fails to load.",
     symptom="With `broadcast_from_rank0`, only rank 0 gets the state that the optimizer does not have yet. With "
     "`full_state_dict`, a saved setting that it lacks raises KeyError, and so does the flattened form. Plain SGD "
     "fails an assertion.",

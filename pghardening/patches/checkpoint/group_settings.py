@@ -13,6 +13,7 @@ from . import _upstream as upstream
 PATCH = Patch(
     __name__,
     harm=Harm.WRONG,
+    bug="A scheduler made after a resume starts from the decayed learning rate.",
     symptom="A scheduler made after a resume takes the decayed learning rate for its base, or raises for `initial_lr`.",
     cause="`initial_lr` is saved, but only the settings that the fresh optimizer has are loaded. With "
     "`broadcast_from_rank0`, rank 0 alone gets the others.",

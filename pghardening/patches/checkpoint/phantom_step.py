@@ -17,6 +17,7 @@ from . import _upstream as upstream
 PATCH = Patch(
     __name__,
     harm=Harm.WRONG,
+    bug="Asking a fresh optimizer for its state makes it take a step.",
     symptom="Asking a fresh optimizer for its state, as a checkpoint at step 0 does, changes the rest of the run.",
     cause="`get_state_dict` makes the state by a real step with zero gradients and a learning rate of 0. That step is "
     "counted, leaves weight decay in the momentum, and lets some optimizers move the weights.",

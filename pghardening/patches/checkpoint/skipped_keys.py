@@ -13,6 +13,7 @@ from . import _upstream as upstream
 PATCH = Patch(
     __name__,
     harm=Harm.WRONG,
+    bug="`dcp.load` skips saved keys that the fresh object does not have yet.",
     symptom="`dcp.load` silently skips a saved key that the fresh object does not have yet, such as a reader's cursor.",
     cause="It reads only the keys that `state_dict()` returns before the load.",
     remedy="Warns of such an object's saved keys that no rank read. Loading part of a checkpoint or a model is silent.",

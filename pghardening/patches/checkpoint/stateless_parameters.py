@@ -18,6 +18,7 @@ from ._templates import Load, Member, Template
 PATCH = Patch(
     __name__,
     harm=Harm.ERROR,
+    bug="A checkpoint won't load if a parameter never had a gradient.",
     symptom='A checkpoint won\'t load ("Missing key ... step") if a parameter had no gradient before it was saved, '
     "or if one of several optimizers keeps no state.",
     cause="The load and `set_state_dict` expect saved state for every parameter, and take a dict without any for one "

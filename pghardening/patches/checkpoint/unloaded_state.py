@@ -18,6 +18,7 @@ from ._templates import Load, Member, Template
 PATCH = Patch(
     __name__,
     harm=Harm.WRONG,
+    bug="A resume drops saved optimizer state, such as momentum.",
     symptom="A resume silently loses saved optimizer state: if gradients are present, if only some parameters have "
     "stepped, if a parameter is frozen just then, or if `dcp.load` is given the fresh optimizer itself.",
     cause="`dcp.load` reads only the state that the optimizer already has, and `set_state_dict` drops a frozen "

@@ -11,6 +11,7 @@ from ...core.upstream import torch_release
 PATCH = Patch(
     __name__,
     harm=Harm.WRONG,
+    bug="A tensor on a device that the backend can't serve is skipped, or fails unclearly.",
     symptom="A tensor on a device that the group can't serve is not communicated at all, or fails with "
     '"No backend type associated with device type cpu" or "unsupported device type".',
     cause="The dispatcher picks a backend by the tensor's device. It has no route for some devices, and "

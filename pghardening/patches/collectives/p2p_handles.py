@@ -16,6 +16,7 @@ from ...core.upstream import dist, torch_release
 PATCH = Patch(
     __name__,
     harm=Harm.HANG,
+    bug="Gloo hangs when an `isend` handle is dropped, or waited for twice.",
     symptom="On Gloo, the peer hangs if the handle of an `isend` or `irecv` is dropped, and a second `wait()` "
     "on a handle hangs.",
     cause="The handle owns the transfer's buffer, and each `wait()` waits for one more completion.",

@@ -12,6 +12,7 @@ from ...core.patch import Guard, Harm, Patch, Phase
 PATCH = Patch(
     __name__,
     harm=Harm.ERROR,
+    bug="Gloo rejects the documented stacked form of `all_gather_into_tensor`.",
     symptom='`all_gather_into_tensor` into the documented (world, n) form fails on Gloo with "invalid tensor size". '
     "So does `reduce_scatter_tensor` from it.",
     cause="Gloo cuts the whole tensor along its first dimension, and expects each part to have one rank's shape.",

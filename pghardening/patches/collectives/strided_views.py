@@ -14,6 +14,7 @@ from ...core.upstream import torch, torch_release
 PATCH = Patch(
     __name__,
     harm=Harm.WRONG,
+    bug="Gloo gives wrong numbers for a view, such as a matrix's column.",
     symptom="`all_reduce(matrix[:, 0])` on Gloo returns wrong numbers and overwrites the next column.",
     cause="For most calls Gloo takes a tensor's first address and its number of elements, and ignores its strides.",
     remedy="Gives Gloo a packed copy of such a view, and copies the result back. What Gloo gets right, such as "

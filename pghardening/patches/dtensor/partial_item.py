@@ -13,6 +13,7 @@ MODULE = "torch.distributed.tensor._api"
 PATCH = Patch(
     __name__,
     harm=Harm.WRONG,
+    bug="`.item()` of a sharded DTensor's sum gives only this rank's share.",
     symptom="`.item()`, `float()` or `if` on the sum, mean, maximum or norm of a sharded DTensor gives only "
     "this rank's share.",
     cause="The reduction over ranks is still pending, and turning a DTensor into a Python number skips it.",

@@ -13,6 +13,7 @@ from . import _names as names
 PATCH = Patch(
     __name__,
     harm=Harm.HANG,
+    bug="`new_group` hangs after some ranks have made a local group.",
     symptom="After only some ranks have made a group with `use_local_synchronization=True`, "
     "the next ordinary `new_group` or device mesh hangs.",
     cause="Ordinary groups are named by a counter, and a local group advances it on its members only.",

@@ -13,6 +13,7 @@ from . import _names as names
 PATCH = Patch(
     __name__,
     harm=Harm.HANG,
+    bug="A local `new_group` hangs if its members have made different groups.",
     symptom="`new_group(use_local_synchronization=True)` hangs if its members have made different numbers of groups, "
     "and may fail to connect after a group of the same ranks was destroyed.",
     cause="Each member works out the group's name from a count of its own. Members whose counts differ never meet, "

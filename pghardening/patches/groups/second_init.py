@@ -12,6 +12,7 @@ from . import _names as names
 PATCH = Patch(
     __name__,
     harm=Harm.HANG,
+    bug="`init_process_group` hangs on a store that was used before.",
     symptom="`init_process_group` hangs or fails to connect on a store that was used before, "
     "as after `destroy_process_group` or a restart.",
     cause="Group names start again from 0, so a rank that is early reads its peers' old addresses.",

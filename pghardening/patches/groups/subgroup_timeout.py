@@ -12,6 +12,7 @@ from . import _names as names
 PATCH = Patch(
     __name__,
     harm=Harm.HANG,
+    bug="Subgroups ignore the job's long timeout.",
     symptom="A job that was given a long timeout still dies after 10 or 30 minutes, in a subgroup or a device mesh.",
     cause="A new group without a timeout of its own gets the backend's default, not the job's.",
     remedy="Gives such a group the default group's timeout, if the job has set one and it is the longer of the two.",

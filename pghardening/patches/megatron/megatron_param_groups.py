@@ -16,6 +16,7 @@ SHARDED = "megatron.core.optimizer.distrib_optimizer"
 PATCH = Patch(
     __name__,
     harm=Harm.WRONG,
+    bug="Megatron gives a parameter group another's learning rate in a resume.",
     symptom="After a resume, a parameter group silently trains with another group's learning rate or other settings.",
     cause="Saved groups are looked up by a few of their keys. Groups that agree on those all get the last one's state.",
     remedy="Pairs such groups by their other settings. If those have changed since the save, or don't tell the "

@@ -15,6 +15,7 @@ MODULE = "megatron.core.tensor_parallel.mappings"
 PATCH = Patch(
     __name__,
     harm=Harm.WRONG,
+    bug="Megatron leaves a tensor unreduced if it is not contiguous.",
     symptom="A tensor-parallel activation or gradient that is not contiguous is silently left unreduced.",
     cause="`_reduce` sums a contiguous copy, and returns its input as it was.",
     remedy="Makes the copy first, so that the sum is what comes back.",

@@ -12,6 +12,7 @@ MODULE = "megatron.core.process_groups_config"
 PATCH = Patch(
     __name__,
     harm=Harm.ERROR,
+    bug="Printing Megatron's ProcessGroupCollection raises.",
     symptom="Printing, logging or checkpointing a ProcessGroupCollection raises "
     "\"'list' object has no attribute 'size'\".",
     cause="Its `__repr__` calls `size()` on every field. A field may hold a list or tuple of groups, "

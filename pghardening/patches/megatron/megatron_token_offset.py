@@ -12,6 +12,7 @@ MODULE = "megatron.core.datasets.indexed_dataset"
 PATCH = Patch(
     __name__,
     harm=Harm.WRONG,
+    bug="Megatron's dataset returns wrong tokens from 2 GiB into a document.",
     symptom="An IndexedDataset returns the wrong tokens from 2 GiB into a document, and from slices of 2**31 tokens.",
     cause="Offsets and lengths are NumPy's 32-bit integers, and NumPy 2 multiplies and sums them in 32 bits.",
     remedy="Passes the offset as a Python integer, and reads such a slice one sequence at a time.",

@@ -13,6 +13,7 @@ from ...core.upstream import torch, torch_release
 PATCH = Patch(
     __name__,
     harm=Harm.HANG,
+    bug="`broadcast_object_list` fails from 2 GiB.",
     symptom='`broadcast_object_list` of 2 GiB or more fails with "Trying to create tensor with negative '
     'dimension", or aborts.',
     cause="Receivers cast the sum of the objects' sizes to int32.",

@@ -13,6 +13,7 @@ from ._stages import SCHEDULES, STAGE, STEPS, sharded_parameters, stages_of
 PATCH = Patch(
     __name__,
     harm=Harm.WRONG,
+    bug="A pipeline shrinks gradients that are accumulated over several steps.",
     symptom="Gradients that are accumulated over several steps of a pipeline schedule come out too small.",
     cause="With `scale_grads`, the default, each stage divides the whole of `.grad` by the number of microbatches. "
     "That takes in earlier steps, a weight that another stage has divided, and `eval()`.",

@@ -13,6 +13,7 @@ from ._stages import STAGE
 PATCH = Patch(
     __name__,
     harm=Harm.WRONG,
+    bug="A hook on a pipeline stage's input runs once more in every step.",
     symptom="A hook that a pipeline stage's forward registers on its input runs twice in the second step, "
     "three times in the third, and so on.",
     cause="The stage is handed the same receive buffer on every step, and the hooks stay on it.",

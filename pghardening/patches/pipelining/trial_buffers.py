@@ -13,6 +13,7 @@ from ._stages import STAGE, STEPS, stages_of
 PATCH = Patch(
     __name__,
     harm=Harm.WRONG,
+    bug="A pipeline stage's statistics count a batch that was never in the data.",
     symptom="A pipeline stage's running statistics, and other buffers, count a batch that was never in the data.",
     cause="To find its shapes a stage runs a trial forward, on uninitialised memory after the first stage.",
     remedy="Turns `track_running_stats` off during the trial, in torch's own normalisation layers. Any other buffer "

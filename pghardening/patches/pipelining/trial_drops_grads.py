@@ -13,6 +13,7 @@ from ._stages import SCHEDULES, STEPS, sharded_parameters, stages_of
 PATCH = Patch(
     __name__,
     harm=Harm.WRONG,
+    bug="A pipeline stage under FSDP2 loses gradients at `eval()`.",
     symptom="A pipeline stage under `fully_shard` loses its gradients when the schedule switches between `step()` "
     "and `eval()`, or takes its first step.",
     cause="The schedule finds its shapes anew, and then clears all FSDP gradients, not only those of that trial.",

@@ -1,16 +1,18 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 import re
 import socket
 import time
 import traceback
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from ...core import callsite, reports, text
-from ...core.errors import message
+from ...core import callsite, log, reports, text
+from ...core.errors import HardeningError, message
 from ...core.finding import Finding
 from ...core.patch import Harm, Patch, Phase
 from ...core.upstream import C10D
@@ -32,20 +34,40 @@ PATCH.uses(lifetime.launches_and_waits, lifetime.speaking_of(FAILURE))
 
 _ERROR_FILE = "TORCHELASTIC_ERROR_FILE"
 _DEVICE_ERROR = re.compile(r"(CUDA|HIP) error")
+_MOST_CAUSES = 2
 _pid = os.getpid()  # a forked child is no rank
 
-_told: dict[int, Finding] = PATCH.keeps(dict)  # by the id of the error that this rank has announced: the job's first
+_told: dict[int, Failure] = PATCH.keeps(dict)  # by the id of the error that this rank has announced: the job's first
+
+
+def _fingerprint(error: BaseException) -> str:
+    return f"{type(error).__name__} {callsite.stack_of(error)}"
 
 
 def _describe(error: BaseException, rank: int, is_uncaught: bool) -> Finding:
-    host = text.printable(socket.gethostname())
+    host, cause, suspects = text.printable(socket.gethostname()), error.__cause__, [rank]
     how = "failed first" if is_uncaught else "left the job first, while handling an error"
-    lines = [f"rank {rank} ({host}) {how}: {text.cause(error)}", *(f"    {each}" for each in callsite.stack_of(error))]
-    fix = f"mend that error of rank {rank}, whose log has the whole traceback. The other ranks only followed."
+    words, fix = text.cause(error), f"mend that error. The log of rank {rank} has its whole traceback."
+    if isinstance(error, HardeningError):  # which has its own fix, and may blame another rank
+        own, _, rest = str(error).partition("\nFix: ")
+        words, fix, cause = (
+            text.printable(own.partition("]: ")[2].partition("\n")[0], 400),
+            rest.partition("\n")[0] or fix,
+            None,
+        )
+        suspects = suspects if error.suspects is None else error.suspects
     gpu = session.current.state.gpu if session.current and _DEVICE_ERROR.search(str(error)) else ""
     if gpu:
-        lines[0], fix = lines[0].replace(how, f"{how}, on its device {gpu}", 1), session.DEVICE_ERROR_FIX
-    facts = text.runs([rank]), [rank], {str(rank): host}
+        how, fix = f"{how}, on its device {gpu}", session.DEVICE_ERROR_FIX
+    lines = [f"rank {rank} ({host}) {how}: {words}", *(f"    {each}" for each in callsite.stack_of(error))]
+    for _ in range(_MOST_CAUSES):
+        if cause:
+            lines += [
+                f"  It was caused by {text.cause(cause)}",
+                *(f"    {each}" for each in callsite.stack_of(cause)[-2:]),
+            ]
+            cause = cause.__cause__
+    facts = text.runs([rank]), suspects, {str(rank): host}
     return Finding("\n".join(lines), fix, "failure", FAILURE, rank, *facts, gpus={str(rank): gpu} if gpu else {})
 
 
@@ -55,21 +77,32 @@ def tell(error: BaseException | None, is_uncaught: bool) -> None:
         return
     current, rank, is_first = session.current, reports.rank, not waits.is_consequence(error)
     if current and is_first and rank is not None:
-        own = Failure(_describe(error, rank, is_uncaught), is_uncaught)
+        own = Failure(_describe(error, rank, is_uncaught), is_uncaught, rank=rank, fingerprint=_fingerprint(error))
         _told.clear()
-        _told[id(error)] = (current.attempt(current.machine.process_failed(own)) or own).finding
+        current.identify_the_log()
+        _told[id(error)] = current.attempt(current.machine.process_failed(own)) or own
     if not is_uncaught:
         return
     first = _told.get(id(error))
     if first and rank is not None:
-        is_first = first.identity == rank
+        is_first = first.rank == rank
         if is_first:  # its own traceback says it all
-            first = _describe(error, rank, True)
-            reports.write(PATCH.name, "failure", message(PATCH.name, first.problem, first.fix), first, rank)
+            _record(_describe(error, rank, True))
+        elif first.fingerprint == _fingerprint(error):
+            if not isinstance(error, HardeningError):
+                same = f"\n  Rank {rank} raised the same error at the same line, so no one rank is to blame."
+                _record(replace(first.finding, problem=first.finding.problem + same, suspects=[], is_correction=True))
         else:
-            problem = f"{first.problem}\n  Later, and maybe as a consequence, rank {rank} raised {text.cause(error)}"
-            PATCH.log(Finding(problem, first.fix, "consequence", identity=callsite.stack_of(error)))
+            problem = (
+                f"{first.finding.problem}\n  Later, and maybe as a consequence, rank {rank} raised {text.cause(error)}"
+            )
+            PATCH.log(Finding(problem, first.finding.fix, "consequence", identity=callsite.stack_of(error)))
     _write_error_file(error, is_first)
+
+
+def _record(finding: Finding) -> None:
+    said = message(PATCH.name, finding.problem, finding.fix)
+    log.notify(said, reports.write(PATCH.name, "failure", said, finding, finding.identity), logging.ERROR)
 
 
 def _is_torchruns_worker(path: str) -> bool:
@@ -85,8 +118,13 @@ def _write_error_file(error: BaseException, is_first: bool) -> None:
     if not path or os.getpid() != _pid or not _is_torchruns_worker(path):
         return
     # torchrun takes the earliest whole second for the root cause.
+    whole = "".join(traceback.format_exception(type(error), error, error.__traceback__))
+    if isinstance(error, HardeningError):  # the rank has just printed all of it
+        whole = "\n".join(
+            [*callsite.stack_of(error), str(error).partition("\n")[0], "The rank's own error has the rest."]
+        )
     details = {
-        "py_callstack": "".join(traceback.format_exception(type(error), error, error.__traceback__)),
+        "py_callstack": whole,
         "timestamp": str(int(time.time()) + (not is_first)),
     }
     with suppress(OSError):

@@ -10,8 +10,8 @@ from ...core.errors import message
 from ...core.finding import Finding
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch, Target
-from ...ranks.io import outside
 from ...ranks.protocol.actions import StoreDown
+from ._agent import AGENT, job_of
 
 PATCH = Patch(
     __name__,
@@ -24,7 +24,6 @@ PATCH = Patch(
     link="https://docs.pytorch.org/docs/stable/elastic/errors.html",
 )
 
-_AGENT = "torch.distributed.elastic.agent.server.local_elastic_agent"
 _STOPPING = "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT"  # as torchrun sends to the ranks that are left
 
 
@@ -36,12 +35,12 @@ class _State:
 state = PATCH.keeps(_State)
 
 
-@PATCH.guard(Target(_AGENT, "LocalElasticAgent._start_workers", "self worker_group"))
+@PATCH.guard(Target(AGENT, "LocalElasticAgent._start_workers", "self worker_group"))
 def count_kills(invocation: Invocation) -> None:
     state.oom_kills = machine.oom_kills()
 
 
-@PATCH.guard(Target(_AGENT, "LocalElasticAgent._monitor_workers", "self worker_group"))
+@PATCH.guard(Target(AGENT, "LocalElasticAgent._monitor_workers", "self worker_group"))
 def explain_signals(invocation: Invocation) -> Iterator[None]:
     yield
     failures = sorted(getattr(invocation.result, "failures", {}).items())
@@ -80,16 +79,8 @@ def _advise(name: str, lines: list[str], kills: int) -> str:
 
 def _last_known(workers: Any, rank: int, pid: int) -> tuple[str, str]:
     """The rank's run and its latest call, if it has published them."""
-    host = getattr(workers, "master_addr", None) or workers.spec.master_addr
-    port = getattr(workers, "master_port", None) or workers.spec.master_port
-    with suppress(StoreDown):
-        found = outside.find_job((host, port)) if host and port else None
-        if found:
-            job, driver = found
-            try:
-                driver.run(job.read_peers([rank]))
-            finally:
-                driver.stop()
-            if rank in job.peers and job.peers[rank].process.pid == pid:
-                return job.run, job.peers[rank].last
+    with suppress(StoreDown), job_of(workers) as (job, driver):
+        driver.run(job.read_peers([rank]))
+        if rank in job.peers and job.peers[rank].process.pid == pid:
+            return job.run, job.peers[rank].last
     return "", ""

@@ -9,10 +9,10 @@ PATCH = Patch(
     harm=Harm.WRONG,
     symptom="Ranks that disagree on a call end in SIGABRT, a hang, or silently wrong numbers.",
     cause="Backends pair calls by their order alone, and assume that the arguments match.",
-    remedy="Compares the operation, size, dtype, device, memory order, reduce op, root and splits of a call, each "
-    "send with its recv, and the calls of `new_group`, through the job's store. It sees every launch, DDP's, "
-    "FSDP's and compiled code's too. On Gloo, and in `strict`, a mismatch is stopped before the launch; on NCCL it is "
-    "reported within seconds.",
+    remedy="Compares the operation, size, dtype, device, memory order, reduce op, root and splits of every call "
+    "between the ranks, also those that DDP, FSDP and compiled code make. It compares each send with its recv, and "
+    "the calls of `new_group`. On Gloo, and in `strict`, a mismatch is stopped before it runs. On NCCL it is reported "
+    "within seconds.",
     affected="Every torch release, on Gloo and NCCL. The patch needs torch 1.10 or later.",
     link="https://docs.pytorch.org/docs/stable/distributed.html#torch-distributed-debug",
     phase=Phase.COMPARE,

@@ -11,11 +11,13 @@ from ...core.settings import NCCLX_AFFECTED
 PATCH = Patch(
     __name__,
     harm=Harm.HANG,
+    bug="NCCLX crashes at its first collective.",
     symptom="SIGSEGV at the first collective of an NCCLX communicator.",
     cause="With ctran off, the old colltrace path follows a null pointer. The crashing settings are the defaults.",
     remedy=f"Acts only with `{NCCLX_AFFECTED}=1`. Before the first communicator it sets `NCCL_COLLTRACE=algostat` "
     "and warns where that is enough; otherwise, and in `strict`, it raises. It is tested with a stand-in for "
-    "torchcomms, and has not met the real crash.",
+    "torchcomms, and has not met the real crash. Like NCCLX, it reads the environment, then `/etc/nccl.conf`, then "
+    "`.nccl.conf` in the home folder of the password database, and takes a value in quotes for true.",
     affected="No public build. Private builds of torchcomms that have both the old colltrace path (removed on "
     "2026-05-04) and a nullable ctran pointer (added on 2026-05-07).",
     link="https://github.com/meta-pytorch/torchcomms/pull/2265",

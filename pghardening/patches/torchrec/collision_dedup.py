@@ -13,6 +13,7 @@ MODULE = "torchrec.distributed.mc_modules"
 PATCH = Patch(
     __name__,
     harm=Harm.WRONG,
+    bug="TorchRec's dedup moves ids to another feature of a managed-collision table.",
     symptom="With index dedup on, a managed-collision table gets ids under the wrong feature, "
     "so that those of a read-only feature are written.",
     cause="`jagged_unique_indices` deals a table's distinct ids out evenly among its features.",

@@ -13,6 +13,7 @@ PROCESSED = "torchrec.modules.fp_embedding_modules"
 PATCH = Patch(
     __name__,
     harm=Harm.WRONG,
+    bug="TorchRec's position weights give a deduplicated batch other samples' rows.",
     symptom="A deduplicated batch that passes through position weights comes out unexpanded, "
     "so that rows belong to other samples.",
     cause="Feature processors build a new KeyedJaggedTensor without the inverse indices, "

@@ -13,6 +13,7 @@ from . import _recsys as recsys
 PATCH = Patch(
     __name__,
     harm=Harm.WRONG,
+    bug="TorchRec gives a batch wrong embeddings if its keys change their order.",
     symptom="A batch whose keys come in a new order, or under a new name, silently gets the wrong embeddings.",
     cause="A sharded collection notes the position of each key in its first batch, and never reads a key again.",
     remedy="Puts the keys back in the first batch's order. Refuses missing, renamed and duplicate keys by name.",

@@ -13,6 +13,7 @@ from . import _recsys as recsys
 PATCH = Patch(
     __name__,
     harm=Harm.WRONG,
+    bug="With TorchRec's dedup, one bad id gives valid ids another table's rows.",
     symptom="With index dedup on, an id outside its table fails with \"Split sizes doesn't match total dim 0 "
     "size\", or gives valid ids another table's rows.",
     cause="`jagged_unique_indices` keys each id as its table's start plus the id, unchecked, so a bad id "

@@ -2,5 +2,5 @@
 
 `machine.py` has the inputs of a rank's state machine, and `meeting.py` those of its start. An input that needs the
 store is a procedure, which yields actions and is sent their results. `io/driver.py` runs the procedures in a job, and
-the tests' simulator runs them on a virtual clock. docs/ranks.md describes the protocol.
+the tests' simulator runs them on a virtual clock. docs/how-it-works.md describes the protocol.
 """

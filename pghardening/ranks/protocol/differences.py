@@ -155,5 +155,5 @@ def _diagnose(
         return verdict, []
     ranks = text.runs(sorted(each.rank for each in latest))
     finding = replace(finding, ranks=ranks, hosts=state.hosts(finding.suspects))
-    is_error = latest[0].what.details.get("is_error", False)
+    is_error, verdict.is_logged = (latest[0].what.details.get(name, False) for name in ("is_error", "is_logged"))
     return replace(verdict, finding=finding, position=last, ranks=ranks, ends_audit=True, is_error=is_error), peers

@@ -106,7 +106,9 @@ def _examine(state: RankState, channel: Channel, position: int, is_stopped: bool
         records = [each for each in (yield from survey(state, channel, peers, position)) or () if each.is_in_call]
         found = rules.judge(records, channel) if records else None
     ranks = text.runs(sorted(each.rank for each in records or ()))
-    verdict = Verdict(channel=channel.name, position=position, ranks=ranks, is_misaligned=records is None)
+    verdict = Verdict(
+        channel=channel.name, position=position, ranks=ranks, is_misaligned=records is None, log=state.log
+    )
     if not found or not records:
         return verdict, peers
     calls = " and ".join(dict.fromkeys(each.what.call for each in sorted(records, key=lambda each: each.rank)))
@@ -143,7 +145,9 @@ def on_verdict(state: RankState, heard: Verdict) -> Procedure[None]:
                 yield Log(finding)
     elif finding and finding.identity not in state.doubts:
         state.doubts.add(finding.identity)
-        if verdict.leader == state.rank:  # one warning a job
+        if verdict.leader == state.rank and verdict.is_logged:  # one warning a job
+            yield Log(finding)
+        elif verdict.leader == state.rank:
             state.undelivered.append(verdict)
 
 

@@ -17,7 +17,9 @@ KEYS = {True: "failure", False: "departure"}  # by whether it is uncaught
 
 def announce(state: RankState, own: Failure) -> Procedure[Failure]:
     """Returns the first of its kind, which may be another rank's."""
-    own = replace(own, positions={each.name: each.position for each in state.channels.values()})
+    own = replace(
+        own, rank=state.rank, log=state.log, positions={each.name: each.position for each in state.channels.values()}
+    )
     text = state.encode(own)
     (holder,) = yield [swap(KEYS[own.is_uncaught], "", text)]
     first = state.failures[own.is_uncaught] = state.decode(holder, Failure) or own

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from ...core import text
 from ...core.finding import Finding
@@ -15,6 +16,8 @@ from .state import RankState
 
 _REUSE_SECONDS = 30
 _MOST_CHANNELS = 16  # in a snapshot
+_MOST_LINES = 1024
+_LAST_CHANCE = 0.9  # of a watchdog's timeout, by when even a usual wait is reported
 _MOST_LOOKED_FOR = 64  # of the ranks that give no answer
 
 
@@ -67,21 +70,40 @@ def _waits(state: RankState, is_fresh: bool) -> dict[Entry, float]:
     return {**_once_reached(state, unjoined, {}), **_blocked(state)}
 
 
-def _limit(state: RankState, channel: Channel) -> float:
-    """A watchdog ends the process at the timeout. A neighbour's status may be two rounds old."""
-    timeout = state.channels.get(channel.group, channel).timeout
-    return max(min(state.checks.stall_seconds or 0, timeout / 2), 2.5 * state.period)
+def _timeout(state: RankState, entry: Entry) -> float:
+    """After which a watchdog ends the process."""
+    return state.channels.get(entry.channel.group, entry.channel).timeout
+
+
+def _limit(state: RankState, entry: Entry) -> float:
+    """A neighbour's status may be two rounds old."""
+    timeout = _timeout(state, entry)
+    clearly_longer = min(2 * state.usual_waits.get(entry.site, 0), _LAST_CHANCE * timeout)
+    return max(min(state.checks.stall_seconds or 0, timeout / 2), clearly_longer, 2.5 * state.period)
+
+
+def _learn(state: RankState, site: str, since: float, until: float) -> None:
+    """Of a long wait that has ended, as at an evaluation on one rank."""
+    if state.failed_at < since and len(state.usual_waits) < _MOST_LINES:
+        state.usual_waits[site] = max(until - since, state.usual_waits.get(site, 0))
 
 
 def check_for_stalls(state: RankState, is_fresh: bool) -> Procedure[None]:
-    waits = _waits(state, is_fresh)
+    waits, latest = _waits(state, is_fresh), _latest_report(state)
     yield from note_ended(state, waits)
     state.reported_stalls &= set(waits)
+    for entry, since in state.long_waits.items():
+        if entry not in waits:
+            _learn(state, entry.site, since, state.now)
+    state.long_waits = {entry: since for entry, since in waits.items() if state.now - since > _limit(state, entry) / 2}
     for entry, since in waits.items():
-        is_new = entry not in state.reported_stalls and not _is_covered(state, entry)
-        if state.now - since >= _limit(state, entry.channel) and is_new:
-            state.reported_stalls.add(entry)
-            waited, outcome = state.now - since, (yield from _inquire(state, ""))
+        waited, limit = state.now - since, _limit(state, entry)
+        is_put_off = latest and latest.is_expected and state.now - latest.heard_at < limit / 4
+        if waited >= limit and not (entry in state.reported_stalls or _is_covered(state, entry) or is_put_off):
+            outcome = yield from _inquire(
+                state, "", may_be_expected=waited < (_LAST_CHANCE - 0.2) * _timeout(state, entry)
+            )
+            state.reported_stalls |= set() if outcome.is_expected else {entry}
             if outcome.leader == state.rank and outcome.finding:
                 state.logged_stalls[entry] = since
                 yield _stall(outcome.finding, f"{entry.describe()} has waited {waited:.0f} s")
@@ -92,15 +114,19 @@ def check_for_stalls(state: RankState, is_fresh: bool) -> Procedure[None]:
 
 
 def _stall(finding: Finding, what: str) -> Log:
-    fix = f"{finding.fix} The job goes on; if this wait is normal, raise PGHARDENING_STALL_SECONDS."
+    fix = f"{finding.fix} The job goes on; if this wait is normal, put it under `pghardening.expected_wait()`."
     return Log(replace(finding, problem=what + finding.problem, fix=fix))
 
 
 def _look_for_silent_waiters(state: RankState, last: Entry) -> Procedure[None]:
     """Ranks that wait in compiled code can't report, so a rank that has long made no call asks after its neighbours."""
-    _, count, silent = state.probes if state.probes[0] is last else (last, 0, [])
+    before, count, silent = state.probes
+    if before is not last:
+        if before and count == 2:
+            _learn(state, before.site, before.time, last.time)
+        _, count, silent = state.probes = last, 0, []
     idle, heard = state.now - last.time, _latest_report(state)
-    if count == 2 or idle < _limit(state, last.channel) * (count + 1) / 2 or (heard and heard.heard_at > last.time):
+    if count == 2 or idle < _limit(state, last) * (count + 1) / 2 or (heard and heard.heard_at > last.time):
         return
     if not count:
         queued = [each for each in state.channels.values() if each.position and each.backend not in ("gloo", "")]
@@ -109,7 +135,7 @@ def _look_for_silent_waiters(state: RankState, last: Entry) -> Procedure[None]:
     replies = yield from questions.ask(state, silent, AskToPublish(), state.answer_seconds)
     state.probes = last, count + 1, [rank for rank in silent if rank not in replies]
     if count and state.probes[2] and state.last is last:
-        outcome = yield from _inquire(state, "")
+        outcome = yield from _inquire(state, "", may_be_expected=True)
         if outcome.leader == state.rank and outcome.finding:
             yield _stall(outcome.finding, f"rank {state.rank} has made no call for {idle:.0f} s")
 
@@ -137,10 +163,11 @@ def explain(state: RankState, entry: Entry | None, failure: str) -> Procedure[Ha
     return (yield from _inquire(state, failure))
 
 
-def _inquire(state: RankState, failure: str) -> Procedure[HangReport]:
+def _inquire(state: RankState, failure: str, may_be_expected: bool = False) -> Procedure[HangReport]:
     before = _latest_report(state)
     with suppress(StoreDown):
-        yield from questions.inquire(state, HangReport, "hang", lambda: _investigate(state, failure), on_report)
+        investigate = partial(_investigate, state, failure, may_be_expected)
+        yield from questions.inquire(state, HangReport, "hang", investigate, on_report)
     latest = _latest_report(state)
     if latest and latest is not before:
         return latest
@@ -148,7 +175,7 @@ def _inquire(state: RankState, failure: str) -> Procedure[HangReport]:
     return replace(alone, leader=state.rank)
 
 
-def _investigate(state: RankState, failure: str) -> questions.Investigation[HangReport]:
+def _investigate(state: RankState, failure: str, may_be_expected: bool) -> questions.Investigation[HangReport]:
     peers = yield from state.present(range(state.world), fresh=True)
     snapshots = yield from questions.ask(state, peers, AskSnapshot(), state.answer_seconds)
     audience = list(snapshots)
@@ -159,7 +186,8 @@ def _investigate(state: RankState, failure: str) -> questions.Investigation[Hang
     asked = [rank for space, rank in witnesses.items() if space in spaces]
     snapshots.update((yield from questions.ask(state, asked, question, state.answer_seconds)))
     snapshots[state.rank] = yield from snapshot(state, question)
-    outcome, first = report.lay_out(snapshots, state.peers, state.world, failure), state.failures.get(False)
+    outcome = report.lay_out(snapshots, state.peers, state.world, failure, may_be_expected)
+    first = state.failures.get(False)
     if outcome.finding and first:  # its rank may be stuck in destroy_process_group, with the error yet to be printed
         outcome.finding.problem += f"\n  Before that, {first.finding.problem}"
     return outcome, audience
@@ -168,7 +196,8 @@ def _investigate(state: RankState, failure: str) -> questions.Investigation[Hang
 def on_report(state: RankState, heard: HangReport) -> Procedure[None]:
     yield from ()
     state.outcomes[HangReport] = replace(heard, heard_at=state.now)
-    state.reported_stalls |= {entry for entry, since in _waits(state, True).items() if since < state.now - 1}
+    if not heard.is_expected:
+        state.reported_stalls |= {entry for entry, since in _waits(state, True).items() if since < state.now - 1}
     state.failed_at = state.now if heard.failure else state.failed_at
 
 

@@ -181,15 +181,33 @@ class RankMachine:
         )
         if first:
             finding = replace(first.finding, problem=f"{first.finding.problem}\n  As a consequence, {what}")
+            finding = self._shortened(finding, first.rank, first.log) if first.is_uncaught else finding
         elif not verdict and state.checks.stall_seconds and failure != report.ABORTED:  # which a job may do itself
             finding = (yield from hangs.explain(state, entry, failure)).finding
             finding = finding and replace(finding, problem=what + finding.problem)
             verdict = yield from disputes.verdict_behind(state, entry, failure)
         if verdict:
             yield from self.verdict_raised(verdict)
-            return verdict.finding
+            is_raised_there = verdict.is_stopped and verdict.leader != state.rank and state.checks.mode != "warn"
+            return (
+                self._shortened(verdict.finding, verdict.leader, verdict.log)
+                if verdict.finding and is_raised_there
+                else verdict.finding
+            )
         yield from questions.stay_for_outcomes(state)
         return finding
+
+    def log_identified(self, log: str) -> None:
+        self.state.log = log and self.state.process.pid_space and f"{self.state.process.pid_space}-{log}"
+
+    def _shortened(self, finding: Finding, speaker: int, log: str) -> Finding:
+        """To its first line, if the rank that has raised the cause writes to the same log as this one."""
+        if not log or log != self.state.log:
+            return finding
+        problem = (
+            f"{finding.problem.splitlines()[0]}\n  The whole of it is in the error of rank {speaker}, in this log."
+        )
+        return replace(finding, problem=problem, fix="", is_pointer=True)
 
     # The device
 
@@ -256,8 +274,8 @@ class RankMachine:
     def publish_note(self, channel: Channel, topic: str, value: Any) -> Procedure[None]:
         return notes.publish(self.state, channel, topic, value)
 
-    def collect_notes(self, channel: Channel, topic: str) -> Procedure[dict[int, Any]]:
-        return notes.collect(self.state, channel, topic)
+    def collect_notes(self, channel: Channel, topic: str, most: int | None) -> Procedure[dict[int, Any]]:
+        return notes.collect(self.state, channel, topic, most)
 
     def agree_on_patches(self, channel: Channel) -> Procedure[None]:
         return notes.agree_on_patches(self.state, channel)

@@ -17,9 +17,10 @@ def publish(state: RankState, channel: Channel, topic: str, value: Any) -> Proce
     yield [put(key, state.encode(Note(channel.published[topic], value)))]
 
 
-def collect(state: RankState, channel: Channel, topic: str) -> Procedure[dict[int, Any]]:
-    texts = yield [read(f"note/{channel.name}/{topic}/{rank}") for rank in channel.members]
-    found = {rank: state.decode(text, Note) for rank, text in zip(channel.members, texts)}
+def collect(state: RankState, channel: Channel, topic: str, most: int | None) -> Procedure[dict[int, Any]]:
+    ranks = sorted({*channel.members[:most], state.rank})
+    texts = yield [read(f"note/{channel.name}/{topic}/{rank}") for rank in ranks]
+    found = {rank: state.decode(text, Note) for rank, text in zip(ranks, texts)}
     return {rank: note.value for rank, note in found.items() if note and note.count == channel.published[topic]}
 
 

@@ -166,6 +166,7 @@ class Observation:
     oom_kills: int = 0
     metrics: dict[str, float] = field(default_factory=dict)
     fates: dict[str, str] = field(default_factory=dict)  # by rank, of the processes that it was asked about
+    is_expected: bool = False  # the job has said that this wait, or this work, may take long
 
 
 @dataclass
@@ -198,6 +199,9 @@ class Failure:
     finding: Finding
     is_uncaught: bool  # one that is being handled may yet be survived
     positions: dict[str, int] = field(default_factory=dict)
+    log: str = ""  # where its rank's standard error goes
+    rank: int = -1
+    fingerprint: str = ""  # the same for one bug on several ranks
 
 
 # Inquiries, of which one rank mails the outcome to the others
@@ -228,6 +232,8 @@ class Verdict(Outcome):
     is_stopped: bool = False  # before the launch, on at least one rank
     is_misaligned: bool = False  # the ranks' positions don't stand for the same calls
     ends_audit: bool = False
+    log: str = ""  # where the leader's standard error goes
+    is_logged: bool = False  # a warning that can't wait for the job's own thread
     launched: list[CallRecord] = field(default_factory=list)  # one of each call that a rank has launched there
 
 
@@ -237,6 +243,7 @@ class HangReport(Outcome):
 
     covered: list[list[Any]] = field(default_factory=list)  # the calls that it explains, by channel and position
     failure: str = ""
+    is_expected: bool = False  # so the ranks look again later
 
 
 # Questions

@@ -136,12 +136,22 @@ class _Hang:
         )
 
 
-def lay_out(snapshots: Mapping[int, Snapshot], published: Mapping[int, Status], world: int, failure: str) -> HangReport:
-    """It has no finding if no rank waits."""
+def lay_out(
+    snapshots: Mapping[int, Snapshot],
+    published: Mapping[int, Status],
+    world: int,
+    failure: str,
+    may_be_expected: bool = False,
+) -> HangReport:
+    """It has no finding if no rank waits, or if the job expects the wait."""
     hang = _Hang(snapshots, published, world, failure)
     cause, covered = hang.cause(), [[wait.call.channel, wait.call.position] for wait in hang.waits][:_MOST_COVERED]
     if not (hang.waits or (cause.ranks and (failure or cause.ranks is hang.absent))):
         return HangReport(failure=failure)
+    if may_be_expected and cause.ranks is hang.absent:
+        sides = hang.absent, [rank for wait in hang.waits[:1] for rank in wait.ranks]
+        if any(side and all(snapshots[rank].observed.is_expected for rank in side) for side in sides):
+            return HangReport(is_expected=True)
     words = cause.words.replace("{} has", "{} have").replace("{} is", "{} are") if len(cause.ranks) > 1 else cause.words
     words, whom = words.replace("device of {} have", "devices of {} have"), text.ranks(cause.ranks)
     problem = [words and f": {words.format(whom)}", *hang.lines(cause)]

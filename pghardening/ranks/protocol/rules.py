@@ -160,6 +160,11 @@ def fix(difference: Difference, records: Sequence[CallRecord]) -> str:
     own = next((each.what.label_fix for each in records if each.what.label_fix), "")
     if own:
         return own
+    if any(each.site.endswith("in backward()") for each in records):  # whose tensors are not the batch's
+        return (
+            "let every rank run the same backward passes, through the same parameters. Look for a batch or a backward "
+            "pass that only some ranks skip."
+        )
     # Calls that come from different lines may never have been meant for each other.
     is_symmetric = records[0].what.family not in ("message", "new_group") and records[0].what.root is None
     if difference.fix != _SAME_CALLS and is_symmetric and len({each.site for each in records} - {""}) > 1:

@@ -48,6 +48,7 @@ class RankState(Clocked):
         self.heads: dict[Hashable, tuple[Marker, float]] = {}  # by stream: its first pending marker, and since when
         self.unreached: dict[Channel, int] = {}  # the first launched call that the device has not come to
         self.device_moved_at = now
+        self.log = ""  # the same for ranks whose standard error goes to one place
         self.gpu, self.is_compiled = "", False
         self.unchecked: dict[Hashable, str] = {}  # by cause, for as long as that lasts
 
@@ -72,6 +73,8 @@ class RankState(Clocked):
         self.failures: dict[bool, Failure] = {}  # the job's first that was uncaught, and that was being handled
         self.reported_stalls: set[Entry] = set()
         self.probes: tuple[Entry | None, int, list[int]] = None, 0, []  # since that call: how many, and who was silent
+        self.long_waits: dict[Entry, float] = {}  # that are still open, each with its beginning
+        self.usual_waits: dict[str, float] = {}  # by line: the longest that has ended well
         self.logged_stalls: dict[Entry, float] = {}  # by this rank, each with its beginning
 
     @property

@@ -26,6 +26,10 @@ def lightning_ragged(model, step, batch):
 
 
 class ForgetsTheWrapper(transformers.Trainer):
+    def train(self):
+        self.args.num_train_epochs = 3
+        return super().train()
+
     def compute_loss(self, model, inputs, return_outputs=False, **options):
         outputs = self.model(**inputs)
         return (outputs.loss, outputs) if return_outputs else outputs.loss

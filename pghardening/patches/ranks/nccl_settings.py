@@ -1,0 +1,56 @@
+from __future__ import annotations
+
+import os
+from typing import Sequence
+
+from ...core import text
+from ...core.finding import Finding
+from ...core.patch import Harm, Patch
+from ...core.upstream import dist
+from ...ranks import facts, lifetime
+from ...ranks.protocol.records import CallRecord
+from ...ranks.protocol.rules import minority, parties
+
+PATCH = Patch(
+    __name__,
+    harm=Harm.HANG,
+    symptom="A job hangs in its first collectives, or gets wrong numbers, when it runs on certain hosts.",
+    cause="Each rank reads NCCL's protocol, algorithm and buffer sizes from its own environment, and takes it that "
+    "its peers have the same.",
+    remedy="Compares those variables after `init_process_group`, in the background, and names the ranks that differ.",
+    affected="Every torch release. The patch needs torch 2.4 or later.",
+    link="https://github.com/NVIDIA/nccl/issues/626",
+)
+PATCH.uses(lifetime.meeting)
+PATCH.probe(facts.require_audit)
+
+_VARIABLES = "NCCL_PROTO", "NCCL_ALGO", "NCCL_BUFFSIZE", "NCCL_LL_BUFFSIZE", "NCCL_LL128_BUFFSIZE", "NCCL_NTHREADS"
+_UNKNOWN = "?"
+
+
+@PATCH.on(lifetime.OPENED)
+def compare() -> None:
+    files = os.environ.get("NCCL_CONF_FILE", ""), os.path.expanduser("~/.nccl.conf"), "/etc/nccl.conf"
+    unset = _UNKNOWN if any(map(os.path.exists, files)) else "unset"  # a file may set it
+    values = [text.printable(os.environ.get(name, "")).lower() or unset for name in _VARIABLES]
+    # A job on Gloo may make NCCL groups later, or never, so that even `strict` only warns it.
+    is_error = PATCH.mode == "strict" and "nccl" in str(dist.get_backend_config())
+    facts.Series(PATCH, None, "nccl", _diagnose).add(values, 0, {"is_logged": True, "is_error": is_error})
+
+
+def _diagnose(earliest: Sequence[CallRecord], latest: Sequence[CallRecord], is_exact: bool) -> Finding | None:
+    for at, name in enumerate(_VARIABLES):
+        values = {each.rank: (each.what.values or [])[at] for each in latest}
+        values = {rank: value for rank, value in values.items() if value != _UNKNOWN}
+        if len(parties(values)) > 1:
+            lines = text.capped(
+                [f"  {text.ranks(ranks)}  {value}" for value, ranks in parties(values).items()], 4, "values"
+            )
+            problem = "\n".join([f"{name} differs between the ranks, which can hang NCCL or spoil its results", *lines])
+            return Finding(
+                problem,
+                f"give {name} one value on all hosts, or unset it on all.",
+                "warning",
+                suspects=minority(values),
+            )
+    return None

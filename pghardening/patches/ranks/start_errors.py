@@ -1,0 +1,64 @@
+from __future__ import annotations
+
+import os
+import re
+import socket
+from typing import Iterator
+
+from ...calls.table import INIT, NEW_GROUP
+from ...core import machine, text
+from ...core.finding import Finding
+from ...core.guards import Invocation
+from ...core.patch import Harm, Patch, Target
+from ...ranks import launches, lifetime
+
+PATCH = Patch(
+    __name__,
+    harm=Harm.ERROR,
+    symptom='A job fails to start with "address already in use", "Unable to find address" or "no socket interface".',
+    cause="Those errors name neither the setting that is wrong nor what this host has.",
+    remedy="Names the process that holds the port, or the variable, its value and the interfaces that there are.",
+    affected="Every torch release. The patch needs torch 1.10 or later.",
+    link="https://github.com/pytorch/pytorch/issues/126510",
+)
+PATCH.probe(lifetime.require_store)
+
+_STATIC = "torch.distributed.elastic.rendezvous.static_tcp_rendezvous"
+_INTERFACE_ERRORS = {
+    "GLOO_SOCKET_IFNAME": re.compile(r"Unable to find address for|ifa != nullptr"),
+    "NCCL_SOCKET_IFNAME": re.compile(r"no socket interface found", re.I),
+}
+
+
+@PATCH.guard(INIT, NEW_GROUP, Target(_STATIC, "StaticTCPRendezvous.next_rendezvous", "self", optional=True))
+def explain_a_failed_start(invocation: Invocation) -> Iterator[None]:
+    yield
+    if isinstance(invocation.error, RuntimeError):
+        explain_the_interface(invocation.error)
+        _explain_the_port(invocation.error)
+
+
+@PATCH.on(launches.REJECTED)
+def explain_the_interface(error: BaseException) -> None:
+    for variable, words in _INTERFACE_ERRORS.items():
+        if words.search(str(error)) and variable in os.environ:
+            present = ", ".join(name for _, name in socket.if_nameindex())
+            PATCH.replace(
+                error,
+                f"{variable}={text.printable(os.environ[variable])!r} names an interface that {socket.gethostname()} "
+                f"lacks, or that has no address. Its interfaces are {text.printable(present, 400)}",
+                f"set {variable} on each host to one of its own interfaces, or unset it.",
+            )
+
+
+def _explain_the_port(error: BaseException) -> None:
+    is_held = re.search("EADDRINUSE|address already in use", str(error), re.I)
+    port = is_held and re.search(r"(?:port: |[\]\d]:)(\d{2,5})\b", str(error))
+    if port:
+        holder = machine.port_holder(int(port[1])) or "a socket whose process we can't see"
+        PATCH.replace(
+            error,
+            f"port {port[1]} of {socket.gethostname()} is held by {text.printable(holder)}",
+            "end that process if it is left from an earlier job. Otherwise set another MASTER_PORT or --master-port.",
+            Finding("", "", may_be_handled=True),  # by trying the next port
+        )

@@ -1,0 +1,50 @@
+from __future__ import annotations
+
+import signal
+import socket
+import sys
+import threading
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from ...core import background, text
+from ...core.finding import Finding
+from ...core.guards import Invocation
+from ...core.patch import Harm, Patch, Target, contained
+from ...ranks.protocol import places
+from ...ranks.protocol.actions import StoreDown
+from ._agent import AGENT, job_of
+
+PATCH = Patch(
+    __name__,
+    harm=Harm.ERROR,
+    symptom="The scheduler stops a job with SIGTERM, and nothing shows whether it was training or stuck.",
+    cause="torchrun passes the signal on, and the ranks end without a word.",
+    remedy="torchrun first asks its ranks where they are, for half a second at most, and logs that. The ranks' "
+    "signal handlers and the way the job ends stay as they are.",
+    affected="torchrun of torch 2.4 or later. It needs `PGHARDENING=1` or `pghardening run`, which reach torchrun.",
+    link="https://docs.pytorch.org/docs/stable/elastic/agent.html",
+)
+
+_ASKING_SECONDS, _MOST_SECONDS = 0.3, 0.5
+
+
+@PATCH.guard(Target(AGENT, "LocalElasticAgent._shutdown", "self"))
+def record_where_the_ranks_are(invocation: Invocation) -> None:
+    if getattr(sys.exc_info()[1], "sigval", None) == signal.SIGTERM:
+        is_done = threading.Event()  # the store may be frozen, and the ranks' time to save is short
+        background.start(partial(contained, [PATCH], _ask, invocation["self"]._worker_group, is_done))
+        is_done.wait(_MOST_SECONDS)
+
+
+def _ask(workers: Any, is_done: threading.Event) -> None:
+    ranks, host = sorted(each.global_rank for each in workers.workers), socket.gethostname()
+    try:
+        with suppress(StoreDown), job_of(workers) as (job, driver):
+            lines = places.fold(driver.run(places.ask(job, ranks, _ASKING_SECONDS)))
+            problem = "\n  ".join([f"torchrun on {host} was told to stop by SIGTERM. Its ranks were here:", *lines])
+            PATCH.log(Finding(problem, "", "stop", identity=host, ranks=text.runs(ranks), run=job.run))
+            background.stay_unlisted()
+    finally:
+        is_done.set()

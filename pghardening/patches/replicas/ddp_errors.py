@@ -1,0 +1,131 @@
+from __future__ import annotations
+
+import re
+import time
+import zlib
+from typing import Any, Iterator
+from weakref import WeakKeyDictionary
+
+from ...calls.table import BACKWARD
+from ...core import callsite, text
+from ...core.finding import Finding
+from ...core.guards import Invocation
+from ...core.patch import Harm, Patch, Target
+from ...core.upstream import dist, own_rank
+from ...ranks import facts, lifetime
+from ...ranks.protocol.rules import minority, parties
+from .._tensors import name_of
+
+PATCH = Patch(
+    __name__,
+    harm=Harm.ERROR,
+    symptom='DDP says "Expected to have finished reduction" or "marked as ready twice", and gives indices and guesses.',
+    cause="DDP's reducer knows parameters only by their position, and only on its own rank.",
+    remedy="Names the parameters, the ranks and the one fix that fits. When the ranks' models differ, names the ranks "
+    "that differ from most, which are not always those that raise.",
+    affected="Every torch release. The patch needs torch 2.4 or later.",
+    link="https://github.com/pytorch/pytorch/issues/70099",
+)
+PATCH.uses(lifetime.meeting)
+PATCH.probe(facts.require_audit)
+
+_DDP = "torch.nn.parallel.distributed"
+_MOST_ASKED = 64  # of a group's ranks
+_ASKING_SECONDS = 1.0
+
+
+class _State:
+    def __init__(self) -> None:
+        self.names: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()  # by wrapper, in the reducer's order
+
+
+state = PATCH.keeps(_State)
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - 4} more" if len(names) > 4 else ""
+    return ", ".join(f"`{text.printable(name)}`" for name in names[:4]) + more
+
+
+@PATCH.guard(Target(_DDP, "DistributedDataParallel._ddp_init_helper", "self parameters"))
+def note_the_names(invocation: Invocation) -> None:
+    names = {id(each): name for name, each in invocation["self"].module.named_parameters()}
+    state.names[invocation["self"]] = [names.get(id(each), "?") for each in invocation["parameters"]]
+
+
+@PATCH.guard(Target("torch.distributed.utils", "_verify_param_shape_across_processes", "process_group tensors"))
+def explain_unequal_models(invocation: Invocation) -> Iterator[None]:
+    group, tensors = invocation["process_group"], invocation["tensors"]
+    digest = zlib.crc32(repr([(tuple(each.shape), each.stride()) for each in tensors]).encode())
+    facts.publish(group, "model", f"{text.count(len(tensors), 'parameter')} (shapes {digest:08x})")
+    yield
+    error = invocation.error
+    if not (isinstance(error, RuntimeError) and re.search("appears not to match|expects same model", str(error))):
+        return
+    models, index = facts.collect(group, "model", _MOST_ASKED), re.search(r"params\[(\d+)\]", str(error))
+    odd = minority(models) if models else []
+    who = f"{text.ranks(odd)} built another model than the others" if odd else "the ranks built different models"
+    lines = [f"{who}, which DDP was to wrap at {callsite.user_line()}"]
+    lines += text.capped([f"  {text.ranks(ranks)}  {model}" for model, ranks in parties(models).items()], 4, "models")
+    if index:
+        tensor = tensors[int(index[1])]
+        lines.append(
+            f"  The first to differ is `{name_of(tensor)}`, of shape {list(tensor.shape)} on rank {own_rank()}"
+        )
+    fix = "build the model from the same settings on every rank, and freeze the same parameters before the wrap."
+    PATCH.replace(error, "\n".join(lines), fix, Finding("", "", identity=who, suspects=odd))
+
+
+@PATCH.guard(Target(_DDP, "DistributedDataParallel._pre_forward", "self"))
+def explain_unused_parameters(invocation: Invocation) -> Iterator[None]:
+    yield
+    error, wrapper = invocation.error, invocation["self"]
+    found = error and re.search(r"indices which did not receive grad for rank \d+: ([\d ]+)", str(error))
+    if not (error and found and wrapper in state.names):
+        return
+    names = [state.names[wrapper][int(each)] for each in found[1].split()]
+    ranks, asked = _ranks_that_lack(wrapper.process_group, _listed(names))
+    is_everywhere = len(ranks) >= asked
+    where = "any rank" if is_everywhere else f"{text.ranks(ranks)}, at least"
+    if not any(each.requires_grad for name, each in wrapper.module.named_parameters() if name in names):
+        fix = "freeze parameters before DDP wraps the model, or wrap it anew afterwards."
+    elif wrapper.static_graph:
+        fix = "drop static_graph=True, which needs the same parameters to be used in every step."
+    elif wrapper.find_unused_parameters:
+        fix = "return from forward only what counts in the loss, or detach the rest."
+    else:
+        fix = "pass find_unused_parameters=True to DDP."
+    problem = f"{_listed(names)} got no gradient in the last backward pass on {where}, so DDP could not finish it"
+    PATCH.replace(error, problem, fix, Finding("", "", identity=names[0], ranks=text.runs(ranks)))
+
+
+def _ranks_that_lack(group: Any, names: str) -> tuple[list[int], int]:
+    """With the number that were asked. A rank that has all its gradients is still in that backward pass."""
+    asked, deadline = min(dist.get_world_size(group), _MOST_ASKED), time.monotonic() + _ASKING_SECONDS
+    facts.publish(group, "unused", names)
+    heard = {own_rank(): names}
+    while len(heard) < asked and time.monotonic() < deadline:
+        time.sleep(0.02)
+        heard.update(facts.collect(group, "unused", _MOST_ASKED))
+    return sorted(rank for rank, theirs in heard.items() if theirs == names), asked
+
+
+@PATCH.guard(BACKWARD)
+def explain_a_failed_backward_pass(invocation: Invocation) -> Iterator[None]:
+    yield
+    error = invocation.error
+    words = f"{error} {error.__cause__}" if error and state.names else ""
+    twice = re.search(r"index (\d+)\b.* has been marked as ready twice", words)
+    if error and twice:
+        wrappers = [each for each, names in state.names.items() if int(twice[1]) < len(names)]
+        names = " or ".join(dict.fromkeys(f"`{state.names[each][int(twice[1])]}`" for each in wrappers[:3]))
+        problem = f"DDP on rank {own_rank()} was told twice in one backward pass that {names} had its gradient"
+        if any(each.find_unused_parameters for each in wrappers):
+            problem += ". With find_unused_parameters=True, a reentrant checkpoint makes its layers look unused"
+        fix = "pass use_reentrant=False to checkpoint(). Without checkpoints, use that parameter only inside forward."
+        if len({id(each.module) for each in wrappers}) < len(wrappers):
+            fix = "delete the earlier DDP wrapper of this model, whose hooks still run."
+        PATCH.replace(error, problem, fix)
+    elif error and "expect_autograd_hooks_" in words and any(each.static_graph for each in state.names):
+        problem = f"on rank {own_rank()}, the first backward pass of a DDP with static_graph=True ran under no_sync"
+        PATCH.replace(error, problem, "drop static_graph=True, or run the first pass outside no_sync.")
