@@ -43,6 +43,7 @@ def heard():
     for patch in load_patches().values():
         patch._has_announced = False
         patch._warned.clear()
+    handler.addFilter(lambda record: not record.is_shown_elsewhere)
     logging.getLogger("pghardening").addHandler(handler)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

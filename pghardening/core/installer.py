@@ -50,7 +50,7 @@ class _FunctionWrapper(wrapt.FunctionWrapper):  # type: ignore[misc]
 class Site:
     """One wrapped attribute. Once retired its wrapper only forwards, for whoever still holds it."""
 
-    def __init__(self, owner: Any, name: str, handler: Handler) -> None:
+    def __init__(self, owner: Any, name: str, handler: Handler, is_inlined: bool = False) -> None:
         self.owner, self.name = owner, name
         self.original = inspect.getattr_static(owner, name)
         self.inherited = name not in vars(owner)
@@ -58,7 +58,7 @@ class Site:
         self.wrapper: Any
         if isinstance(self.original, (staticmethod, classmethod)):
             self.wrapper = self.original.__class__(_method_wrapper(self.original.__func__, handler, self._live))
-        elif isinstance(owner, type):
+        elif isinstance(owner, type) or is_inlined:
             self.wrapper = _method_wrapper(getattr(owner, name), handler, self._live)
         else:
             self.wrapper = _FunctionWrapper(self.original, handler, self._live)
@@ -174,6 +174,7 @@ def _wrap_targets(name: str, module: Any, patches: list[Patch]) -> None:
                 declared.setdefault(target, []).append((patch, guard))
     watchers: dict[tuple[Any, str], list[tuple[Patch, Guard]]] = {}
     places: dict[tuple[Any, str], dict[str, int]] = {}
+    inlined = {target.path for target in declared if target.is_inlined}
     for target, pairs in declared.items():
         try:
             for attribute in _locate(module, target):
@@ -187,7 +188,7 @@ def _wrap_targets(name: str, module: Any, patches: list[Patch]) -> None:
                 patch.states[name] = "failed", str(reason)
     for attribute, pairs in watchers.items():
         steps = guards.merged(sorted(pairs, key=lambda pair: pair[0].phase))
-        _sites.append(Site(*attribute, guards.handler(steps, places[attribute])))
+        _sites.append(Site(*attribute, guards.handler(steps, places[attribute]), attribute[1] in inlined))
     for patch in patches:
         STARTED.emit(only=patch)
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import glob
 import os
+import stat
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import Iterator
 
 
 def total_memory() -> int:
@@ -61,13 +63,24 @@ def port_holder(port: int) -> str:
     """A process that has that TCP port, in words. Empty if we can't see one."""
     rows = [line.split() for table in Path("/proc/net").glob("tcp*") for line in table.read_text().splitlines()[1:]]
     sockets = {f"socket:[{row[9]}]" for row in rows if row[1].endswith(f":{port:04X}")}
-    for descriptor in glob.iglob("/proc/[0-9]*/fd/*") if sockets else ():
+    for pid, _ in _holders(sockets) if sockets else ():
         with suppress(OSError):
-            if os.readlink(descriptor) in sockets:
-                process = Path(descriptor).parents[1]
-                name = (process / "comm").read_text(errors="replace").strip()
-                return f"process {process.name} ({'this very one' if process.name == str(os.getpid()) else name})"
+            name = Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
+            return f"process {pid} ({'this very one' if pid == os.getpid() else name})"
     return ""
+
+
+def writer(path: str) -> int:
+    """Another process that has this file open for writing. 0 if we can see none."""
+    return next((pid for pid, may_write in _holders({path}) if may_write and pid != os.getpid()), 0)
+
+
+def _holders(targets: set[str]) -> Iterator[tuple[int, bool]]:
+    """The processes that have one of these open, each with whether it may write."""
+    for descriptor in glob.iglob("/proc/[0-9]*/fd/*"):
+        with suppress(OSError):
+            if os.readlink(descriptor) in targets:
+                yield int(descriptor.split("/")[2]), bool(os.lstat(descriptor).st_mode & stat.S_IWUSR)
 
 
 def run_delay() -> float:

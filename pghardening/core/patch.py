@@ -62,6 +62,7 @@ class Target(NamedTuple):
     path: str
     parameters: str = ""
     optional: bool = False
+    is_inlined: bool = False  # by torch.compile, which fails on wrapt's wrapper round a closure
 
     @property
     def places(self) -> dict[str, int]:
@@ -81,14 +82,16 @@ class Status(Dict[str, Any]):
 class Event:
     """Something that patches hear of through `on`. `attach` gives a listening patch the guards that emit it."""
 
-    def __init__(self, attach: Callable[[Patch], None] | None = None, is_paused: bool = False) -> None:
+    def __init__(self, attach: Callable[[Patch], None] | None = None, is_frequent: bool = False) -> None:
         self.attach = attach
-        self.is_paused = is_paused  # for a frequent event, which is then not emitted. Its listener sets this.
+        self._is_frequent = is_frequent
+        self.wanted_by: set[Patch] = set()  # a frequent event goes only to the patches that are in here just then
         self.listeners: list[tuple[Patch, Callable[..., Any]]] = []
 
     def emit(self, *details: Any, only: Patch | None = None) -> list[Any]:
         """Returns what the listeners answer, other than None."""
         chosen = [each for each in self.listeners if each[0].mode != "off" and only in (None, each[0])]
+        chosen = [each for each in chosen if each[0] in self.wanted_by] if self._is_frequent else chosen
         answers = [contained([patch], listener, *details) for patch, listener in chosen]
         return [each for each in answers if each is not None]
 

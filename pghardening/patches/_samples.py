@@ -8,7 +8,7 @@ from array import array
 from collections import deque
 from contextlib import contextmanager
 from itertools import accumulate
-from typing import Any, Iterator, Sequence, TypeVar
+from typing import Any, Iterable, Iterator, Sequence, TypeVar
 
 from ..calls.standins import outside_inference_mode
 from ..core.upstream import torch
@@ -23,12 +23,13 @@ _PINNED_ELEMENTS = 4096
 _pinned: deque[tuple[Any, Any, weakref.ref[Sample]]] = deque(maxlen=512)
 
 
-def readable(tensor: Any) -> Any:
+def readable(tensor: Any, of_any_dtype: bool = False) -> Any:
     """This rank's part of it, if that can be sampled, and else None. It runs no operator."""
     tensor = getattr(tensor, "_local_tensor", tensor)
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided:
         return None
     is_real = tensor.dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+    is_real = is_real or (of_any_dtype and tensor.dtype in (torch.int64, torch.int32, torch.uint8))
     if not is_real or not (tensor.is_cpu or tensor.is_cuda) or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         return None
     is_offloaded = tensor.numel() and tensor.data_ptr() == tensor.storage_offset() * tensor.element_size()
@@ -41,6 +42,12 @@ def unobserved() -> Iterator[None]:
     native = torch._C
     with native._DisableTorchDispatch(), native.DisableTorchFunction(), native._DisableAutocast(), torch.no_grad():
         yield
+
+
+@unobserved()
+def sums(tensors: Iterable[Any]) -> list[Any]:
+    """A sum reads each element once, and is not finite if any is. In float16 it would overflow."""
+    return [each.amax() if each.dtype is torch.float16 else each.sum() for each in tensors]
 
 
 def evenly(items: Sequence[Item], most: int) -> list[Item]:
@@ -100,3 +107,8 @@ class Sample:
         """For each tensor."""
         flags = ~self._values.isfinite() if with_infinities else self._values.isnan()
         return list(map(sum, self._by_tensor(flags.tolist()))) if flags.any() else [0] * len(self._ends)
+
+    @unobserved()
+    def are_even(self) -> list[bool]:
+        """For each tensor, whether all that was read of it is one number."""
+        return [len(set(each)) <= 1 for each in self._by_tensor(self._values.nan_to_num().tolist())]

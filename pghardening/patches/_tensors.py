@@ -52,12 +52,16 @@ def on_host(tensors: list[Any]) -> list[Any]:
     return list(found.values())
 
 
-def name_of(parameter: Any) -> str:
-    """In the outermost module that holds it. This looks through all objects, so it is for a message only."""
+def root_modules() -> list[Any]:
+    """Those that no other holds. This looks through all objects, so it is for rare use."""
     modules = [each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module)]
     modules = [each for each in modules if "_modules" in vars(each)]
     inner = {id(child) for each in modules for child in each._modules.values()}
-    named = (pair for each in modules if id(each) not in inner for pair in torch.nn.Module.named_parameters(each))
+    return [each for each in modules if id(each) not in inner]
+
+
+def name_of(parameter: Any) -> str:
+    named = (pair for each in root_modules() for pair in torch.nn.Module.named_parameters(each))
     name = max((name for name, each in named if each is parameter), key=len, default="")
     return (
         text.printable(name.replace("module.", "", name.startswith("module."))) or f"of shape {list(parameter.shape)}"

@@ -105,9 +105,8 @@ class Series:
         """On the group so far. As an entry's `offset`, it shows whether the ranks' entries are of one moment."""
         return sum(each.position for each in self._groups)
 
-    @property
-    def bytes_moved(self) -> int:
-        return sum(each.bytes for each in self._groups)
+    def bytes_moved(self, only_reduced: bool) -> int:
+        return sum(each.reduced_bytes if only_reduced else each.bytes for each in self._groups)
 
     def add(self, values: list[Any], offset: int, details: dict[str, Any], is_urgent: bool = False) -> None:
         current = self._session
@@ -135,7 +134,7 @@ class Series:
 class Ranking:
     """Scores of a group's ranks. In each round of the audit, its first member decides on the highest and the typical.
 
-    What it finds is logged. If it is to be found only once, `strict` makes it an error on every member.
+    See `Judge` for the flags. `strict` makes a finding that comes only once an error on every member.
     """
 
     def __init__(
@@ -144,10 +143,17 @@ class Ranking:
         channel: Channel | None,
         decide: Callable[[Standing, Moment], Finding | None],
         is_once: bool = False,
+        is_awaited: bool = False,
+        name: str = "",
     ) -> None:
-        self._topic, self._channel, self._session, self._is_once = patch.name, channel, session.current, is_once
+        self._topic, self._channel, self._session, self._is_once = (
+            f"{patch.name}/{name}",
+            channel,
+            session.current,
+            is_once,
+        )
         if self._session and channel:
-            judge = Judge(decide, is_once, is_error=is_once and patch.mode == "strict")
+            judge = Judge(decide, is_once, is_once and patch.mode == "strict", is_awaited)
             with self._session.lock:
                 self._session.machine.ranking_opened(channel, self._topic, judge)
 

@@ -23,7 +23,7 @@ _SUMS = "SUM", "AVG", "PREMUL_SUM", "?"
 _EVERY_CALLER_ASKS = 64  # up to this world size. Beyond it, only a new group's members compare their calls.
 
 REJECTED = Event()  # listeners get the error that a launch has raised
-REDUCING = Event(is_paused=True)  # listeners get the tensors that are about to be summed or averaged
+REDUCING = Event(is_frequent=True)  # listeners get the tensors that are about to be summed or averaged, and the channel
 
 
 def check(call: Call) -> Guard | None:
@@ -48,8 +48,8 @@ def launch(call: Call, operator: Callable[..., Any], args: Sequence[Any]) -> Any
         route = contain(session.active_users(), error)
     if not (current and route and signature):
         return operator(*args)
-    if not REDUCING.is_paused and call.op in _SUMS and not is_captured:
-        REDUCING.emit(args[call.spec.parameters[call.spec.reads]])
+    if REDUCING.wanted_by and call.op in _SUMS and not is_captured:
+        REDUCING.emit(args[call.spec.parameters[call.spec.reads]], route.channel)
     with route.lock:  # so that threads launch in the order of their positions
         try:
             stream = current.streams.current(signature.device) if signature.device and not is_captured else None

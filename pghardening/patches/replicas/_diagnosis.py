@@ -15,6 +15,22 @@ def listed(by_value: dict[str, list[int]]) -> str:
 
 
 def _cause(earliest: Sequence[CallRecord], latest: Sequence[CallRecord]) -> tuple[str, str]:
+    details = earliest[0].what.details
+    if details["outside"] == "DDP":
+        return (
+            "DDP does not reduce parameters that were unfrozen or added after the wrap",
+            "wrap the model anew after that change. If each rank is to have its own, tell DDP to ignore them.",
+        )
+    if details["outside"] and earliest[0].position:
+        return "no FSDP module holds them, so nothing reduces them", "call `fully_shard` on the root module too."
+    if details["outside"]:  # these differ from the start, and may be each rank's own
+        return "", ""
+    if details.get("hidden_in") and not details["was_reduced"]:
+        return (
+            f"with static_graph=True, DDP finds no tensor in the {details['hidden_in']} that forward returns, so their "
+            "gradients were never reduced",
+            "return a tensor, a tuple or a plain dict from forward, or drop static_graph=True.",
+        )
     if earliest[0].position == 0 and earliest[0].what.details["step"] == 1:
         return (
             "they never started equal",
@@ -56,8 +72,11 @@ def diagnose(
     usual, *others = parties(digests).values()
     odd = [rank for party in others for rank in party]
     first, (cause, fix) = earliest[0].what.details, _cause(earliest, latest)
+    if not cause:
+        return None
     more = f", as do {len(differing) - 1} more of the {len(names)} compared" if len(differing) > 1 else ""
     when = f"between steps {first['step_before']} and {first['step']}" if first["step_before"] else "before step 1"
+    when = "after that change" if first["outside"] == "DDP" else when
     when = when if is_exact else f"by step {first['step']}"
     lines = [
         f"the replicas of {where} have drifted apart: {cause}",

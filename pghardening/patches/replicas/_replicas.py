@@ -33,7 +33,13 @@ class Slot(NamedTuple):
 
     def get(self) -> Any:
         module = self.module()
-        return module._parameters.get(self.attribute) if module is not None else None
+        table = module._parameters if module is not None else {}
+        return table[self.attribute] if self.attribute in table else None  # noqa: SIM401 (a scripted module's has no get)
+
+
+def _is_compiled(wrapper: Any) -> bool:
+    """Then its forward may run without our guard."""
+    return bool(getattr(wrapper, "_use_python_reducer", False))
 
 
 class _Track:
@@ -50,7 +56,12 @@ class _Reading(NamedTuple):
 
 
 class Replicas:
-    def __init__(self, patch: Patch, group: Any, slots: list[Slot], where: str, wrapper: Any = None) -> None:
+    def __init__(
+        self, patch: Patch, group: Any, slots: list[Slot], where: str, wrapper: Any = None, outside: str = ""
+    ) -> None:
+        """`outside` names the wrapper that does not know these parameters, so that the job has to reduce them."""
+        self._outside, self.names = outside, {slot.name for slot in slots}
+        self.output: str | None = None  # the type that DDP's forward has returned since the last backward pass
         key = f"{zlib.crc32(repr([slot.name for slot in slots]).encode()):x}"
         self._tracks = [_Track(patch, group, evenly(slots, _EACH_STEP), where, key)]
         self._tracks += [_Track(patch, group, slots, where, key)] if len(slots) > _EACH_STEP else []
@@ -88,9 +99,13 @@ class Replicas:
     def finish(self) -> None:
         """Weights that were loaded or averaged since the last step may well be equal again."""
         self.enter_samples()
-        if self.was_loaded or self._tracks[0].series.bytes_moved - self._moved >= self._size:
+        if self.was_loaded or self._bytes_moved() - self._moved >= self._size:
             for track in self._tracks:
                 track.series.add([], 0, {})
+
+    def _bytes_moved(self) -> int:
+        """Parameters outside the wrapper are few, so that any object call would pass for their average."""
+        return self._tracks[0].series.bytes_moved(only_reduced=bool(self._outside))
 
     def _progress(self) -> tuple[list[int | None], int]:
         gradients = (getattr(slot.get(), "grad", None) for slot in self._probes)
@@ -115,10 +130,10 @@ class Replicas:
             self._sample([(self._tracks[0], None)])
             return
         self._steps += 1
-        self.was_loaded, self._moved = False, self._tracks[0].series.bytes_moved
+        self.was_loaded, self._moved = False, self._bytes_moved()
         unreduced = {"persistence": _MOST_LOCAL_STEPS, "at_the_end": _UNREDUCED_STEPS, "seconds": self._stall_seconds}
-        lasting = {"persistence": _STEPS_IN_A_ROW} if self._details["was_reduced"] else unreduced
-        details = {**self._details, **lasting, "step": self._steps, "offset": launches}
+        lasting = {"persistence": _STEPS_IN_A_ROW} if self._details["was_reduced"] and not self._outside else unreduced
+        details = {**self._details, **lasting, "step": self._steps, "offset": launches, "outside": self._outside}
         tracks = self._tracks if (self._steps - 1) % self._period < _STEPS_IN_A_ROW else self._tracks[:1]
         self._wanted = [(track, {**details, "step_before": track.step}) for track in tracks]
         if not self._expects_a_step:
@@ -126,7 +141,10 @@ class Replicas:
         self._expects_a_step = False
         for track in tracks:
             track.step = self._steps
-        self._details = {"was_reduced": not wrapper or launches > self._before[1], "rates": self._rates()}
+        # Another model's reduction is a launch too.
+        was_reduced = not wrapper or (launches > self._before[1] and (self.output is not None or _is_compiled(wrapper)))
+        hidden = self.output if wrapper and wrapper.static_graph else None
+        self._details, self.output = {"was_reduced": was_reduced, "rates": self._rates(), "hidden_in": hidden}, None
 
     def may_be_stepped_by(self, optimizer: Any) -> bool:
         """One that steps copies of the weights can't be told from another model's."""

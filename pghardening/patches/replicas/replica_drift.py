@@ -9,10 +9,11 @@ from ...calls.table import BACKWARD
 from ...core import callsite
 from ...core.guards import Invocation
 from ...core.patch import STARTED, STOPPING, Harm, Patch, Phase, Target
+from ...core.upstream import torch
 from ...ranks import facts, lifetime, session, streams
 from .._samples import readable
-from .._steps import AFTER_STEP, BEFORE_STEP
-from .._tensors import fsdp_parameter_groups
+from .._steps import AFTER_STEP, BEFORE_STEP, parameters
+from .._tensors import fsdp_parameter_groups, is_dtensor, root_modules
 from . import _optimizers
 from ._replicas import Replicas, Slot
 
@@ -49,6 +50,7 @@ class _State:
         self.with_dtensors: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # not yet watched
         self.known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # modules
         self.hook: Any = None
+        self.backward_passes = 0
         self.is_in_backward = False
 
 
@@ -65,13 +67,53 @@ def _slots(root: Any) -> list[Slot]:
     return list(found.values())
 
 
+def _slots_of_ddp(wrapper: Any) -> list[Slot]:
+    ignored = set(wrapper.parameters_to_ignore)  # the reducer spells the root's own with a dot
+    return [each for each in _slots(wrapper.module) if ignored.isdisjoint((each.name, f".{each.name}"))]
+
+
+def _watch_what_ddp_does_not_know() -> None:
+    wrappers = [each.wrapper() for each in state.watched if each.wrapper]
+    for wrapper in {id(each): each for each in wrappers if each is not None}.values():
+        known = {name for each in _wrapped_by(wrapper) for name in each.names}
+        slots = [each for each in _slots_of_ddp(wrapper) if each.name not in known]
+        if slots:
+            state.watched.append(
+                Replicas(PATCH, wrapper.process_group, slots, type(wrapper.module).__name__, wrapper, "DDP")
+            )
+
+
+def _watch_what_fsdp_does_not_hold(sharded: list[Any]) -> None:
+    """Parameters of the model round those modules, which an optimizer steps beside their shards."""
+    held = {id(each) for module in sharded for each in module.parameters()}
+    stepped = [parameters(optimizer) for optimizer in _optimizers.alive()]
+    plain = {
+        id(each) for own in stepped if not held.isdisjoint(map(id, own)) for each in own if not is_dtensor(each)
+    } - held
+    meshes = {each.device_mesh for module in sharded for each in module.parameters() if is_dtensor(each)}
+    # Experts that tokens are sent to are each rank's own, and may have started as copies.
+    has_experts = session.current and any(each.has_splits for each in list(session.current.state.channels.values()))
+    if not plain or has_experts or len(meshes) != 1 or next(iter(meshes)).ndim != 1:
+        return
+    for root in (each for each in root_modules() if any(sharded[0] is inner for inner in each.modules())):
+        slots = [slot for slot in _slots(root) if id(slot.get()) in plain]
+        if slots:
+            state.watched.append(Replicas(PATCH, meshes.pop().get_group(), slots, type(root).__name__, outside="FSDP"))
+            return
+
+
+@PATCH.guard(Target(_DDP, "DistributedDataParallel._post_forward", "self output"))
+def note_the_output(invocation: Invocation) -> None:
+    for replicas in _wrapped_by(invocation["self"]) if torch.is_grad_enabled() else ():
+        replicas.output = type(invocation["output"]).__name__
+
+
 @PATCH.guard(Target(_DDP, "DistributedDataParallel.__init__", "self module"))
 def watch_ddp(invocation: Invocation) -> Iterator[None]:
     yield
     wrapper = invocation["self"]
     if invocation.error is None and session.current:
-        ignored = set(wrapper.parameters_to_ignore)  # the reducer spells the root's own with a dot
-        slots = [each for each in _slots(wrapper.module) if ignored.isdisjoint((each.name, f".{each.name}"))]
+        slots = _slots_of_ddp(wrapper)
         where = f"{type(wrapper.module).__name__} (wrapped by DDP at {callsite.user_line()})"
         if slots and not getattr(wrapper, "_comm_hooks", None):
             state.watched.append(Replicas(PATCH, wrapper.process_group, slots, where, wrapper))
@@ -139,6 +181,9 @@ def _watch_dtensors() -> None:
                 if placement.is_replicate() and mesh.size(dimension) > 1 and mesh.get_coordinate() is not None:
                     name = slot.name if len(roots) == 1 else f"{type(root).__name__}.{slot.name}"
                     by_group.setdefault(mesh.get_group(dimension), []).append(slot._replace(name=name))
+    sharded = [root for root in roots if hasattr(root, "_get_fsdp_state")]
+    if sharded:
+        _watch_what_fsdp_does_not_hold(sharded)
     for group, slots in by_group.items():
         state.watched.append(Replicas(PATCH, group, slots, f"{type(roots[-1]).__name__}'s DTensors"))
 
@@ -153,6 +198,9 @@ def sample(invocation: Invocation) -> Iterator[None]:
     ):
         return
     state.watched[:] = [each for each in state.watched if each.is_watched]
+    state.backward_passes += 1
+    if state.backward_passes % (4 if state.backward_passes < 32 else 128) == 0:
+        _watch_what_ddp_does_not_know()
     for replicas in state.watched:
         replicas.before_backward()
     try:

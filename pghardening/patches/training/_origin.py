@@ -12,7 +12,6 @@ _SHARED_FIX = "lower the learning rate, clip the gradients, or look for an opera
 
 class Judge:
     def __init__(self) -> None:
-        self._has_spoken = False
         self._count, self._counted_at = 0, 0.0
 
     def __call__(self, standing: Standing, moment: Moment) -> Finding | None:
@@ -20,10 +19,7 @@ class Judge:
             self._count, self._counted_at = standing.count, moment.now
         # Some ranks' shards may stay finite.
         has_settled = moment.is_last or moment.now - self._counted_at > 4 * moment.period + 1
-        if self._has_spoken or not (standing.count >= moment.members or has_settled):
-            return None
-        self._has_spoken = True
-        return _explain(standing, moment.members)
+        return _explain(standing, moment.members) if standing.count >= moment.members or has_settled else None
 
 
 def _explain(standing: Standing, members: int) -> Finding:

@@ -11,10 +11,9 @@ from ...calls.table import BACKWARD
 from ...core import callsite
 from ...core.guards import Invocation
 from ...core.patch import STOPPING, Harm, Patch, Phase
-from ...core.upstream import torch
 from ...ranks import facts, launches, lifetime, session, streams
 from ...ranks.protocol.channel import MESSAGES
-from .._samples import Sample, evenly, readable, unobserved
+from .._samples import Sample, evenly, readable, sums
 from .._steps import AFTER_STEP, BEFORE_STEP, parameters
 from .._tensors import name_of
 from . import _origin
@@ -114,10 +113,7 @@ def _is_watching() -> bool:
 
 
 def _note(tensors: Iterable[Any], what: str) -> None:
-    """A sum reads each element once, and is not finite if any is. In float16 it would overflow."""
-    with unobserved():
-        values = (each.amax() if each.dtype is torch.float16 else each.sum() for each in tensors)
-        state.readings += [_Reading(each, what, state.line) for each in values]
+    state.readings += [_Reading(each, what, state.line) for each in sums(tensors)]
 
 
 @PATCH.guard(BACKWARD)
@@ -127,7 +123,8 @@ def note_the_loss(invocation: Invocation) -> None:
     if state.readings and state.readings[-1].what != "loss" and _are_gradients_cleared():  # a step was skipped
         state.readings.clear()
     state.backward_passes, state.steps_since_backward = state.backward_passes + 1, 0
-    launches.REDUCING.is_paused, state.line, given = False, callsite.user_line(), invocation["tensors"]
+    launches.REDUCING.wanted_by.add(PATCH)
+    state.line, given = callsite.user_line(), invocation["tensors"]
     losses = map(readable, given if isinstance(given, (list, tuple)) else [given])
     _note([each for each in losses if each is not None and each.numel() == 1], "loss")
 
@@ -138,8 +135,9 @@ def _are_gradients_cleared() -> bool:
 
 
 @PATCH.on(launches.REDUCING)
-def note_the_gradients(argument: Any) -> None:
-    launches.REDUCING.is_paused = len(state.readings) >= _MOST_READINGS
+def note_the_gradients(argument: Any, channel: Any) -> None:
+    if len(state.readings) >= _MOST_READINGS:
+        pause()
     _note([each for each in map(readable, tensors_in(argument)) if each is not None and each.numel()], "gradients")
 
 
@@ -149,13 +147,16 @@ def note_the_first_weights(optimizer: Any) -> None:
     if not (known and known.is_of(optimizer)) and state.steps_since_backward < _OPTIMIZERS and _is_watching():
         state.optimizers = {key: each for key, each in state.optimizers.items() if not each.is_of(None)}
         state.optimizers[id(optimizer)] = _Optimizer(optimizer)
-        state.ranking = state.ranking or facts.Ranking(PATCH, facts.default_channel(), _origin.Judge(), is_once=True)
+        state.ranking = state.ranking or facts.Ranking(
+            PATCH, facts.default_channel(), _origin.Judge(), is_once=True, is_awaited=True
+        )
 
 
 @PATCH.on(AFTER_STEP)
 def sample_the_weights(optimizer: Any) -> None:
     state.steps_since_backward += 1
-    launches.REDUCING.is_paused = not (state.session and state.session.backward_site)
+    if not (state.session and state.session.backward_site):
+        pause()
     known = state.optimizers.get(id(optimizer))
     if known and known.is_of(optimizer) and _is_watching():
         known.steps += 1
@@ -217,4 +218,4 @@ def finish(error: BaseException | None, is_uncaught: bool) -> None:
 
 @PATCH.on(STOPPING)
 def pause() -> None:
-    launches.REDUCING.is_paused = True
+    launches.REDUCING.wanted_by.discard(PATCH)

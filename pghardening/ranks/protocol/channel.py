@@ -38,8 +38,9 @@ class Judge(NamedTuple):
     """Of one topic's scores."""
 
     decide: Callable[[Standing, Moment], Finding | None]
-    is_once: bool  # so that all scores are waited for, even at the end
-    is_error: bool
+    is_once: bool = False  # it has one finding at most, which is a warning unless it is awaited
+    is_error: bool = False
+    is_awaited: bool = False  # at the end, even after an error, the first member waits for the others' scores
 
 
 def _checksum(value: object) -> int:
@@ -136,6 +137,7 @@ class Channel:
         self.common_patches: list[str] | None = None  # that all members run, once that is agreed
         self.bytes = self.reduced_bytes = 0  # of all its calls, and of its reductions
         self.scores: dict[str, Score] = {}  # this rank's, by topic
+        self.judged: set[str] = set()  # the topics that have had their one finding
         self.judges: dict[str, Judge] = {}
         self.diagnose: Diagnosis | None = None
         self._length = _SHORT_LOG_LENGTH if kind == MESSAGES else LOG_LENGTH

@@ -151,8 +151,8 @@ def _diagnose(
     if len(earliest) < len(latest):  # it has left the logs
         earliest, is_exact = latest, False
     finding = channel.diagnose(earliest, latest, is_exact) if channel.diagnose and len(latest) > 1 else None
-    if not finding:
-        return verdict, []
+    if not finding:  # with all the records at hand, the values differ on purpose
+        return (replace(verdict, ends_audit=True, is_meant=True), peers) if len(latest) > 1 else (verdict, [])
     ranks = text.runs(sorted(each.rank for each in latest))
     finding = replace(finding, ranks=ranks, hosts=state.hosts(finding.suspects))
     is_error, verdict.is_logged = (latest[0].what.details.get(name, False) for name in ("is_error", "is_logged"))

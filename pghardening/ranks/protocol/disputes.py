@@ -134,7 +134,8 @@ def on_verdict(state: RankState, heard: Verdict) -> Procedure[None]:
         state.stop_comparing(channel, f"the ranks' counts for {channel.label} are out of step")
     elif channel and verdict.ends_audit:
         channel.is_audited = False
-        state.unchecked[channel.name] = f"the audit of {channel.label} has ended at a difference"
+        if not verdict.is_meant:
+            state.unchecked[channel.name] = f"the audit of {channel.label} has ended at a difference"
     if finding and verdict.is_error:
         state.verdicts.append(verdict)
         if channel and (state.checks.mode != "off" or finding.topic != MISMATCH):

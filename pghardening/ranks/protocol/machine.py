@@ -293,7 +293,7 @@ class RankMachine:
     def process_ending(self, how: str, has_last_audit: bool, deletes_keys: bool) -> Procedure[None]:
         state = self.state
         # A job that has raised may well have done so for what a ranking is about to explain.
-        is_scored = any(each.judges[topic].is_once for each in state.channels.values() for topic in each.scores)
+        is_scored = any(each.judges[topic].is_awaited for each in state.channels.values() for topic in each.scores)
         if (has_last_audit or is_scored) and not self._is_failing:
             state.is_leaving = True
             yield from audit.finish(state, list(state.channels.values()))

@@ -39,8 +39,8 @@ def _joined(parts: list[Standing]) -> Standing:
 
 
 def awaited(state: RankState, channel: Channel) -> set[int]:
-    """The children that have no score yet on a topic that is judged only once."""
-    topics = {topic for topic in channel.scores if channel.judges[topic].is_once}
+    """The children that have no score yet on a topic that is awaited."""
+    topics = {topic for topic in channel.scores if channel.judges[topic].is_awaited}
     return {rank for rank, theirs in _of_children(state, channel).items() if topics - set(theirs)} if topics else set()
 
 
@@ -48,15 +48,17 @@ def judge(state: RankState, is_last: bool) -> Procedure[None]:
     """On the groups whose first member this rank is."""
     for channel in [each for each in state.channels.values() if each.judges and not each.index]:
         for topic, standing in standings(state, channel).items():
-            own = channel.judges.get(topic)
+            own = None if topic in channel.judged else channel.judges.get(topic)
             finding = own and own.decide(standing, Moment(state.now, state.period, len(channel.members), is_last))
-            if own and finding:
-                finding = replace(finding, topic=topic)
-                if not own.is_error:
-                    yield Log(finding)
-                else:
-                    verdict = Verdict(channel=channel.name, finding=finding, is_error=True)
-                    yield from disputes.inquire(state, topic, partial(_tell_all, state, channel, verdict))
+            if not (own and finding):
+                continue
+            finding = replace(finding, topic=topic.partition("/")[0])
+            channel.judged |= {topic} if own.is_once else set()
+            if own.is_error or (own.is_once and not own.is_awaited):
+                verdict = Verdict(channel=channel.name, finding=finding, is_error=own.is_error)
+                yield from disputes.inquire(state, topic, partial(_tell_all, state, channel, verdict))
+            else:
+                yield Log(finding)
 
 
 def _tell_all(state: RankState, channel: Channel, verdict: Verdict) -> questions.Investigation[Verdict]:

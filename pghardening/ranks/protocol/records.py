@@ -233,6 +233,7 @@ class Verdict(Outcome):
     is_misaligned: bool = False  # the ranks' positions don't stand for the same calls
     ends_audit: bool = False
     log: str = ""  # where the leader's standard error goes
+    is_meant: bool = False  # a difference of values, which is no gap in the checks
     is_logged: bool = False  # a warning that can't wait for the job's own thread
     launched: list[CallRecord] = field(default_factory=list)  # one of each call that a rank has launched there
 

@@ -2,6 +2,9 @@
 
 import time
 
+import torch
+from torch.utils.data import DataLoader
+
 from . import accelerate, lightning, transformers
 
 
@@ -58,6 +61,30 @@ class HasASlowRank(transformers.Trainer):
         return super()._prepare_inputs(inputs)
 
 
+class ReadsTheSameData(transformers.Trainer):
+    def get_train_dataloader(self):
+        torch.manual_seed(0)
+        return DataLoader(self.train_dataset, 1, collate_fn=self.data_collator)  # not prepared, and so not split
+
+
+class HasAnEarlyOptimizer(transformers.Trainer):
+    def train(self):
+        self.create_optimizer()
+        self.model.load_state_dict({name: each.clone() for name, each in self.model.state_dict().items()}, assign=True)
+        return super().train()
+
+
+def same_data(rank, world):
+    return transformers.trainer(rank, world, ReadsTheSameData)
+
+
+def early_optimizer(rank, world):
+    return transformers.trainer(rank, world, HasAnEarlyOptimizer)
+
+
+same_data.planted, early_optimizer.planted = "train on the same data", "was made before load_state_dict"
+
+
 def broken_sample(rank, world):
     return transformers.trainer(rank, world, MeetsABrokenSample)
 
@@ -80,4 +107,4 @@ def plant(mistake, program):
 PROJECT = "Mistakes planted in accelerate, lightning and transformers"
 JOBS = [plant(mistake, accelerate.training) for mistake in (accelerate_one_rank, accelerate_ragged)]
 JOBS += [plant(mistake, lightning.trainer) for mistake in (lightning_one_rank, lightning_ragged)]
-JOBS += [(each.__name__, 2, each) for each in (forgotten_wrapper, broken_sample, slow_rank)]
+JOBS += [(each.__name__, 2, each) for each in (forgotten_wrapper, broken_sample, slow_rank, same_data, early_optimizer)]

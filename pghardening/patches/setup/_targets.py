@@ -1,0 +1,20 @@
+"""What several of these patches watch, and when they speak."""
+
+from __future__ import annotations
+
+from ...core.patch import Patch, Target
+from ...core.upstream import dist, own_rank
+
+FSDP1 = "torch.distributed.fsdp.fully_sharded_data_parallel"
+FSDP2_GROUP = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
+FSDP2_UNSHARD = Target(FSDP2_GROUP, "FSDPParamGroup.unshard", "self", optional=True)
+TO_EMPTY = Target("torch.nn.modules.module", "Module.to_empty", "self", optional=True)
+
+
+def is_distributed() -> bool:
+    return bool(dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1)
+
+
+def speaks(patch: Patch) -> bool:
+    """For a mistake that every rank makes, and that needs only one warning."""
+    return not own_rank() or patch.mode == "strict"

@@ -1,0 +1,81 @@
+from __future__ import annotations
+
+import zlib
+from typing import Any, Sequence
+from weakref import WeakSet
+
+from ...core import callsite, text
+from ...core.finding import Finding
+from ...core.guards import Invocation
+from ...core.patch import Harm, Patch, Phase, Target
+from ...core.upstream import torch
+from ...ranks import facts, lifetime, session
+from ...ranks.protocol.records import CallRecord
+from ...ranks.protocol.rules import minority, parties
+
+PATCH = Patch(
+    __name__,
+    harm=Harm.WRONG,
+    symptom="Validation looks too good, because each rank draws its own split, and trains on others' held-out data.",
+    cause="`DistributedSampler` deals out positions, and `random_split` draws from each rank's own generator.",
+    remedy="Compares the indices of a `Subset` under a `DistributedSampler` between the ranks, when it is first read.",
+    affected="Every torch release. The patch needs torch 2.4 or later.",
+    link="https://github.com/Lightning-AI/pytorch-lightning/issues/18638",
+    phase=Phase.OBSERVE,
+)
+PATCH.uses(lifetime.meeting)
+PATCH.probe(facts.require_audit)
+
+_MOST_SAMPLERS, _MOST_INDICES = 8, 1024
+
+
+class _State:
+    def __init__(self) -> None:
+        self.seen: WeakSet[Any] = WeakSet()
+        self.count = 0
+
+
+state = PATCH.keeps(_State)
+
+
+def _indices(dataset: Any) -> list[int]:
+    """Some from all over each Subset in it."""
+    if isinstance(dataset, torch.utils.data.ConcatDataset):
+        return [index for part in dataset.datasets[:16] for index in _indices(part)]
+    indices = getattr(dataset, "indices", None) if isinstance(dataset, torch.utils.data.Subset) else None
+    is_array = type(indices).__name__ == "ndarray" or getattr(indices, "is_cpu", False)
+    if indices is None or not (is_array or isinstance(indices, (list, tuple, range))):
+        return []
+    some = indices[:: len(indices) // _MOST_INDICES + 1]
+    return [
+        *(each for each in (some.tolist() if is_array else some) if isinstance(each, int)),
+        *_indices(dataset.dataset),
+    ]
+
+
+@PATCH.guard(Target("torch.utils.data.distributed", "DistributedSampler.__iter__", "self"))
+def compare(invocation: Invocation) -> None:
+    sampler, own = invocation["self"], session.current and session.current.state
+    if not own or state.count >= _MOST_SAMPLERS or type(sampler).__hash__ is None or sampler in state.seen:
+        return
+    state.seen.add(sampler)
+    # With fewer replicas than ranks, we don't know which ranks share a dataset.
+    indices = _indices(sampler.dataset) if (sampler.num_replicas, sampler.rank) == (own.world, own.rank) else []
+    if indices:
+        state.count += 1
+        # Only samplers of one length, at one line, belong together. A rank may read others alone.
+        name = f"subset-{len(sampler.dataset)}-{zlib.crc32(callsite.user_line().encode()):x}"
+        facts.Series(PATCH, None, name, _diagnose, "subsets").add([zlib.crc32(repr(indices).encode())], 0, {}, True)
+
+
+def _diagnose(earliest: Sequence[CallRecord], latest: Sequence[CallRecord], is_exact: bool) -> Finding | None:
+    values = {each.rank: each.what.values for each in latest}
+    usual, *others = parties(values).values()
+    return Finding(
+        f"the Subset under the DistributedSampler at {latest[0].site} has different indices on "
+        f"{text.ranks(rank for each in others for rank in each)} than on {text.ranks(usual)}\n"
+        "  So the ranks' shares overlap, and one rank's validation samples may be another's training samples",
+        "draw the split alike on every rank: `random_split(data, sizes, generator=torch.Generator().manual_seed(0))`.",
+        "warning",
+        suspects=minority(values),
+    )

@@ -1,0 +1,178 @@
+from __future__ import annotations
+
+import re
+from typing import Any, Iterator, NamedTuple
+from weakref import ref
+
+from ...core import callsite, text
+from ...core.guards import Invocation
+from ...core.patch import Harm, Patch, Target
+from ...ranks import facts, streams
+from .._samples import Sample, readable
+from .._steps import BEFORE_STEP, parameters
+from ._targets import TO_EMPTY, is_distributed, speaks
+
+PATCH = Patch(
+    __name__,
+    harm=Harm.WRONG,
+    symptom="A model that was built on the meta device computes garbage, or its tied weights train apart.",
+    cause="`to_empty` gives every tensor new memory. A buffer or a layer that no checkpoint holds is never filled.",
+    remedy="Reads a few elements of each tensor after `to_empty`, and again before the first step. Warns of those that "
+    "nothing has written to, and of weights that were tied and no longer are.",
+    affected="Every torch release. The patch needs torch 2.4 or later.",
+    link="https://github.com/huggingface/transformers/issues/45902",
+)
+PATCH.probe(facts.require_audit)
+
+_MOST_CALLS = 64
+_NEVER_EVEN = re.compile(r"freq|rope|rotary|position_ids|(^|_)(cos|sin)(_|$)")  # tables of positions
+
+
+class _Place(NamedTuple):
+    name: str
+    module: ref[Any]
+    attribute: str
+
+    def get(self) -> Any:
+        module = self.module()
+        tables = (module._parameters, module._buffers) if module is not None else ()
+        return next((each[self.attribute] for each in tables if self.attribute in each), None)
+
+    def stamp(self) -> tuple[int, ...] | None:
+        """It changes when the tensor is replaced, and at any write that autograd sees."""
+        tensor, part = self.get(), readable(self.get())
+        if part is None or part.is_inference() or not part.numel():
+            return None
+        return part.data_ptr(), tensor._version, part._version
+
+
+class _Emptied:
+    """One call's tensors."""
+
+    def __init__(self, places: list[_Place], ties: list[list[_Place]]) -> None:
+        self.where, self.ties = f"to_empty at {callsite.user_line()}", ties
+        self._places = places
+        stamps = {place: place.stamp() for place in places}
+        self._stamps = {place: stamp for place, stamp in stamps.items() if stamp}
+        self._excused: set[tuple[str, tuple[int, ...] | None]] = set()
+        self._before = self._sample()
+        self._after: Sample | None = None
+        self._indices: list[int] = []  # among the first sample's, of those in the second
+
+    def _sample(self) -> Sample | None:
+        tensors = [readable(place.get()) for place in self._stamps]
+        return Sample(tensors) if len({each.device for each in tensors}) == 1 else None
+
+    def excuse(self, keys: set[str]) -> Iterator[None]:
+        """Round a call that copies tensors onto themselves, except for those with these names."""
+        untouched = [place for place in self._stamps if place.name not in keys and self._is_untouched(place)]
+        yield
+        self._excused.update((place.name, place.stamp()) for place in untouched)
+
+    def _is_untouched(self, place: _Place) -> bool:
+        stamp = place.stamp()
+        return stamp is not None and (stamp == self._stamps[place] or (place.name, stamp) in self._excused)
+
+    def is_trained_by(self, optimizer: Any) -> bool:
+        """Another model, such as an average, may be filled later."""
+        return not {id(place.get()) for place in self._places}.isdisjoint(map(id, parameters(optimizer)))
+
+    def look_again(self) -> None:
+        self._indices = [at for at, place in enumerate(self._stamps) if self._is_untouched(place)]
+        self._stamps = {place: stamp for place, stamp in self._stamps.items() if self._is_untouched(place)}
+        self._after = self._sample() if self._before else None
+
+    def unfilled(self) -> list[str] | None:
+        """None while the samples are on their way from the device."""
+        if not (self._before and self._after):
+            return []
+        if not self._after.is_ready:
+            return None
+        before, found = (
+            self._before.digests(),
+            zip(self._stamps, self._indices, self._after.digests(), self._after.are_even()),
+        )
+        # A write through .data shows only in the values, and one of zeros or ones may have changed none.
+        return [
+            place.name
+            for place, at, now, is_even in found
+            if now == before[at] and (not is_even or _NEVER_EVEN.search(place.attribute))
+        ]
+
+
+class _State:
+    def __init__(self) -> None:
+        self.emptied: list[_Emptied] = []
+        self.broadcasts = 0
+        self.has_stepped = False  # a later model may get the memory of an earlier one, with the very values it needs
+
+
+state = PATCH.keeps(_State)
+
+
+@PATCH.guard(TO_EMPTY)
+def note_the_memory(invocation: Invocation) -> Iterator[None]:
+    if state.has_stepped or len(state.emptied) >= _MOST_CALLS:
+        return
+    root = invocation["self"]
+    modules = root.named_modules() if invocation["recurse"] is not False else [("", root)]
+    places = [
+        _Place(f"{path}.{name}".lstrip("."), ref(each), name)
+        for path, each in modules
+        for name in (*each._parameters.keys(), *each._buffers.keys())
+    ]
+    sharing: dict[int, list[_Place]] = {}
+    for place in (each for each in places if getattr(each.get(), "requires_grad", False)):
+        sharing.setdefault(id(place.get()), []).append(place)
+    yield
+    if invocation.error is None and not streams.is_capturing():
+        state.emptied.append(_Emptied(places, [each for each in sharing.values() if len(each) > 1]))
+
+
+@PATCH.guard(Target("torch.distributed.checkpoint.state_dict", "set_model_state_dict", "model model_state_dict", True))
+def note_a_load(invocation: Invocation) -> Iterator[None] | None:
+    given = invocation["model_state_dict"]
+    return state.emptied[-1].excuse(set(given)) if state.emptied and given and not state.has_stepped else None
+
+
+@PATCH.guard(Target("torch.distributed", "_broadcast_coalesced", optional=True))
+def note_ddps_broadcast(invocation: Invocation) -> Iterator[None] | None:
+    state.broadcasts += 1  # a job that never steps makes one in each forward pass
+    is_early = state.emptied and not state.has_stepped and state.broadcasts <= _MOST_CALLS
+    return state.emptied[-1].excuse(set()) if is_early else None
+
+
+@PATCH.on(BEFORE_STEP)
+def check(optimizer: Any) -> None:
+    is_first, state.has_stepped = not state.has_stepped, True
+    if not state.emptied or streams.is_capturing():
+        return
+    waiting, state.emptied = state.emptied if is_distributed() else [], []
+    for emptied in (each for each in waiting if not is_first or each.is_trained_by(optimizer)):
+        if is_first:
+            emptied.look_again()
+            _check_the_ties(emptied)
+        names = emptied.unfilled()
+        state.emptied += [emptied] * (names is None)
+        if names and speaks(PATCH):
+            listed = ", ".join(f"`{text.printable(name)}`" for name in names[:4]) + f" and {len(names) - 4} more" * (
+                len(names) > 4
+            )
+            PATCH.doubt(
+                f"training has begun, and {listed} still hold{'s' * (len(names) == 1)} the uninitialised memory "
+                f"of {emptied.where}",
+                "fill them after to_empty. A checkpoint holds no buffer with persistent=False, and no new layer.",
+                once="unfilled",
+            )
+
+
+def _check_the_ties(emptied: _Emptied) -> None:
+    for tie in emptied.ties:
+        parts = [readable(place.get()) for place in tie]
+        if all(each is not None for each in parts) and len({each.data_ptr() for each in parts}) > 1 and speaks(PATCH):
+            first, second = (text.printable(place.name) for place in tie[:2])
+            PATCH.doubt(
+                f"`{first}` and `{second}` were tied before {emptied.where}, and are now trained as two tensors",
+                f"tie them again after to_empty, as in `model.{second} = model.{first}`.",
+                once="ties",
+            )

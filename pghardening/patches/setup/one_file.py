@@ -1,0 +1,154 @@
+from __future__ import annotations
+
+import os
+import time
+from itertools import combinations
+from typing import Any, Iterator
+
+from ...core import callsite, machine, text
+from ...core.finding import Finding
+from ...core.guards import Invocation
+from ...core.patch import Harm, Patch, Phase, Target
+from ...core.upstream import own_rank
+from ...ranks import facts, lifetime, session
+from ...ranks.protocol.channel import VALUES, Moment
+from ...ranks.protocol.records import Standing
+from .._tensors import is_dtensor
+
+PATCH = Patch(
+    __name__,
+    harm=Harm.WRONG,
+    symptom="A checkpoint from `torch.save` is corrupt, can't be loaded just then, or holds only part of the weights.",
+    cause="`torch.save` knows nothing of other ranks. They may write one file at once, read it while it is written, or "
+    "leave a sharded model to rank 0.",
+    remedy="Warns of ranks of one host that write to one file at the same moment, and of shards that only rank 0 "
+    "saves. A load that fails while another process of its host writes the file names that one.",
+    affected="Every torch release. The patch needs torch 2.4 or later.",
+    link="https://github.com/pytorch/pytorch/issues/12042",
+    phase=Phase.OBSERVE,
+)
+PATCH.uses(lifetime.launches_and_waits)
+PATCH.probe(facts.require_audit)
+
+_FIRST_SAVES = 16
+_PEERS_SECONDS = 600  # in which the others may still save their shards
+
+
+class _State:
+    def __init__(self) -> None:
+        self.paths: facts.Ranking | None = None
+        self.shards: facts.Ranking | None = None
+        self.saves: list[dict[str, Any]] = []  # the first few, by this host's clock
+        self.lone_save: tuple[int, dict[str, Any]] | None = None  # on rank 0: its calls until then, and the facts
+        self.lone_since = 0.0
+
+
+state = PATCH.keeps(_State)
+
+
+@PATCH.on(lifetime.OPENED)
+def open_the_rankings() -> None:
+    PATCH.drop_state()
+    state.paths = facts.Ranking(PATCH, facts.default_channel(), _decide_on_paths, is_once=True, name="paths")
+    state.shards = facts.Ranking(PATCH, facts.default_channel(), _decide_on_shards, is_once=True, name="shards")
+
+
+def _path(given: Any) -> str:
+    name = os.fspath(given) if isinstance(given, (str, os.PathLike)) else getattr(given, "name", None)
+    return os.path.realpath(name) if isinstance(name, str) and os.path.isfile(name) else ""
+
+
+def _calls() -> int:
+    channels = list(session.current.state.channels.values()) if session.current else []
+    return sum(each.position for each in channels if each.kind != VALUES)
+
+
+def _holds_shards(value: Any, depth: int = 0) -> bool:
+    if isinstance(value, dict) and depth < 3:
+        return any(_holds_shards(each, depth + 1) for each in dict.values(value))
+    return is_dtensor(value) and value._local_tensor.numel() < value.numel()
+
+
+@PATCH.guard(Target("torch.serialization", "save", "obj f"))
+def note_the_save(invocation: Invocation) -> Iterator[None]:
+    if not (session.current and state.paths and state.shards):
+        return
+    calls, began = _calls(), time.monotonic()
+    yield
+    has_shards = _holds_shards(invocation["obj"])
+    path = (
+        _path(invocation["f"]) if invocation.error is None and (has_shards or len(state.saves) < _FIRST_SAVES) else ""
+    )
+    details = {"path": text.printable(path), "line": callsite.user_line()}
+    if path and len(state.saves) < _FIRST_SAVES and machine.pid_space():
+        file = f"{machine.pid_space()} {os.stat(path).st_dev} {details['path']}"
+        state.saves.append({**details, "file": file, "began": began, "ended": time.monotonic()})
+        state.paths.post(-own_rank(), {"saves": list(state.saves)})  # so that the first host's ranks come out on top
+    if has_shards:  # a peer may save into a buffer, and send that away
+        state.shards.post(0, details)
+        if path and not own_rank() and facts.is_on_everywhere(PATCH):
+            state.lone_save = calls, details
+
+
+@PATCH.on(session.POLLED)
+def note_that_rank_0_has_gone_on() -> None:
+    if state.shards and state.lone_save and _calls() > state.lone_save[0]:
+        state.shards.post(1, state.lone_save[1])
+        state.lone_save = None
+
+
+@PATCH.on(lifetime.ENDING)
+def finish(error: BaseException | None, is_uncaught: bool) -> None:
+    if not error:
+        note_that_rank_0_has_gone_on()
+
+
+def _decide_on_paths(standing: Standing, moment: Moment) -> Finding | None:
+    saves = [(each.rank, save) for each in standing.top for save in each.details["saves"]]
+    for (rank, one), (other_rank, other) in combinations(saves, 2):
+        is_at_once = one["began"] < other["ended"] and other["began"] < one["ended"]
+        if is_at_once and rank != other_rank and one["file"] == other["file"]:
+            ranks = sorted({rank, other_rank})
+            return Finding(
+                f"{text.ranks(ranks)} save to {one['path']} at the same time ({one['line']}), so their writes can mix "
+                "into a corrupt file",
+                "save under `if dist.get_rank() == 0:` and then call `dist.barrier()`, or give each rank its own file.",
+                identity="paths",
+                ranks=text.runs(ranks),
+            )
+    return None
+
+
+def _decide_on_shards(standing: Standing, moment: Moment) -> Finding | None:
+    first = standing.top[0]
+    if standing.count > 1 or not first.value:
+        return None
+    state.lone_since = state.lone_since or moment.now
+    if not moment.is_last and moment.now - state.lone_since < _PEERS_SECONDS:
+        return None
+    return Finding(
+        f"only rank 0 has saved its shards, to {first.details['path']} ({first.details['line']}), so the rest of those "
+        "tensors is in no file",
+        "save with `torch.distributed.checkpoint` on every rank, or first gather the whole model on every rank with "
+        "`get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))`.",
+        identity="shards",
+    )
+
+
+@PATCH.guard(Target("torch.serialization", "load", "f"))
+def explain_a_failed_load(invocation: Invocation) -> Iterator[None]:
+    yield
+    current, error = session.current, invocation.error
+    path = _path(invocation["f"]) if current and isinstance(error, (RuntimeError, EOFError, OSError)) else ""
+    writer = path and machine.writer(path)
+    if current and error and writer:
+        peers = list(current.state.peers.items())
+        ranks = [
+            rank for rank, each in peers if (each.process.pid_space, each.process.pid) == (machine.pid_space(), writer)
+        ]
+        PATCH.replace(
+            error,
+            f"torch.load at {callsite.user_line()} has read {text.printable(path)} while "
+            f"{text.ranks(ranks) if ranks else f'process {writer}'} is still writing it",
+            "call `dist.barrier()` on every rank between the save and the load.",
+        )

@@ -1,0 +1,105 @@
+from __future__ import annotations
+
+import zlib
+from functools import partial
+from typing import Any, Iterator, Sequence
+
+from ...calls.table import BACKWARD
+from ...core import callsite, text
+from ...core.finding import Finding
+from ...core.guards import Invocation
+from ...core.patch import Harm, Patch, Phase, Target
+from ...ranks import facts, lifetime
+from ...ranks.protocol.records import CallRecord
+from ...ranks.protocol.rules import minority
+from ._targets import FSDP2_UNSHARD
+
+PATCH = Patch(
+    __name__,
+    harm=Harm.WRONG,
+    symptom="Layers or buffers of one shape are swapped on some ranks, because a set gave another order there.",
+    cause="DDP pairs the ranks' tensors by their position in the model, and FSDP2 by the order in which modules run.",
+    remedy="Warns if the ranks have the same names in another order, at DDP's wrap or in FSDP2's first forward pass.",
+    affected="Every torch release. The patch needs torch 2.4 or later.",
+    link="https://github.com/huggingface/transformers/pull/48162",
+    phase=Phase.OBSERVE,
+)
+PATCH.uses(lifetime.meeting)
+PATCH.probe(facts.require_audit)
+
+_MOST_ORDERS, _MOST_NAMES = 8, 2048
+
+
+class _State:
+    def __init__(self) -> None:
+        self.gathered: dict[Any, dict[str, None]] = {}  # by process group: FSDP2's modules, in their first order
+        self.has_backward, self.orders = False, 0
+
+
+state = PATCH.keeps(_State)
+
+
+def _compare(group: Any, names: list[str], problem: str, fix: str) -> None:
+    """Ranks with other names are in another series, and are not compared."""
+    if len(names) > 1 and state.orders < _MOST_ORDERS:
+        state.orders += 1
+        members, order = (zlib.crc32(repr(each).encode()) for each in (sorted(names), names))
+        series = facts.Series(PATCH, group, f"order-{members:x}", partial(_diagnose, problem, fix), "order")
+        series.add([order], 0, {"names": names[:_MOST_NAMES]}, is_urgent=True)
+
+
+def _diagnose(
+    problem: str, fix: str, earliest: Sequence[CallRecord], latest: Sequence[CallRecord], is_exact: bool
+) -> Finding | None:
+    first = min(latest, key=lambda each: each.rank)
+    other = next((each for each in latest if each.what.values != first.what.values), first)
+    pairs = zip(first.what.details["names"], other.what.details["names"])
+    ours, theirs = map(text.printable, next((pair for pair in pairs if pair[0] != pair[1]), ("?", "?")))
+    evidence = f"  Where rank {first.rank} has `{ours}`, rank {other.rank} has `{theirs}`"
+    return Finding(
+        f"{problem}\n{evidence}", fix, "warning", suspects=minority({each.rank: each.what.values for each in latest})
+    )
+
+
+@PATCH.guard(Target("torch.nn.parallel.distributed", "DistributedDataParallel.__init__", "self module"))
+def compare_the_tensors(invocation: Invocation) -> Iterator[None]:
+    yield
+    wrapper = invocation["self"]
+    if invocation.error is None:
+        named = [
+            *wrapper.module.named_parameters(),
+            *(wrapper.module.named_buffers() if wrapper.broadcast_buffers else ()),
+        ]
+        ignored = {name.lstrip(".") for name in wrapper.parameters_to_ignore}
+        _compare(
+            wrapper.process_group,
+            [name for name, _ in named if name not in ignored],
+            f"the model that DDP wraps at {callsite.user_line()} has its tensors in different orders on different "
+            "ranks, so DDP mixes them up",
+            "make the modules and buffers in one order on every rank, for example by going through `sorted(names)`.",
+        )
+
+
+@PATCH.guard(FSDP2_UNSHARD)
+def note_the_order(invocation: Invocation) -> None:
+    module = invocation["self"]
+    group = None if state.has_backward else getattr(module.mesh_info, "shard_process_group", None)
+    if group is not None:
+        state.gathered.setdefault(group, {})[str(module._module_fqn)] = None
+
+
+@PATCH.guard(BACKWARD)
+def compare_the_order(invocation: Invocation) -> None:
+    gathered, state.gathered, state.has_backward = state.gathered, {}, True
+    for group, names in gathered.items():
+        _compare(
+            group,
+            list(names),
+            "the ranks run their sharded modules in different orders, so FSDP2 joins shards of different modules",
+            "call them in one order on every rank, for example by going through `sorted(names)`.",
+        )
+
+
+@PATCH.on(lifetime.ENDING)
+def let_go_of_the_groups(error: BaseException | None, is_uncaught: bool) -> None:
+    PATCH.drop_state()

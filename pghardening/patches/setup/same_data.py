@@ -1,0 +1,190 @@
+from __future__ import annotations
+
+import zlib
+from collections import deque
+from typing import Any, Iterator, NamedTuple
+from weakref import WeakKeyDictionary
+
+from ...calls.call import tensors_in
+from ...calls.table import BACKWARD, NEXT_BATCH
+from ...core import callsite, text
+from ...core.finding import Finding
+from ...core.guards import Invocation
+from ...core.patch import STOPPING, Harm, Patch, Phase, Target
+from ...core.upstream import own_rank, torch
+from ...ranks import facts, launches, lifetime, session, streams
+from ...ranks.protocol.channel import Channel, Moment
+from ...ranks.protocol.records import Standing
+from .._digests import digests
+from .._samples import Sample, readable, sums
+from .._steps import AFTER_STEP, parameters
+
+PATCH = Patch(
+    __name__,
+    harm=Harm.WRONG,
+    symptom="More GPUs or more loader workers train no better than one, because all of them read the same batches.",
+    cause="Nothing splits the data by itself. That takes a `DistributedSampler`, or code in an `IterableDataset`.",
+    remedy="Warns if data-parallel ranks compute equal gradients for eight steps in a row from batches that change, "
+    "or if a loader's workers give the same first batches.",
+    affected="Every torch release. The patch needs torch 2.4 or later.",
+    link="https://docs.pytorch.org/docs/stable/data.html#multi-process-data-loading",
+    phase=Phase.OBSERVE,
+)
+PATCH.uses(lifetime.launches_and_waits)
+PATCH.probe(facts.require_audit)
+
+_WINDOW, _FIRST_WINDOWS = 8, 3  # in steps. After those, the windows whose number is a power of two are watched.
+_MOST_READINGS, _MOST_LOADERS = 512, 16
+
+
+class _Step(NamedTuple):
+    number: int
+    inputs: Sample
+    gradients: dict[Channel, Sample]  # this rank's own, by the group that reduces them
+
+
+class _State:
+    def __init__(self) -> None:
+        self.steps, self.line = 0, ""
+        self.inputs: Sample | None = None
+        self.sums: dict[Channel, list[Any]] = {}
+        self.bytes: dict[Channel, int] = {}
+        self.window: deque[_Step] = deque(maxlen=_WINDOW)
+        self.first_batches: WeakKeyDictionary[Any, list[int]] = WeakKeyDictionary()  # by iterator
+        self.loaders = 0
+
+
+state = PATCH.keeps(_State)
+
+
+def _is_watched() -> bool:
+    window = state.steps // _WINDOW
+    is_due = window < _FIRST_WINDOWS or not window & (window - 1)
+    return bool(is_due and session.current and PATCH.is_active(BACKWARD.module) and not streams.is_capturing())
+
+
+def _leaves(value: Any, depth: int = 0) -> list[Any]:
+    if isinstance(value, (list, tuple, dict)) and depth < 3:
+        items = list(dict.values(value) if isinstance(value, dict) else value)[:16]
+        return [leaf for each in items for leaf in _leaves(each, depth + 1)]
+    return [value]
+
+
+@PATCH.guard(
+    Target("torch.nn.parallel.distributed", "DistributedDataParallel._pre_forward", "self"),
+    Target("torch.distributed.fsdp._fully_shard._fsdp_state", "FSDPState._root_pre_forward", "self", optional=True),
+    Target(
+        "torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel.forward", "self", optional=True
+    ),
+)
+def note_the_batch(invocation: Invocation) -> None:
+    """A benchmark on one constant batch has equal gradients too, and means to."""
+    if not state.inputs and _is_watched() and torch.is_grad_enabled():
+        found = (readable(each, of_any_dtype=True) for each in _leaves([*invocation.args[1:], invocation.kwargs]))
+        tensors = [each for each in found if each is not None]
+        state.inputs = Sample([each for each in tensors if each.device == tensors[0].device]) if tensors else None
+
+
+@PATCH.guard(BACKWARD)
+def watch_the_reductions(invocation: Invocation) -> None:
+    if state.inputs:
+        state.line = callsite.user_line()
+        launches.REDUCING.wanted_by.add(PATCH)
+
+
+@PATCH.on(launches.REDUCING)
+def note_the_gradients(argument: Any, channel: Channel) -> None:
+    tensors = [each for each in map(readable, tensors_in(argument)) if each is not None and each.numel()]
+    state.sums.setdefault(channel, []).extend(sums(tensors))
+    state.bytes[channel] = state.bytes.get(channel, 0) + sum(each.nbytes for each in tensors)
+    if len(state.sums[channel]) > _MOST_READINGS:
+        stop_watching()
+
+
+@PATCH.on(AFTER_STEP)
+def end_the_step(optimizer: Any) -> None:
+    stop_watching()
+    if state.inputs and state.sums and _is_watched():
+        # Data-parallel peers reduce about as many bytes as they train.
+        trained = sum(each.nbytes for each in map(readable, parameters(optimizer)) if each is not None)
+        large = {key: each for key, each in state.sums.items() if state.bytes[key] > trained / 5}
+        samples = {key: Sample(each) for key, each in large.items() if len({one.device for one in each}) == 1}
+        state.window.append(_Step(state.steps, state.inputs, samples))
+    state.steps, state.inputs, state.sums, state.bytes = state.steps + 1, None, {}, {}
+    _post_a_whole_window()
+
+
+def _post_a_whole_window() -> None:
+    """On a GPU its samples come some steps later, and a window that the next one overtakes is lost."""
+    steps = list(state.window)
+    if len(steps) < _WINDOW or steps[0].number % _WINDOW or steps[-1].number != steps[0].number + _WINDOW - 1:
+        return
+    if streams.is_capturing() or not all(each.is_ready for each in (steps[-1].inputs, *steps[-1].gradients.values())):
+        return
+    state.window.clear()
+    inputs = [tuple(step.inputs.digests()) for step in steps]
+    if len(set(inputs)) < _WINDOW:
+        return
+    for channel in set(steps[0].gradients).intersection(*(step.gradients for step in steps)):
+        gradients = [tuple(step.gradients[channel].digests()) for step in steps]
+        if len(set(gradients)) == _WINDOW:  # unlike zeros, or NaN
+            score = steps[0].number // _WINDOW * 2**32 + zlib.crc32(repr((inputs, gradients)).encode())
+            facts.Ranking(PATCH, channel, _decide, is_once=True).post(
+                score, {"step": steps[0].number + 1, "line": state.line}
+            )
+
+
+def _decide(standing: Standing, moment: Moment) -> Finding | None:
+    first = standing.top[0]
+    if standing.count < moment.members or first.value != standing.typical.value:
+        return None
+    ranks, step = [each.rank for each in standing.top if each.value == first.value], first.details["step"]
+    return Finding(
+        f"the ranks train on the same data: in steps {step} to {step + _WINDOW - 1}, {text.ranks(ranks)} computed "
+        f"identical gradients from identical batches, before any reduction ({first.details['line']})",
+        "give the DataLoader a `DistributedSampler`, or split an IterableDataset by rank. If the batches are random, "
+        "give each rank a seed of its own, also after a resume.",
+        identity="ranks",
+        ranks=text.runs(ranks),
+    )
+
+
+@PATCH.guard(NEXT_BATCH)
+def compare_the_workers(invocation: Invocation) -> Iterator[None]:
+    iterator = invocation["self"]
+    workers, is_new = iterator._num_workers, not iterator._num_yielded and state.loaders < _MOST_LOADERS
+    if workers < 2 or not session.current or not isinstance(iterator._dataset, torch.utils.data.IterableDataset):
+        return
+    if is_new:
+        state.loaders, state.first_batches[iterator] = state.loaders + 1, []
+    yield
+    seen = state.first_batches.get(iterator)
+    if seen is None or invocation.error:
+        return
+    batch = [each for each in _leaves(invocation.result) if not getattr(each, "is_cuda", False)]
+    parts = digests(batch)
+    seen.append(hash(tuple(parts)))
+    # The workers take turns, so the first round of batches, and the second, each hold one of every worker.
+    is_readable = all(parts) and len(batch) == len(_leaves(invocation.result))
+    is_repeated = is_readable and len(set(seen[:workers])) == 1 and len(set(seen[workers:])) <= 1
+    if not is_repeated or len(seen) == 2 * workers:
+        del state.first_batches[iterator]
+        if is_repeated and seen[0] != seen[-1] and (not own_rank() or PATCH.mode == "strict"):
+            PATCH.doubt(
+                f"the {workers} workers of the DataLoader at {callsite.user_line()} give the same batches, so each "
+                f"sample of its {type(iterator._dataset).__name__} comes {workers} times",
+                "in `__iter__`, take only this worker's share, by `torch.utils.data.get_worker_info()`.",
+            )
+
+
+@PATCH.on(lifetime.ENDING)
+def finish(error: BaseException | None, is_uncaught: bool) -> None:
+    stop_watching()
+    if not error:
+        _post_a_whole_window()
+    PATCH.drop_state()
+
+
+@PATCH.on(STOPPING)
+def stop_watching() -> None:
+    launches.REDUCING.wanted_by.discard(PATCH)
