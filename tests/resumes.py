@@ -116,7 +116,8 @@ class Job:
         sets_its_own_base = is_new_phase and self.scheduler == "outside" and not self.is_in_a_file
         found = {
             "asks a fresh optimizer": self.asks == "at step 0" or not self.saves_at,
-            "asks an optimizer that keeps no state": is_stateless and (self.is_wrapped or self.hook),
+            "asks an optimizer that keeps no state": (is_stateless and (self.is_wrapped or self.hook))
+            or (has_idle_optimizer and self.hook),
             "splits no state": is_stateless and self.layout == "two optimizers",
             "shards no state": self.is_full and (is_stateless or has_idle_optimizer),
             "offers less state than was saved": self.before_the_load in ("backward", "partial step")

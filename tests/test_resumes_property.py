@@ -41,3 +41,8 @@ def problems_of(job, runs):
 @batches(default=30)
 def test_a_resume_ends_as_on_stock_or_as_if_never_interrupted(seeds):
     check(seeds, any_job, complaints_of)
+
+
+def test_rare_jobs():
+    """Three save a fresh optimizer and end, and one has a hook that counts in an empty group."""
+    check([1424, 1991, 2016, 2013], any_job, complaints_of)

@@ -5,6 +5,8 @@ from typing import Any, Iterator
 
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch
+from .. import _starting_state as starting_state
+from .. import _steps as steps
 from . import _upstream as upstream
 
 PATCH = Patch(
@@ -14,7 +16,8 @@ PATCH = Patch(
     symptom="After `set_state_dict`, an optimizer with an empty parameter group has groups without settings, and its "
     "next step raises KeyError. With two such groups, or a flattened dict, the call itself fails.",
     cause="Saved groups are matched by their parameters' names, and an empty one is taken to be the last.",
-    remedy="Matches empty groups by their position. A flattened dict has no settings for them, so they keep their own.",
+    remedy="Matches empty groups by their position. A flattened dict has no settings for them, so they keep their "
+    "own. That form is repaired only for torch's own optimizers without step hooks, and others get a warning.",
     affected="torch 2.4, 2.13 and 2.16.",
     link="https://github.com/pytorch/pytorch/issues/143828",
 )
@@ -27,6 +30,13 @@ def match_by_position(invocation: Invocation) -> Iterator[None]:
     groups = optimizer.param_groups
     empty = [place for place, group in enumerate(groups) if not group["params"]]
     if not empty:
+        return
+    inner = steps.unwrapped(optimizer)
+    if not nested and (not starting_state.is_torchs(inner) or steps.has_hooks(inner)):  # which may count in any group
+        PATCH.warn(
+            f"a flattened state dict has no settings for the empty parameter groups of {type(inner).__name__}",
+            "leave empty groups out of the optimizer, or save without flatten_optimizer_state_dict.",
+        )
         return
     saved = _saved_groups(groups, nested["param_groups"], invocation["info"]) if nested else groups
     if len(saved) != len(groups) or any(saved[place].get("params") for place in empty):

@@ -123,14 +123,25 @@ def warn_of_the_step(optimizer: Any) -> None:
         _warn(optimizer, "Training goes on from that step, so it differs")
 
 
-@PATCH.guard(Target(upstream.PLANNERS, "DefaultSavePlanner.create_local_plan", "self"))
-def warn_of_a_saved_step(invocation: Invocation) -> None:
+@PATCH.guard(
+    Target(upstream.PLANNERS, "DefaultSavePlanner.create_local_plan", "self"),
+    Target("torch.serialization", "save", "obj"),
+)
+def speak_at_a_save(invocation: Invocation) -> None:
     """The job may end here, and take its next step in another process."""
-    saved = set(map(id, invocation["self"].state_dict.values())) if state.stepped else set()
-    for optimizer in list(state.stepped):
-        entries = [each for each in optimizer.state.values() if isinstance(each, dict)]
-        if any(torch.is_tensor(value) and id(value) in saved for entry in entries for value in entry.values()):
+    if not (state.stepped or state.spared):
+        return
+    if _holds_an_optimizer(invocation["obj"] if invocation["self"] is None else invocation["self"].state_dict):
+        for optimizer in list(state.stepped):
             _warn(optimizer, "The checkpoint holds that step, so a run that resumes from it differs")
+        for optimizer, unfilled in list(state.spared.items()):
+            if unfilled is None and _unfilled(optimizer):
+                _announce(optimizer)
+
+
+def _holds_an_optimizer(saved: Any, depth: int = 0) -> bool:
+    items = dict.items(saved) if isinstance(saved, dict) and depth < 4 else ()
+    return any("param_groups" in str(key) or _holds_an_optimizer(value, depth + 1) for key, value in items)
 
 
 def _warn(optimizer: Any, consequence: str) -> None:
@@ -150,12 +161,16 @@ def announce(optimizer: Any) -> None:
     unfilled = state.spared.pop(optimizer, []) if state.spared else []
     unfilled = _unfilled(optimizer) if unfilled is None else unfilled
     if any(each.grad is not None for each in unfilled):
-        PATCH.announce(
-            f"rank {own_rank()} asked for the state of {type(optimizer).__name__} before it had any. Unpatched, that "
-            "counts as a step; here it did not, so the run equals one that never asked."
-        )
+        _announce(optimizer)
     elif unfilled:
         state.spared[optimizer] = unfilled
+
+
+def _announce(optimizer: Any) -> None:
+    PATCH.announce(
+        f"rank {own_rank()} asked for the state of {type(optimizer).__name__} before it had any. Unpatched, that "
+        "counts as a step; here it did not, so the run equals one that never asked."
+    )
 
 
 @PATCH.on(steps.STEP_IS_COMPILED)
