@@ -262,7 +262,7 @@ def samplers(rank):
     ],
 )
 def test_ranks_that_differ_on_purpose(body):
-    quiet(body, mode="strict")
+    quiet(body, mode="strict", env={"FIRST_NAN": "off"})
 
 
 @since(2, 13)

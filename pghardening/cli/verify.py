@@ -8,11 +8,12 @@ import warnings
 from functools import partial
 from importlib import import_module
 from itertools import zip_longest
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import disable, enable, status
-from ..core import settings
+from ..core import log, settings
 from ..core.errors import HardeningWarning
 from ..core.patch import Patch, Unsupported, load_patches
 from ..core.upstream import dist, torch
@@ -21,6 +22,7 @@ from ..testbed.ranks import Outcome, join, run_ranks
 from . import libraries
 
 _COLUMN = 54
+_LOGGED = "nan", "straggler"  # the kinds of warning that go to the log
 
 
 class Verdict(NamedTuple):
@@ -49,12 +51,15 @@ def _rank(patch: Patch, reproduction: Reproduction, is_patched: bool, rank: int,
     torch.set_num_threads(1)
     join(rank, reproduction.world, folder, 60)
     dist.barrier()
+    logged = BufferingHandler(100)
+    log.logger.addHandler(logged)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", HardeningWarning)
         try:
             result = reproduction.program(rank)
         finally:
             said = [each.message for each in caught if isinstance(each.message, HardeningWarning)]
+            said += [HardeningWarning(each["text"]) for each in map(vars, logged.buffer) if each.get("kind") in _LOGGED]
             if said and not reproduction.must_work:  # the result is as wrong as upstream's, but the job knows
                 raise said[0]
     dist.barrier()

@@ -25,6 +25,7 @@ PATCH = Patch(
     "signal handlers and the way the job ends stay as they are.",
     affected="torchrun of torch 2.4 or later. It needs `PGHARDENING=1` or `pghardening run`, which reach torchrun.",
     link="https://docs.pytorch.org/docs/stable/elastic/agent.html",
+    needs="hang_report",
 )
 
 _ASKING_SECONDS, _MOST_SECONDS = 0.3, 0.5

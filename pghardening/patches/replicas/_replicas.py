@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from ...core.patch import Patch
 from ...ranks import facts
 from .._samples import Sample, evenly, readable
+from .._steps import parameters
 from .._tensors import is_dtensor
 from . import _optimizers
 from ._diagnosis import diagnose
@@ -149,7 +150,9 @@ class Replicas:
     def may_be_stepped_by(self, optimizer: Any) -> bool:
         """One that steps copies of the weights can't be told from another model's."""
         own = self._optimizer() if self._optimizer else None
-        return own is None or own is optimizer or own.param_groups is optimizer.param_groups
+        if own is None or own is optimizer:
+            return True
+        return not {id(slot.get()) for slot in self._probes}.isdisjoint(map(id, parameters(optimizer)))
 
     def before_step(self) -> None:
         """Weights that were perturbed for the passes have been put back by now."""

@@ -23,7 +23,7 @@ PATCH = Patch(
     link="https://github.com/Lightning-AI/pytorch-lightning/issues/18638",
     phase=Phase.OBSERVE,
 )
-PATCH.uses(lifetime.meeting)
+PATCH.uses(lifetime.launches_and_waits)
 PATCH.probe(facts.require_audit)
 
 _MOST_SAMPLERS, _MOST_INDICES = 8, 1024

@@ -24,7 +24,7 @@ PATCH = Patch(
     link="https://github.com/huggingface/transformers/pull/48162",
     phase=Phase.OBSERVE,
 )
-PATCH.uses(lifetime.meeting)
+PATCH.uses(lifetime.launches_and_waits)
 PATCH.probe(facts.require_audit)
 
 _MOST_ORDERS, _MOST_NAMES = 8, 2048
