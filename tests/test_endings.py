@@ -205,6 +205,7 @@ def test_handlers_keep_their_flags_and_native_layers_and_sigpipe_is_never_sent(t
         signal.signal(signal.SIGUSR1, lambda *_: print("handled"))
         faulthandler.register(signal.SIGUSR1, chain=True)
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         import pghardening, torch
         from pghardening.ranks.io.tcp import _Connection
         signal.raise_signal(signal.SIGUSR1)

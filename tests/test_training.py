@@ -206,6 +206,7 @@ def prepare_the_batch(seconds):
     time.sleep(seconds)
 
 
+@pytest.mark.slow
 def test_a_slow_host_is_named_once_with_its_line_and_so_is_the_end_of_it(tmp_path):
     def body(rank):
         train(DDP(net()), batches(210, work=lambda step: prepare_the_batch(0.03 + 0.06 * (rank == 1 and step < 60))))
@@ -349,4 +350,5 @@ def test_events_and_buffers_stay_few():
         time.sleep(0.6)
         return sum(type(each) is torch.cuda.Event for each in gc.get_objects())
 
-    assert max(quiet(body, gpu="nccl")) < 1000
+    # An emulated device is a thread, which a busy machine really does slow down.
+    assert max(values(job(body, gpu="nccl"))) < 1000

@@ -117,11 +117,14 @@ def nccl_settings(rank: int) -> str:
     return "the log names the variable and the ranks"
 
 
+def _require_torchrun() -> None:
+    if torch_release() < (2, 4):
+        raise Unsupported("needs the torchrun of torch 2.4 or later")
+
+
 @contextmanager
 def _torchrun(*arguments: str) -> Iterator[Any]:
     """Its standard error is piped."""
-    if torch_release() < (2, 4):
-        raise Unsupported("needs the torchrun of torch 2.4 or later")
     meeting = "--master-addr=127.0.0.1", f"--master-port={free_port()}"
     env = {**os.environ, settings.MASTER: "1", settings.STALL_SECONDS: "1"}
     command = sys.executable, "-m", "torch.distributed.run", *meeting, *arguments
@@ -134,6 +137,7 @@ def _torchrun(*arguments: str) -> Iterator[Any]:
 
 @works(seconds=90)
 def stalled_launcher(rank: int) -> str | None:
+    _require_torchrun()
     if rank:
         return None
     with _torchrun("--nnodes=2", "--rdzv-conf=timeout=3", "--no-python", "true") as launcher:
@@ -143,6 +147,7 @@ def stalled_launcher(rank: int) -> str | None:
 
 @works(seconds=90)
 def stopped_job(rank: int) -> str | None:
+    _require_torchrun()
     if rank:
         return None
     script = "import time, torch.distributed as d; d.init_process_group('gloo'); d.barrier(); print(flush=True)"

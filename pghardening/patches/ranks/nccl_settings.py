@@ -6,7 +6,7 @@ from typing import Sequence
 from ...core import text
 from ...core.finding import Finding
 from ...core.patch import Harm, Patch
-from ...core.upstream import dist
+from ...core.upstream import C10D, dist
 from ...ranks import facts, lifetime
 from ...ranks.protocol.records import CallRecord
 from ...ranks.protocol.rules import minority, parties
@@ -30,6 +30,8 @@ _UNKNOWN = "?"
 
 @PATCH.on(lifetime.OPENED)
 def compare() -> None:
+    if not PATCH.is_active(C10D):
+        return
     files = os.environ.get("NCCL_CONF_FILE", ""), os.path.expanduser("~/.nccl.conf"), "/etc/nccl.conf"
     unset = _UNKNOWN if any(map(os.path.exists, files)) else "unset"  # a file may set it
     values = [text.printable(os.environ.get(name, "")).lower() or unset for name in _VARIABLES]

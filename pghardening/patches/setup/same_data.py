@@ -50,6 +50,7 @@ class _State:
         self.sums: dict[Channel, list[Any]] = {}
         self.bytes: dict[Channel, int] = {}
         self.window: deque[_Step] = deque(maxlen=_WINDOW)
+        self.whole_windows: deque[list[_Step]] = deque(maxlen=_FIRST_WINDOWS)  # on a GPU their samples come later
         self.first_batches: WeakKeyDictionary[Any, list[int]] = WeakKeyDictionary()  # by iterator
         self.loaders = 0
 
@@ -111,17 +112,22 @@ def end_the_step(optimizer: Any) -> None:
         samples = {key: Sample(each) for key, each in large.items() if len({one.device for one in each}) == 1}
         state.window.append(_Step(state.steps, state.inputs, samples))
     state.steps, state.inputs, state.sums, state.bytes = state.steps + 1, None, {}, {}
-    _post_a_whole_window()
+    _post_the_whole_windows()
 
 
-def _post_a_whole_window() -> None:
-    """On a GPU its samples come some steps later, and a window that the next one overtakes is lost."""
+def _post_the_whole_windows() -> None:
     steps = list(state.window)
-    if len(steps) < _WINDOW or steps[0].number % _WINDOW or steps[-1].number != steps[0].number + _WINDOW - 1:
-        return
-    if streams.is_capturing() or not all(each.is_ready for each in (steps[-1].inputs, *steps[-1].gradients.values())):
-        return
-    state.window.clear()
+    if len(steps) == _WINDOW and not steps[0].number % _WINDOW and steps[-1].number == steps[0].number + _WINDOW - 1:
+        state.whole_windows.append(steps)
+        state.window.clear()
+    while state.whole_windows and not streams.is_capturing():
+        last = state.whole_windows[0][-1]
+        if not all(each.is_ready for each in (last.inputs, *last.gradients.values())):
+            return
+        _post(state.whole_windows.popleft())
+
+
+def _post(steps: list[_Step]) -> None:
     inputs = [tuple(step.inputs.digests()) for step in steps]
     if len(set(inputs)) < _WINDOW:
         return
@@ -181,7 +187,7 @@ def compare_the_workers(invocation: Invocation) -> Iterator[None]:
 def finish(error: BaseException | None, is_uncaught: bool) -> None:
     stop_watching()
     if not error:
-        _post_a_whole_window()
+        _post_the_whole_windows()
     PATCH.drop_state()
 
 

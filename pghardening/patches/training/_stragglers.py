@@ -7,7 +7,7 @@ from ...core.finding import Finding
 from ...ranks.protocol.channel import Moment
 from ...ranks.protocol.records import Score, Standing
 
-_SHARE, _LEAST_SECONDS = 0.1, 0.002  # of a step, that the job must lose
+_SHARE, _LEAST_SECONDS = 0.1, 0.005  # of a step, that the job must lose
 _LASTING_SECONDS = 2.0  # after the scores, which cover many steps already, first show a change
 _FEWEST_COLLECTIONS = 6
 
