@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 from typing import Any, Iterator, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 from ...core import callsite
 from ...core.guards import Invocation
@@ -43,6 +43,7 @@ class _State:
         # Optimizers that we spared the step, with the parameters that no load has filled, once that is known.
         self.spared: WeakKeyDictionary[Any, list[Any] | None] = WeakKeyDictionary()
         self.stepped: WeakKeyDictionary[Any, _Step] = WeakKeyDictionary()  # those that took it
+        self.given: WeakKeyDictionary[Any, ref[Any]] = WeakKeyDictionary()  # a tensor of what each has handed out
 
 
 state = PATCH.keeps(_State)
@@ -131,17 +132,29 @@ def speak_at_a_save(invocation: Invocation) -> None:
     """The job may end here, and take its next step in another process."""
     if not (state.stepped or state.spared):
         return
-    if _holds_an_optimizer(invocation["obj"] if invocation["self"] is None else invocation["self"].state_dict):
-        for optimizer in list(state.stepped):
+    saved = set(map(id, _tensors(invocation["obj"] if invocation["self"] is None else invocation["self"].state_dict)))
+    for optimizer, given in list(state.given.items()):
+        if given() is not None and id(given()) in saved:
             _warn(optimizer, "The checkpoint holds that step, so a run that resumes from it differs")
-        for optimizer, unfilled in list(state.spared.items()):
-            if unfilled is None and _unfilled(optimizer):
+            if state.spared.get(optimizer, []) is None and _unfilled(optimizer):
                 _announce(optimizer)
 
 
-def _holds_an_optimizer(saved: Any, depth: int = 0) -> bool:
-    items = dict.items(saved) if isinstance(saved, dict) and depth < 4 else ()
-    return any("param_groups" in str(key) or _holds_an_optimizer(value, depth + 1) for key, value in items)
+@PATCH.guard(upstream.GET)
+def note_what_is_given(invocation: Invocation) -> Iterator[None]:
+    yield
+    asked = {id(each) for given in invocation["optimizers"] for each in (given, steps.unwrapped(given))}
+    fresh = [each for each in (*state.stepped, *state.spared) if id(each) in asked]
+    tensor = next(_tensors(invocation.result), None)
+    state.given.update({each: ref(tensor) for each in fresh if tensor is not None})
+
+
+def _tensors(value: Any, depth: int = 0) -> Iterator[Any]:
+    if isinstance(value, dict) and depth < 6:
+        for each in dict.values(value):
+            yield from _tensors(each, depth + 1)
+    elif torch.is_tensor(value):
+        yield value
 
 
 def _warn(optimizer: Any, consequence: str) -> None:
