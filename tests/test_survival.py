@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import socket
+import subprocess
 import sys
 import threading
 import time
@@ -20,7 +21,8 @@ from jobs import free_port, has, job, python, quiet, record, refused, seconds, s
 import pghardening
 from pghardening.ranks import session
 from pghardening.ranks.io.rendezvous import counters
-from pghardening.ranks.protocol.actions import StoreDown, put
+from pghardening.ranks.io.tcp import TcpStore
+from pghardening.ranks.protocol.actions import StoreDown, put, read
 
 
 def train(steps=12, group=None):
@@ -141,6 +143,31 @@ def test_a_store_that_is(fate, server):
         return totals, has(reason, "unchecked: the store")
 
     assert quiet(body, init=False) == [({2}, True)] * 2
+
+
+@since(2, 4)
+def test_a_server_that_answers_late_has_no_broken_pipe_to_log():
+    def body(rank):
+        port = free_port()
+        serving = f"""
+import time, torch
+store = torch.distributed.TCPStore("127.0.0.1", {port}, 1, True)
+print(flush=True)
+time.sleep(60)
+"""
+        with subprocess.Popen([sys.executable, "-c", serving], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as host:
+            host.stdout.readline()
+            store = TcpStore("run", ("127.0.0.1", port), (2, 4))
+            store.request([put("key", "value")])
+            host.send_signal(signal.SIGSTOP)
+            with pytest.raises(StoreDown):
+                store.request([read("key")] * 8)
+            host.send_signal(signal.SIGCONT)
+            assert store.request([read("key")], retry=True) == ["value"]
+            host.kill()
+            return host.stderr.read().decode()
+
+    assert "pipe" not in quiet(body, world=1, init=False)[0]
 
 
 @contextmanager

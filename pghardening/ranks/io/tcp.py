@@ -11,8 +11,10 @@ import socket
 import struct
 import time
 from contextlib import suppress
+from functools import partial
 from typing import Any, Sequence
 
+from ...core import background
 from ..protocol.actions import Request, read
 from .store import PREFIX, TIMEOUT, Store
 
@@ -23,6 +25,7 @@ _ABSENT = "-"
 _LARGEST_VALUE = 1 << 23
 _WAKE = 0  # the byte that ends a wait
 _NAP_SECONDS, _LEAVING_SECONDS = 0.005, 0.05
+_LATE_SECONDS = 12  # the server stands still while it looks up a new client's name, for 5 s at each lost DNS query
 NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # which ends a job that has not left that signal ignored
 
 
@@ -56,11 +59,11 @@ class _Connection:
     def send(self, data: bytes) -> None:
         self.socket.sendall(data, NO_SIGPIPE)
 
-    def take_leave(self) -> None:
-        """Lets the server hang up first, since it logs a warning if it can't write the end of a wait."""
-        with suppress(OSError):
+    def take_leave(self, seconds: float) -> None:
+        """Lets the server hang up first, since it logs a warning if it can't write an answer."""
+        with suppress(OSError), self.socket:
             self.socket.shutdown(socket.SHUT_WR)
-            while await_readable([self.socket], _LEAVING_SECONDS) and self.socket.recv(1 << 16):
+            while await_readable([self.socket], seconds) and self.socket.recv(1 << 16):
                 pass
 
     def _fill(self, size: int) -> None:
@@ -123,10 +126,13 @@ class TcpStore(Store):
             raise ConnectionRefusedError("another store has taken its port")
         return connection
 
-    def _hang_up(self) -> None:
+    def _hang_up(self, is_answer_late: bool = False) -> None:
         connection, self._connection = self._connection, None
         if connection:
-            connection.socket.close()
+            if is_answer_late:
+                background.start(partial(connection.take_leave, _LATE_SECONDS))
+            else:
+                connection.socket.close()
             if connection.is_waiting:
                 self.on_wake()
 
@@ -136,7 +142,7 @@ class TcpStore(Store):
             connection = self._connection or self._connect()
             answers = self._exchange(connection, requests)
         except BaseException as error:  # after an interrupt too, answers and requests no longer pair up
-            self._hang_up()
+            self._hang_up(is_answer_late=isinstance(error, socket.timeout))
             if is_old and isinstance(error, ConnectionError):  # every request bears repeating
                 return self._perform(requests)
             raise
@@ -226,7 +232,7 @@ class TcpStore(Store):
     def close(self) -> None:
         self.is_closed = True
         if self._connection and self._connection.is_waiting:
-            self._connection.take_leave()
+            self._connection.take_leave(_LEAVING_SECONDS)
         self._hang_up()
 
     def abandon(self) -> None:
