@@ -263,6 +263,9 @@ def test_a_dead_rank_is_named(backend, victim):
     job = Job(4, backend).start(program).advance(200)
     findings = job.errors() or [finding for _, _, finding in job.logs if finding.kind == "stall"]
     assert [each.suspects for each in findings] == [[victim]] * (3 if backend == "gloo" else 1)
+    # No rank shares its host, so none has seen it die. And calling the wait expected would not silence the report.
+    assert ("has died or can't be reached" if backend == "gloo" else "has not answered") in findings[0].problem
+    assert "expected_wait" not in findings[0].fix
 
 
 def test_a_stall_is_logged_once_at_half_of_its_own_groups_timeout():

@@ -114,8 +114,7 @@ def check_for_stalls(state: RankState, is_fresh: bool) -> Procedure[None]:
 
 
 def _stall(finding: Finding, what: str) -> Log:
-    fix = f"{finding.fix} The job goes on; if this wait is normal, put it under `pghardening.expected_wait()`."
-    return Log(replace(finding, problem=what + finding.problem, fix=fix))
+    return Log(replace(finding, problem=what + finding.problem, fix=f"{finding.fix} The job keeps waiting."))
 
 
 def _look_for_silent_waiters(state: RankState, last: Entry) -> Procedure[None]:

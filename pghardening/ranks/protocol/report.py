@@ -21,6 +21,7 @@ _DEVICE_FIX = (
     "job's own kernels runs very long there."
 )
 _DEAD_FIX = "read the logs of {}, and those of the host, where a kill for memory would show."
+_CUT_OFF_FIX = "see whether the host of {} is up and on the network. If it is, read its logs."
 _STOPPED_FIX = "find what has stopped {}, such as a debugger or the scheduler. SIGCONT lets it go on."
 _SILENT_FIX = "see whether the host of {} is up. If it is, `py-spy dump` shows where the process is."
 _LEFT_FIX = "make {} stay for the same calls as the others. If it left because of an error, that error is the cause."
@@ -53,13 +54,12 @@ class _Hang:
         self.left = [rank for rank in unheard if rank in needed and rank in statuses and statuses[rank].left]
         self.unknown = [rank for rank in unheard if rank in needed and rank not in statuses]
         seen = {int(rank): fate for each in snapshots.values() for rank, fate in each.observed.fates.items()}
-        # Silence alone shows nothing: a healthy rank may hold its interpreter lock. A broken connection does.
-        fates = {
-            rank: seen.get(rank, DEAD if failure == LOST else ALIVE)
-            for rank in unheard
-            if rank in statuses and not statuses[rank].left
-        }
-        self.dead, self.stopped, self.silent = ([r for r in fates if fates[r] == f] for f in (DEAD, STOPPED, ALIVE))
+        # Silence alone is no proof of death: a healthy rank may hold its interpreter lock.
+        fates = {rank: seen.get(rank, ALIVE) for rank in unheard if rank in statuses and not statuses[rank].left}
+        self.dead, self.stopped, silent = ([r for r in fates if fates[r] == f] for f in (DEAD, STOPPED, ALIVE))
+        may_be_lost = silent if failure == LOST and not self.dead else []
+        self.cut_off = [rank for rank in may_be_lost if rank not in seen and not statuses[rank].is_compiled]
+        self.silent = sorted({*silent} - {*self.cut_off})
 
         whole = [wait for wait in waits if not wait.missing and wait.call.holds_up and self._holds_all(wait)]
         self.all_started = sorted({rank for wait in whole for rank in wait.ranks})
@@ -84,6 +84,7 @@ class _Hang:
         absent = "{} has not made the call" if self.waits else "ranks in compiled code seem to wait for {}"
         causes = [
             _Cause(self.dead, "{} has died", _DEAD_FIX),
+            _Cause(self.cut_off, "{} has died or can't be reached", _CUT_OFF_FIX),
             _Cause(self.stopped, "{} is stopped by a signal", _STOPPED_FIX),
             _Cause(self.left, "{} has left the job", _LEFT_FIX),
             _Cause(self.stuck_devices, "the device of {} has not reached the call", _DEVICE_FIX),
@@ -112,7 +113,8 @@ class _Hang:
         lines += _stacks({rank: self.snapshots[rank] for rank in absent}, statuses)
         lines += self._unheard_lines(self.dead, "did not answer, and the process is gone") + self._kill_lines()
         lines += self._unheard_lines(self.stopped, "did not answer, and the process is stopped")
-        lines += self._unheard_lines(self.silent, "did not answer, which a rank that waits in compiled code can't")
+        lines += self._unheard_lines(self.cut_off, "did not answer, and no other rank can see that host")
+        lines += self._unheard_lines(self.silent, "did not answer, but may be healthy and in compiled code")
         for how in list(dict.fromkeys(statuses[rank].left for rank in self.left))[:3]:
             alike = [rank for rank in self.left if statuses[rank].left == how]
             lines.append(f"  {named(alike, statuses)} {how if len(alike) == 1 else how.replace('has', 'have', 1)}")
@@ -148,15 +150,17 @@ def lay_out(
     cause, covered = hang.cause(), [[wait.call.channel, wait.call.position] for wait in hang.waits][:_MOST_COVERED]
     if not (hang.waits or (cause.ranks and (failure or cause.ranks is hang.absent))):
         return HangReport(failure=failure)
+    fix = cause.fix.format(text.ranks(cause.ranks))
     if may_be_expected and cause.ranks is hang.absent:
+        fix += " If this wait is normal, put it under `pghardening.expected_wait()`."
         sides = hang.absent, [rank for wait in hang.waits[:1] for rank in wait.ranks]
         if any(side and all(snapshots[rank].observed.is_expected for rank in side) for side in sides):
             return HangReport(is_expected=True)
     words = cause.words.replace("{} has", "{} have").replace("{} is", "{} are") if len(cause.ranks) > 1 else cause.words
-    words, whom = words.replace("device of {} have", "devices of {} have"), text.ranks(cause.ranks)
-    problem = [words and f": {words.format(whom)}", *hang.lines(cause)]
+    words = words.replace("device of {} have", "devices of {} have")
+    problem = [words and f": {words.format(text.ranks(cause.ranks))}", *hang.lines(cause)]
     ranks = sorted({*cause.ranks, *(rank for wait in hang.waits for rank in wait.ranks)})
-    finding = _finding(problem, cause.fix.format(whom), ranks, cause.ranks if cause.is_blame else [], hang.statuses)
+    finding = _finding(problem, fix, ranks, cause.ranks if cause.is_blame else [], hang.statuses)
     finding.kind, finding.identity = "death" if failure and hang.dead else _kind(failure), [problem[0], covered[:1]]
     finding.gpus = {str(rank): hang.statuses[rank].gpu for rank in finding.suspects if rank in hang.stuck_devices}
     return HangReport(finding=finding, covered=covered, failure=failure)
