@@ -56,6 +56,19 @@ def test_a_bug_on_every_rank_has_no_suspect_and_keeps_its_cause(tmp_path):
     assert has(finding["text"], "bad config", "caused by KeyError: 'batch_size'", "no one rank is to blame")
 
 
+def test_one_of_our_errors_on_every_rank_has_no_suspect_and_is_reported_once(tmp_path):
+    code = """
+model = torch.nn.Linear(2, 2)
+model.spare = torch.nn.Parameter(torch.ones(1))
+model = torch.nn.parallel.DistributedDataParallel(model)
+for _ in range(2): model(torch.ones(2)).sum().backward()
+"""
+    forked(tmp_path, code)
+    assert not any(each["suspects"] for each in findings(tmp_path))
+    told = python("-m", "pghardening", "report", tmp_path / "reports").stdout
+    assert told.count("`spare` got no gradient") == 1 and "no one rank is to blame" in told
+
+
 def test_a_long_error_keeps_its_end():
     assert re.fullmatch(r"ValueError: a+ \.\.\. a+ indices: 4 5", text.cause(ValueError("a" * 5000 + " indices: 4 5")))
 
@@ -202,6 +215,7 @@ def test_a_wait_that_has_ended_well_is_reported_again_only_when_it_is_clearly_lo
 
     stalls = [each for each in said(job(body, env={"STALL_SECONDS": "1"})) if "has waited" in each]
     assert [re.search(r"barrier #(\d)", each)[1] for each in stalls] == ["1", "4"], stalls
+    assert all("expected_wait" in each for each in stalls)
 
 
 @pytest.mark.parametrize(("marks", "limit", "count"), [(0, None, 0), (1, None, 0), (0, 1.5, 2)])

@@ -68,6 +68,12 @@ def _moment(seconds: float) -> str:
     return f"{datetime.fromtimestamp(seconds, timezone.utc):%Y-%m-%d %H:%M:%S} UTC"
 
 
+def _quotes(failure: dict[str, Any], finding: dict[str, Any]) -> bool:
+    """A rank that dies of one of our errors leaves that error, and a failure that quotes its first line."""
+    headline = finding["text"].partition("]: ")[2].partition("\n")[0]
+    return failure["kind"] == "failure" and finding["kind"] == "error" and f": {headline}\n" in failure["text"]
+
+
 def _tell(summary: dict[str, Any]) -> None:
     findings, first = summary["findings"], summary["first_cause"]
     what = f"A run of {summary['command']}" if summary["command"] else "A run"
@@ -76,8 +82,13 @@ def _tell(summary: dict[str, Any]) -> None:
     for finding in sorted(findings, key=lambda each: each is not first):
         is_later = first and finding["time"] >= first["time"] - 5 * (_precedence(finding) < 3)
         title = "First cause" if finding is first else "Then" if is_later else "Earlier" if first else "Finding"
+        lines = finding["text"].split("\n")
+        if first and _quotes(first, finding):
+            title, lines = "Its details", [line for line in lines[1:] if line.startswith(" ")]
+            if not lines:
+                continue
         print(f"\n{title}: {text.printable(finding['kind'])}, at {_moment(finding['time'])}")
-        for line in finding["text"].split("\n"):
+        for line in lines:
             print(f"  {' ' * (len(line) - len(line.lstrip(' ')))}{text.printable(line, 2000)}")
         suspects = [
             f"rank {each.get('rank')} on {each.get('host') or 'an unknown host'}" for each in finding["suspects"]

@@ -89,7 +89,7 @@ def tell(error: BaseException | None, is_uncaught: bool) -> None:
         if is_first:  # its own traceback says it all
             _record(_describe(error, rank, True))
         elif first.fingerprint == _fingerprint(error):
-            if not isinstance(error, HardeningError):
+            if not (isinstance(error, HardeningError) and error.suspects):  # else its own evidence stands
                 same = f"\n  Rank {rank} raised the same error at the same line, so no one rank is to blame."
                 _record(replace(first.finding, problem=first.finding.problem + same, suspects=[], is_correction=True))
         else:
