@@ -262,7 +262,7 @@ def samplers(rank):
     ],
 )
 def test_ranks_that_differ_on_purpose(body):
-    quiet(body, mode="strict", env={"FIRST_NAN": "off"})
+    quiet(body, mode="strict", env={"FIRST_NAN": "off"} if body is ignored_frozen_and_not_a_number else {})
 
 
 @since(2, 13)

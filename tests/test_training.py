@@ -350,5 +350,4 @@ def test_events_and_buffers_stay_few():
         time.sleep(0.6)
         return sum(type(each) is torch.cuda.Event for each in gc.get_objects())
 
-    # An emulated device is a thread, which a busy machine really does slow down.
-    assert max(values(job(body, gpu="nccl"))) < 1000
+    assert max(quiet(body, gpu="nccl")) < 1000

@@ -37,6 +37,10 @@ def is_ours(file: str) -> bool:
     return _owner(file) == _OURS
 
 
+def is_a_patch(file: str) -> bool:
+    return file.startswith(f"{_PACKAGE}patches{os.sep}")
+
+
 def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
     while frame:
         yield frame

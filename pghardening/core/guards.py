@@ -125,7 +125,7 @@ def drop_our_frames(error: BaseException) -> None:
     link, kept = error.__traceback__, []
     while link:
         file = link.tb_frame.f_code.co_filename
-        if not callsite.is_ours(file) or ("patches" in file and not isinstance(error, HardeningError)):
+        if not callsite.is_ours(file) or (callsite.is_a_patch(file) and not isinstance(error, HardeningError)):
             kept.append(link)
         link = link.tb_next
     for outer, inner in zip(kept, [*kept[1:], None]):

@@ -46,14 +46,20 @@ def ranks(values: Iterable[int]) -> str:
 
 
 def ranks_on_hosts(values: Iterable[int], hosts: Iterable[str]) -> str:
-    names = list(dict.fromkeys(hosts))
-    more = f" and {len(names) - 3} more hosts" if len(names) > 3 else ""
-    return f"{ranks(values)} ({', '.join(names[:3])}{more})" if names else ranks(values)
+    distinct = list(dict.fromkeys(hosts))
+    more = f" and {len(distinct) - 3} more hosts" if len(distinct) > 3 else ""
+    return f"{ranks(values)} ({', '.join(distinct[:3])}{more})" if distinct else ranks(values)
 
 
 def listing(values: Sequence[Any], most: int = 12) -> str:
     rest = f", ... ({len(values)} in all)" if len(values) > most else ""
     return f"[{', '.join(map(repr, values[:most]))}{rest}]"
+
+
+def names(values: Sequence[str], most: int = 4) -> str:
+    """'`a`, `b` and 7 more'."""
+    more = f" and {len(values) - most} more" if len(values) > most else ""
+    return ", ".join(f"`{printable(name)}`" for name in values[:most]) + more
 
 
 def count(number: int, noun: str) -> str:

@@ -1,12 +1,28 @@
-"""What patches need to know of a tensor's kind."""
+"""What kind a tensor is, and where its module keeps it."""
 
 from __future__ import annotations
 
 import gc
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import ref
 
 from ..core import text
 from ..core.upstream import torch
+
+
+class Slot(NamedTuple):
+    """Where a module keeps a parameter or a buffer. A weak reference to the tensor would make swap_tensors fail."""
+
+    name: str
+    module: ref[Any]
+    attribute: str
+
+    def get(self) -> Any:
+        module = self.module()
+        for table in (module._parameters, module._buffers) if module is not None else ():
+            if self.attribute in table:  # a scripted module's table has no get()
+                return table[self.attribute]
+        return None
 
 
 def is_dtensor(value: Any) -> bool:

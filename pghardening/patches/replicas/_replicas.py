@@ -12,7 +12,7 @@ from ...core.patch import Patch
 from ...ranks import facts
 from .._samples import Sample, evenly, readable
 from .._steps import parameters
-from .._tensors import is_dtensor
+from .._tensors import Slot, is_dtensor
 from . import _optimizers
 from ._diagnosis import diagnose
 
@@ -23,19 +23,6 @@ _LONGEST_PERIOD = 90
 _STEPS_IN_A_ROW, _UNREDUCED_STEPS, _MOST_LOCAL_STEPS = 3, 8, 512
 _FIRST_STEPS = 10
 _PROBES = 8
-
-
-class Slot(NamedTuple):
-    """A parameter by its module. A weak reference to the tensor itself would make torch.utils.swap_tensors fail."""
-
-    name: str
-    module: weakref.ref[Any]
-    attribute: str
-
-    def get(self) -> Any:
-        module = self.module()
-        table = module._parameters if module is not None else {}
-        return table[self.attribute] if self.attribute in table else None  # noqa: SIM401 (a scripted module's has no get)
 
 
 def _is_compiled(wrapper: Any) -> bool:

@@ -42,11 +42,6 @@ class _State:
 state = PATCH.keeps(_State)
 
 
-def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - 4} more" if len(names) > 4 else ""
-    return ", ".join(f"`{text.printable(name)}`" for name in names[:4]) + more
-
-
 @PATCH.guard(Target(_DDP, "DistributedDataParallel._ddp_init_helper", "self parameters"))
 def note_the_names(invocation: Invocation) -> None:
     names = {id(each): name for name, each in invocation["self"].module.named_parameters()}
@@ -84,7 +79,7 @@ def explain_unused_parameters(invocation: Invocation) -> Iterator[None]:
     if not (error and found and wrapper in state.names):
         return
     names = [state.names[wrapper][int(each)] for each in found[1].split()]
-    ranks, asked = _ranks_that_lack(wrapper.process_group, _listed(names))
+    ranks, asked = _ranks_that_lack(wrapper.process_group, text.names(names))
     is_everywhere = len(ranks) >= asked
     where = "any rank" if is_everywhere else f"{text.ranks(ranks)}, at least"
     if not any(each.requires_grad for name, each in wrapper.module.named_parameters() if name in names):
@@ -95,7 +90,7 @@ def explain_unused_parameters(invocation: Invocation) -> Iterator[None]:
         fix = "return from forward only what counts in the loss, or detach the rest."
     else:
         fix = "pass find_unused_parameters=True to DDP."
-    problem = f"{_listed(names)} got no gradient in the last backward pass on {where}, so DDP could not finish it"
+    problem = f"{text.names(names)} got no gradient in the last backward pass on {where}, so DDP could not finish it"
     PATCH.replace(error, problem, fix, Finding("", "", identity=names[0], ranks=text.runs(ranks)))
 
 

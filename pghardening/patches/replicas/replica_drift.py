@@ -13,9 +13,9 @@ from ...core.upstream import torch
 from ...ranks import facts, lifetime, session, streams
 from .._samples import readable
 from .._steps import AFTER_STEP, BEFORE_STEP, parameters
-from .._tensors import fsdp_parameter_groups, is_dtensor, root_modules
+from .._tensors import Slot, fsdp_parameter_groups, is_dtensor, root_modules
 from . import _optimizers
-from ._replicas import Replicas, Slot
+from ._replicas import Replicas
 
 PATCH = Patch(
     __name__,

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import re
-from typing import Any, Iterator, NamedTuple
+from typing import Any, Iterator
 from weakref import ref
 
 from ...core import callsite, text
@@ -10,6 +10,7 @@ from ...core.patch import Harm, Patch, Target
 from ...ranks import facts, streams
 from .._samples import Sample, readable
 from .._steps import BEFORE_STEP, parameters
+from .._tensors import Slot
 from ._targets import TO_EMPTY, is_distributed, speaks
 
 PATCH = Patch(
@@ -28,58 +29,48 @@ _MOST_CALLS = 64
 _NEVER_EVEN = re.compile(r"freq|rope|rotary|position_ids|(^|_)(cos|sin)(_|$)")  # tables of positions
 
 
-class _Place(NamedTuple):
-    name: str
-    module: ref[Any]
-    attribute: str
-
-    def get(self) -> Any:
-        module = self.module()
-        tables = (module._parameters, module._buffers) if module is not None else ()
-        return next((each[self.attribute] for each in tables if self.attribute in each), None)
-
-    def stamp(self) -> tuple[int, ...] | None:
-        """It changes when the tensor is replaced, and at any write that autograd sees."""
-        tensor, part = self.get(), readable(self.get())
-        if part is None or part.is_inference() or not part.numel():
-            return None
-        return part.data_ptr(), tensor._version, part._version
+def _stamp(slot: Slot) -> tuple[int, ...] | None:
+    """It changes when the tensor is replaced, and at any write that autograd sees."""
+    tensor, part = slot.get(), readable(slot.get())
+    if part is None or part.is_inference() or not part.numel():
+        return None
+    return part.data_ptr(), tensor._version, part._version
 
 
 class _Emptied:
     """One call's tensors."""
 
-    def __init__(self, places: list[_Place], ties: list[list[_Place]]) -> None:
+    def __init__(self, slots: list[Slot], ties: list[list[Slot]]) -> None:
         self.where, self.ties = f"to_empty at {callsite.user_line()}", ties
-        self._places = places
-        stamps = {place: place.stamp() for place in places}
-        self._stamps = {place: stamp for place, stamp in stamps.items() if stamp}
+        self._slots = slots
+        stamps = {slot: _stamp(slot) for slot in slots}
+        self._stamps = {slot: stamp for slot, stamp in stamps.items() if stamp}
         self._excused: set[tuple[str, tuple[int, ...] | None]] = set()
         self._before = self._sample()
         self._after: Sample | None = None
         self._indices: list[int] = []  # among the first sample's, of those in the second
 
     def _sample(self) -> Sample | None:
-        tensors = [readable(place.get()) for place in self._stamps]
+        tensors = [readable(slot.get()) for slot in self._stamps]
         return Sample(tensors) if len({each.device for each in tensors}) == 1 else None
 
     def excuse(self, keys: set[str]) -> Iterator[None]:
         """Round a call that copies tensors onto themselves, except for those with these names."""
-        untouched = [place for place in self._stamps if place.name not in keys and self._is_untouched(place)]
+        untouched = [slot for slot in self._stamps if slot.name not in keys and self._is_untouched(slot)]
         yield
-        self._excused.update((place.name, place.stamp()) for place in untouched)
+        self._excused.update((slot.name, _stamp(slot)) for slot in untouched)
 
-    def _is_untouched(self, place: _Place) -> bool:
-        stamp = place.stamp()
-        return stamp is not None and (stamp == self._stamps[place] or (place.name, stamp) in self._excused)
+    def _is_untouched(self, slot: Slot) -> bool:
+        stamp = _stamp(slot)
+        return stamp is not None and (stamp == self._stamps[slot] or (slot.name, stamp) in self._excused)
 
     def is_trained_by(self, optimizer: Any) -> bool:
         """Another model, such as an average, may be filled later."""
-        return not {id(place.get()) for place in self._places}.isdisjoint(map(id, parameters(optimizer)))
+        return not {id(slot.get()) for slot in self._slots}.isdisjoint(map(id, parameters(optimizer)))
 
     def look_again(self) -> None:
-        self._indices = [at for at, place in enumerate(self._stamps) if self._is_untouched(place)]
-        self._stamps = {place: stamp for place, stamp in self._stamps.items() if self._is_untouched(place)}
+        self._indices = [at for at, slot in enumerate(self._stamps) if self._is_untouched(slot)]
+        self._stamps = {slot: stamp for slot, stamp in self._stamps.items() if self._is_untouched(slot)}
         self._after = self._sample() if self._before else None
 
     def unfilled(self) -> list[str] | None:
@@ -94,9 +85,9 @@ class _Emptied:
         )
         # A write through .data shows only in the values, and one of zeros or ones may have changed none.
         return [
-            place.name
-            for place, at, now, is_even in found
-            if now == before[at] and (not is_even or _NEVER_EVEN.search(place.attribute))
+            slot.name
+            for slot, at, now, is_even in found
+            if now == before[at] and (not is_even or _NEVER_EVEN.search(slot.attribute))
         ]
 
 
@@ -116,17 +107,17 @@ def note_the_memory(invocation: Invocation) -> Iterator[None]:
         return
     root = invocation["self"]
     modules = root.named_modules() if invocation["recurse"] is not False else [("", root)]
-    places = [
-        _Place(f"{path}.{name}".lstrip("."), ref(each), name)
+    slots = [
+        Slot(f"{path}.{name}".lstrip("."), ref(each), name)
         for path, each in modules
         for name in (*each._parameters.keys(), *each._buffers.keys())
     ]
-    sharing: dict[int, list[_Place]] = {}
-    for place in (each for each in places if getattr(each.get(), "requires_grad", False)):
-        sharing.setdefault(id(place.get()), []).append(place)
+    sharing: dict[int, list[Slot]] = {}
+    for slot in (each for each in slots if getattr(each.get(), "requires_grad", False)):
+        sharing.setdefault(id(slot.get()), []).append(slot)
     yield
     if invocation.error is None and not streams.is_capturing():
-        state.emptied.append(_Emptied(places, [each for each in sharing.values() if len(each) > 1]))
+        state.emptied.append(_Emptied(slots, [each for each in sharing.values() if len(each) > 1]))
 
 
 @PATCH.guard(Target("torch.distributed.checkpoint.state_dict", "set_model_state_dict", "model model_state_dict", True))
@@ -155,12 +146,9 @@ def check(optimizer: Any) -> None:
         names = emptied.unfilled()
         state.emptied += [emptied] * (names is None)
         if names and speaks(PATCH):
-            listed = ", ".join(f"`{text.printable(name)}`" for name in names[:4]) + f" and {len(names) - 4} more" * (
-                len(names) > 4
-            )
             PATCH.doubt(
-                f"training has begun, and {listed} still hold{'s' * (len(names) == 1)} the uninitialised memory "
-                f"of {emptied.where}",
+                f"training has begun, and {text.names(names)} still hold{'s' * (len(names) == 1)} the "
+                f"uninitialised memory of {emptied.where}",
                 "fill them after to_empty. A checkpoint holds no buffer with persistent=False, and no new layer.",
                 once="unfilled",
             )
@@ -168,9 +156,9 @@ def check(optimizer: Any) -> None:
 
 def _check_the_ties(emptied: _Emptied) -> None:
     for tie in emptied.ties:
-        parts = [readable(place.get()) for place in tie]
+        parts = [readable(slot.get()) for slot in tie]
         if all(each is not None for each in parts) and len({each.data_ptr() for each in parts}) > 1 and speaks(PATCH):
-            first, second = (text.printable(place.name) for place in tie[:2])
+            first, second = (text.printable(slot.name) for slot in tie[:2])
             PATCH.doubt(
                 f"`{first}` and `{second}` were tied before {emptied.where}, and are now trained as two tensors",
                 f"tie them again after to_empty, as in `model.{second} = model.{first}`.",

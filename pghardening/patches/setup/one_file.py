@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import os
 import time
-from itertools import combinations
+from itertools import combinations, islice
 from typing import Any, Iterator
 
 from ...core import callsite, machine, text
@@ -31,6 +31,7 @@ PATCH.uses(lifetime.launches_and_waits)
 PATCH.probe(facts.require_audit)
 
 _FIRST_SAVES = 16
+_MOST_LEAVES = 1024  # of a saved dict, that are searched for shards
 _PEERS_SECONDS = 600  # in which the others may still save their shards
 
 
@@ -63,22 +64,31 @@ def _calls() -> int:
     return sum(each.position for each in channels if each.kind != VALUES)
 
 
-def _holds_shards(value: Any, depth: int = 0) -> bool:
+def _leaves(value: Any, depth: int = 0) -> Iterator[Any]:
     if isinstance(value, dict) and depth < 3:
-        return any(_holds_shards(each, depth + 1) for each in dict.values(value))
-    return is_dtensor(value) and value._local_tensor.numel() < value.numel()
+        for each in dict.values(value):
+            yield from _leaves(each, depth + 1)
+    else:
+        yield value
+
+
+def _holds_shards(saved: Any) -> bool:
+    leaves = islice(_leaves(saved), _MOST_LEAVES)
+    return any(is_dtensor(each) and each._local_tensor.numel() < each.numel() for each in leaves)
 
 
 @PATCH.guard(Target("torch.serialization", "save", "obj f"))
 def note_the_save(invocation: Invocation) -> Iterator[None]:
     if not (session.current and state.paths and state.shards):
         return
+    has_shards = _holds_shards(invocation["obj"])
+    if not has_shards and len(state.saves) >= _FIRST_SAVES:
+        return
     calls, began = _calls(), time.monotonic()
     yield
-    has_shards = _holds_shards(invocation["obj"])
-    path = (
-        _path(invocation["f"]) if invocation.error is None and (has_shards or len(state.saves) < _FIRST_SAVES) else ""
-    )
+    path = _path(invocation["f"]) if invocation.error is None else ""
+    if not (path or has_shards):
+        return
     details = {"path": text.printable(path), "line": callsite.user_line()}
     if path and len(state.saves) < _FIRST_SAVES and machine.pid_space():
         file = f"{machine.pid_space()} {os.stat(path).st_dev} {details['path']}"

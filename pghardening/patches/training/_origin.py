@@ -26,10 +26,12 @@ def _explain(standing: Standing, members: int) -> Finding:
     first, own = standing.top[0], standing.top[0].details
     head = f"the weights hold NaN since step {own['step']}, first seen in `{own['parameter']}`"
     if not own["what"] and standing.count < members:
-        problem = f"{head}\n  It began with the data of none of the {standing.count} ranks, of {members}, that have it."
-        return Finding(
-            problem, "look at the other ranks' losses in that step, and at the optimizer.", "nan", identity="nan"
+        problem = (
+            f"{head}\n  So far {standing.count} of the {members} ranks have reported it. Their own losses and "
+            "gradients were finite, so it came from elsewhere."
         )
+        fix = "look at the other ranks' losses in that step, and at the optimizer."
+        return Finding(problem, fix, "nan", identity="nan")
     if not own["what"]:
         problem = f"{head}\n  No rank's loss or gradients were bad before the reduction, so it is no one rank's data."
         fix = "look at what runs between the backward pass and the step, and at the optimizer's `eps` and state."
