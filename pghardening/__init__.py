@@ -21,7 +21,7 @@ __version__ = "0.3.0"
 
 
 class _Tripwire:
-    """An import finder that finds nothing: it loads the patches when a library they watch is imported."""
+    """An import hook that never finds a module. It only loads the patches when a library they watch is imported."""
 
     def __init__(self) -> None:
         self.settings: settings.Settings | None = None
@@ -40,7 +40,7 @@ class _Tripwire:
             from .core import installer
 
             installer.install(self.settings)
-        except Exception as error:  # it would fail the user's import, and so could any more code of ours
+        except Exception as error:  # must not fail the user's import, so the handler calls no code of ours
             import logging
 
             self.fault = f"internal fault, {type(error).__name__}: {error}"
@@ -61,14 +61,14 @@ def enable() -> None:
     if any(name in sys.modules for name in settings.LIBRARIES):
         _tripwire.trip()
     for complaint in current.complaints:
-        # A launcher gives every rank the same variables, so the first rank speaks for all.
+        # A launcher gives every rank the same variables, so only rank 0 warns about them.
         if complaint not in _complained and os.environ.get("RANK", "0") == "0":
             _complained.add(complaint)
             warnings.warn(complaint, HardeningWarning, stacklevel=2)
 
 
 def disable() -> None:
-    """Puts back what was there, and leaves other libraries' wrappers alone. Safe to repeat."""
+    """Restores the original functions, and leaves other libraries' wrappers alone. Safe to repeat."""
     installer = sys.modules.get(f"{__name__}.core.installer")
     if installer:
         installer.uninstall()
@@ -76,20 +76,26 @@ def disable() -> None:
 
 
 def expected_wait(seconds: float | None = None) -> AbstractContextManager[None]:
-    """For a `with` round slow work that other ranks wait for, or round their wait. No stall is reported meanwhile."""
+    """Returns a context manager that suppresses stall reports, for at most `seconds` if that is given.
+
+    Put it round slow work that other ranks wait for, or round their wait.
+    """
     from .ranks import expected
 
     return expected.block(seconds)
 
 
 def metrics() -> dict[str, float]:
-    """This rank's recent step time and its shares, by name. Empty until a distributed job has taken a few steps."""
+    """Returns this rank's recent step time, and the share of it that each activity takes, by name.
+
+    The result is empty until a distributed job has taken a few steps.
+    """
     session = sys.modules.get(f"{__name__}.ranks.session")
     return session.metrics() if session else {}
 
 
 def status() -> list[Status]:
-    """One record a patch: name, mode, state, reason, and how often it fired."""
+    """Returns one record for each patch: its name, mode, state, reason, and how often it fired."""
     from .core.patch import Status, load_patches
 
     modes = _tripwire.settings.modes if _tripwire.settings else {}

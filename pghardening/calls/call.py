@@ -1,4 +1,4 @@
-"""One distinct call to torch.distributed, as metadata: calls that differ only in contents share one."""
+"""Describes a call to torch.distributed by its metadata. Calls that differ only in tensor contents share a Call."""
 
 from __future__ import annotations
 
@@ -25,10 +25,10 @@ class Operand(NamedTuple):
 
 
 class Outer(NamedTuple):
-    """The call that the user made, for the calls that upstream makes inside it."""
+    """The user's own call, recorded on each call that upstream makes inside it."""
 
     name: str
-    stage: int  # in an object call, 0 is the exchange of sizes
+    stage: int  # the inner call's number; in an object call, 0 is the exchange of sizes
 
 
 # The sizes of one all_to_all_single, which a Call leaves out: the input's rows and its splits, then the output's.
@@ -37,7 +37,7 @@ Splits = Tuple[int, Tuple[int, ...], int, Tuple[int, ...]]
 
 
 def read_splits(invocation: Invocation) -> Splits | None:
-    """None for arguments that upstream will reject by itself, and for an iterator, which we must not use up."""
+    """Returns the splits, or None for arguments that upstream will reject and for an iterator (we'd use it up)."""
     try:
         sizes = [invocation[f"{side}_split_sizes"] for side in ("input", "output")]
         # index() copies a size out of a tensor, which may change later.
@@ -52,7 +52,7 @@ def _views(argument: Any, has_splits: bool) -> list[View]:
     for tensor in tensors_in(argument):
         shape, strides = tensor.shape, tensor.stride() if tensor.layout is torch.strided else None
         if strides is not None and tensor.is_contiguous():
-            # The rows may differ on the next such call. Any number above one has the same layout.
+            # With splits, the number of rows may differ on the next call. Any number above 1 has the same layout.
             shape = torch.Size((2, *shape[1:])) if has_splits and shape else shape
             strides = packed_strides(shape)
         views.append(View(tensor.dtype, shape, strides, tensor.device))
@@ -60,7 +60,7 @@ def _views(argument: Any, has_splits: bool) -> list[View]:
 
 
 def tensors_in(argument: Any) -> list[Any]:
-    """The tensors of an argument, in the order of its operand's views."""
+    """Returns the tensors of an argument as a flat list, in the order of its operand's views."""
     if isinstance(argument, (list, tuple)):
         return [tensor for each in argument for tensor in tensors_in(each)]
     return [] if argument is None else [argument]
@@ -75,18 +75,19 @@ class Call:
         self.tag = arguments.get("tag") or 0
 
         self.steps: list[Step] = []  # the guards that each repeat of this call goes through
-        self.is_plain = False  # torch's own function gets just these tensors, so each repeat makes the same launch
-        self.launch: Call | None = None  # that launch, as the operator sees it
-        self.route: Any = None  # the session's, for a launch that always takes the same
-        self.signatures: dict[Any, Any] = {}  # what peers are told of it, by the label that it is launched under
+        # Plain: torch's own function gets these contiguous tensors unchanged, so each repeat makes the same launch.
+        self.is_plain = False
+        self.launch: Call | None = None  # a plain call's launch, as the dispatcher's operator sees it
+        self.route: Any = None  # the cached Route (ranks/routes.py), if every launch of this call takes the same one
+        self.signatures: dict[Any, Any] = {}  # the descriptions of this call that peers get, by the launch's label
 
         given = arguments.get(spec.peer), arguments.get(f"group_{spec.peer}")
         peer, group_peer = (each if each is None else index(each) for each in given)
-        # As the caller gave them. Calls that have a root take rank 0 if it is left out.
+        # The peer as the caller gave it. A call that has a root uses rank 0 if the root is left out.
         self.given_peer, self.given_group_peer = peer, group_peer
         if peer is None and group_peer is None and spec.peer and not spec.is_p2p:
             self.given_peer = peer = 0
-        # As a global rank; None for any source, and for a rank that is not in the group.
+        # The peer as a global rank; None for a receive from any source, and for a rank that is not in the group.
         self.peer: int | None = None
         if peer is None and group_peer is not None and group_peer in range(group.size):
             self.peer = group.members[group_peer]
@@ -94,7 +95,7 @@ class Call:
             self.peer = peer
         self.is_root = self.peer == group.rank and not spec.is_p2p
 
-        # What this rank reads and writes: a root's list means nothing elsewhere.
+        # Whether this rank reads the input and writes the output. Only the root uses a scatter's or gather's list.
         reads = spec.peer != "src" or self.is_root
         writes = self.is_root if spec.peer == "dst" else not (self.is_root and spec.reads == spec.writes)
         self.input = self._operand(spec.reads, arguments if reads else {})
@@ -105,7 +106,7 @@ class Call:
         else:
             names = set(group.backends.values())
             self.backend = names.pop() if len(names) == 1 else ""
-        # Where a launch only queues the call. Gloo's wait blocks the host, whatever the device.
+        # `device` is set only if the launch merely queues the call. Gloo's wait blocks the host, whatever the device.
         is_queued = spec.is_operator and self.backend != "gloo" and self.views and self.views[0].device.type != "cpu"
         self.device = self.views[0].device if is_queued else None
         self.may_be_captured = bool(self.device and self.device.type == "cuda")
@@ -115,7 +116,7 @@ class Call:
         return Operand(name, _views(argument, self.spec.has_splits), isinstance(argument, (list, tuple)))
 
     def shares(self, splits: Splits | None) -> tuple[list[int], list[int]]:
-        """For an all-to-all: the elements sent to each member, and expected from each. Empty if malformed."""
+        """Returns how many elements an all-to-all sends to each member and expects from each; empty if malformed."""
         size = self.group.size
         if not splits:
             sent, expected = ([view.numel for view in each.views] for each in (self.input, self.output))
@@ -135,5 +136,5 @@ def _shares(rows: int, splits: Sequence[int], row: int, ranks: int) -> list[int]
 
 
 def _op_name(op: Any) -> str:
-    """'SUM', from ReduceOp.SUM or from an instance of ReduceOp."""
+    """Returns a name such as 'SUM', given ReduceOp.SUM or an instance of ReduceOp."""
     return "SUM" if op is None else str(getattr(op, "op", op)).rpartition(".")[2].partition(":")[0]

@@ -1,4 +1,4 @@
-"""Has patches check the calls to torch.distributed: each distinct call once, and its repeats as they ask."""
+"""Runs the patches' checks once on each distinct call to torch.distributed, and their guards on every repeat."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ from .threads import Scope, state, swap_scope
 
 Check = Callable[[Call], Optional[Guard]]
 
-# Inside a coalescing manager these are only queued, and launched later in another form. NCCL also merges the others.
+# In a coalescing manager, torch only queues these calls and launches them later in another form. On NCCL the other
+# collectives are merged too.
 _DEFERRED = ("all_reduce", "all_gather_single", "reduce_scatter_single")
 
 checkers: dict[Patch, Check] = {}
@@ -44,7 +45,7 @@ def forget() -> None:
 
 
 def _plan(spec: Spec, invocation: Invocation, outer: Outer | None) -> Call | None:
-    """None for a call that is left alone."""
+    """Returns the Call for this invocation, checked if it is new, or None if the call is to be left alone."""
     try:
         arguments = dict(zip(invocation.places, invocation.args), **invocation.kwargs)
         handle = groups.resolve(arguments.get("group"))
@@ -58,7 +59,7 @@ def _plan(spec: Spec, invocation: Invocation, outer: Outer | None) -> Call | Non
     if not call and not torch._C._get_tracing_state():  # under torch.jit.trace, sizes are tensors
         call = Call(spec, group, arguments, outer)
         call.is_plain = is_torchs_own(invocation.function) and all(view.is_contiguous for view in call.views)
-        if _check(call):  # one that drew a warning may come again from another line
+        if _check(call):  # a call that drew a warning is not cached: it may come again from another line
             known.remember(key, call)
     return call
 
@@ -68,7 +69,7 @@ def _is_coalesced(spec: Spec, group: groups.Group) -> bool:
 
 
 def _check(call: Call) -> bool:
-    """Returns whether no patch had anything to say."""
+    """Runs the active patches' checks on the call, and returns True if none of them fired."""
     active = sorted((patch for patch in checkers if patch.is_active(C10D)), key=lambda patch: patch.phase)
     fired = [patch.fired for patch in active]
     for patches, check in merged((patch, checkers[patch]) for patch in active):
@@ -136,7 +137,10 @@ def _coalesce(invocation: Invocation) -> Iterator[None]:
 
 @contextmanager
 def _closed_at_a_refusal(manager: Any, group: Any, device: Any) -> Iterator[Any]:
-    """Upstream has no `finally`, so every later call would be queued and never launched."""
+    """Wraps a coalescing manager, and ends the coalescing if we refuse a call inside it.
+
+    Upstream has no `finally`, so every later call would otherwise be queued and never launched.
+    """
     try:
         with manager as entered:
             yield entered

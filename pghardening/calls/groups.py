@@ -18,21 +18,21 @@ inherited: list[Any] = []  # in a forked child: the parent's groups, whose threa
 
 
 def registry(name: str) -> Any:
-    """One of c10d's tables by group. They moved from module globals to `_world` in torch 2.0."""
+    """Returns one of c10d's tables keyed by group. They moved from module globals to `_world` in torch 2.0."""
     module = sys.modules[C10D]
     return getattr(module._world, name, {}) if hasattr(module, "_world") else getattr(module, f"_{name}", {})
 
 
 @lru_cache(maxsize=None)
 def _default_reader() -> Callable[[Any], Any]:
-    """The public way takes three calls into Python."""
+    """Returns a fast getter for the default group. The public API takes three Python calls."""
     if hasattr(getattr(c10d, "_world", None), "_default_pg"):
         return attrgetter("_world._default_pg")
     return attrgetter("_default_pg" if hasattr(c10d, "_default_pg") else "GroupMember.WORLD")
 
 
 def default() -> Any:
-    """None before it is made."""
+    """Returns the default group, or None before it is created."""
     return _default_reader()(sys.modules[C10D])
 
 
@@ -49,7 +49,7 @@ class Group:
         self.rank = self.members[self.index]
         self.backends = self._backends_by_device()
         self.is_known = any(backend in KNOWN_BACKENDS for backend in self.backends.values())
-        # Its members, in place. torch's own backends say whether that is allowed.
+        # Reconfiguring changes a group's members in place. torch's own backends say whether they allow it.
         options = [getattr(self.backend_object(each), "options", None) for each in set(self.backends.values())]
         allowed = [getattr(each, "enable_reconfigure", None) for each in options]
         self.is_reconfigurable = any(allowed)
@@ -67,7 +67,7 @@ class Group:
         return {device: backend for device, backend in rules.items() if (device, backend) != ("cpu", "nccl")}
 
     def _rules(self, device: str, name: str) -> str:
-        """A backend that runs on NCCL or on Gloo keeps their rules, under whatever name it is registered."""
+        """Returns "nccl" or "gloo" for a backend built on either, whatever its registered name, and else that name."""
         served = [each for each in getattr(self.handle, "_device_types", ()) if each.type == device]
         kinds = type(self.handle._get_backend(served[0])).__mro__ if served and name not in KNOWN_BACKENDS else ()
         words = " ".join([name, *(each.__name__.lower() for each in kinds)])
@@ -89,7 +89,7 @@ class Group:
 
 
 def look_up(handle: Any) -> Group | None:
-    """None for a rank outside the group, for one that c10d doesn't know, and once its members have changed."""
+    """Returns the handle's Group, or None if this rank is outside it, c10d doesn't know it or its members changed."""
     if type(handle).__hash__ is None:
         return None
     group = _groups.get(handle)
@@ -103,17 +103,17 @@ def look_up(handle: Any) -> Group | None:
 
 
 def resolve(handle: Any) -> Any:
-    """A `group` argument. Before torch 1.8 the default is a bare object."""
+    """Returns the process group that a `group` argument means. Before torch 1.8 the default is a bare object."""
     return default() if handle is None or (type(handle) is object and handle is c10d.GroupMember.WORLD) else handle
 
 
 def find(handle: Any) -> Group | None:
-    """The same for a `group` argument, if it is on a backend whose rules we know."""
+    """Returns the Group for a `group` argument, or None unless it is on a backend whose rules we know."""
     group = look_up(resolve(handle))
     return group if group and group.is_known else None
 
 
 def forget(everything: bool = False) -> None:
-    """Lets go of destroyed groups now, not when the collector finds their calls: only then do their sockets close."""
+    """Drops our references to destroyed groups, so that their sockets close now and not at a garbage collection."""
     for handle in [each for each in _groups if everything or each not in registry("pg_map")]:
         _groups.pop(handle).handle = None

@@ -1,4 +1,4 @@
-"""Remembers each distinct call, by a key of its metadata, so that a repeat is not described anew."""
+"""Caches each distinct call under a key made of its metadata, so that a repeat is not described again."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def remember(key: Hashable, call: Call) -> None:
 
 @lru_cache(maxsize=None)
 def _only_holds_data(kind: Any) -> bool:
-    """Whether it is a tensor class that leaves every operator as it is, as Parameter does."""
+    """Whether `kind` is a tensor class that overrides no operator, such as Parameter."""
     hooks, known = {"__torch_function__", "__torch_dispatch__"}, torch.nn.Parameter.__mro__
     return issubclass(kind, torch.Tensor) and not any(
         hooks & set(vars(each)) for each in kind.__mro__ if each not in known
@@ -36,11 +36,12 @@ def _describe(value: Any, spec: Spec) -> Hashable:
         return tuple([_describe(each, spec) for each in value])
     if value is None:
         return None
-    # fx proxies, FakeTensors and DTensors have no memory to speak of. An operator is below any such class.
+    # fx proxies, FakeTensors and DTensors have no memory of their own to check. A dispatcher operator runs below such
+    # classes, so its tensors need no test.
     if not (spec.is_operator or _only_holds_data(kind)):
         raise TypeError(kind)
     is_packed = value.layout is torch.strided and (value.is_contiguous() or value.stride())
-    # Splits can be new on every call, so their rows are left out.
+    # Splits can differ on every call, so the number of rows is left out of the key.
     return (
         value.dtype,
         value.shape[1:] if spec.has_splits and is_packed is True else value.shape,
@@ -50,7 +51,10 @@ def _describe(value: Any, spec: Spec) -> Hashable:
 
 
 def key_of(spec: Spec, arguments: Mapping[str, Any]) -> list[Any]:
-    """All but the group and the reduce op. Raises for arguments that we don't know, or that upstream will reject."""
+    """Returns a call's cache key, without the group and the reduce op.
+
+    Raises for arguments that we don't know, or that upstream will reject.
+    """
     key: list[Any] = [spec]
     for name in spec.tensors:
         key.append(_describe(arguments.get(name), spec))

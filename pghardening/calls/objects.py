@@ -1,4 +1,4 @@
-"""What the patches of the object calls share."""
+"""Helpers shared by the patches of the object calls, such as all_gather_object."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def only_sends(call: Call) -> bool:
 
 
 def senders(call: Call, count: int, any_source: Any = "?") -> list[Any]:
-    """The global rank that each of `count` received objects comes from."""
+    """Returns the global rank that each of `count` received objects comes from."""
     if call.kind in ("all_gather_object", "gather_object"):
         return call.group.members
     return [any_source if call.peer is None else call.peer] * count

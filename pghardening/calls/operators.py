@@ -26,12 +26,12 @@ def is_possible() -> bool:
 
 @lru_cache(maxsize=None)
 def shows_reduce_ops() -> bool:
-    """Those of torch 2.4 don't, so an op is known only where a wrapper has seen it."""
+    """Whether an operator's ReduceOp can be read. In torch 2.4 it can't, so only a Python wrapper can see the op."""
     return any("c10d.ReduceOp" in str(each) and each.name == "op" for each in torch._C._jit_get_custom_class_schemas())
 
 
 def install(patches: Sequence[Patch], launch: Launcher, on_wait: Guard) -> None:
-    """`launch` makes each launch on a known group, and `on_wait` guards each wait for a functional collective."""
+    """Registers the kernels. `launch` makes each launch on a known group; `on_wait` guards functional `wait_tensor`."""
     if not _libraries:
         _libraries.extend(torch.library.Library(name, "IMPL") for name in ("c10d", "_c10d_functional"))
         for name, spec in OPERATORS.items():
@@ -71,7 +71,7 @@ def _register(library: Any, name: str, handle: guards.Handler) -> None:
 def _watching(spec: Spec, patches: Sequence[Patch], launch: Launcher) -> guards.Handler:
     @signals.holds
     def handle(redispatch: Any, instance: None, args: Any, kwargs: Any) -> Any:
-        # A repeat of a plain call to torch.distributed comes down to the same launch, so that is described once.
+        # Each repeat of a plain call (see Call.is_plain) makes the same launch, so the launch is described once.
         wrapped = state.unlaunched
         state.unlaunched, call = None, wrapped.launch if wrapped else None
         if not call or call.spec is not spec:

@@ -1,4 +1,4 @@
-"""Hands the backend other tensors than the caller's, and hides that from the caller."""
+"""Passes stand-in tensors to the backend in place of the caller's, without the caller noticing."""
 
 from __future__ import annotations
 
@@ -51,11 +51,11 @@ def substitute(invocation: Invocation, call: Call, stand_in: Callable[[str, int,
 def _copy_back(copies: list[tuple[Any, Any]]) -> None:
     for original, stand_in in copies:
         with outside_inference_mode(not is_inference(original)):
-            original.data.copy_(stand_in)  # like the backend, unseen by autograd
+            original.data.copy_(stand_in)  # hidden from autograd, as the backend's own writes are
 
 
 class Handle:
-    """The Work of an async call on stand-ins. However its end is observed, the caller's tensors are ready."""
+    """Wraps the Work of an async call on stand-ins. However the caller learns of its end, the outputs are ready."""
 
     def __init__(self, work: Any, pairs: list[tuple[Any, Any]], copies: list[tuple[Any, Any]]) -> None:
         self._work, self._pairs, self._copies = work, pairs, copies
@@ -63,7 +63,8 @@ class Handle:
         self._cuda = copies[0][0].device if copies and copies[0][0].is_cuda else None
         self._copied: Any = None  # a CUDA event
         if copies:
-            # For a caller that never waits, and relies on a later barrier. Not every Work has a future.
+            # Copy back on completion, for a caller that never waits and relies on a later barrier.
+            # Not every Work has a future.
             with suppress(RuntimeError, AttributeError):
                 self.get_future()
 
@@ -83,7 +84,7 @@ class Handle:
         if not self._work.is_completed():
             return False
         if self._cuda:
-            self._work.wait()  # Gloo's own stream may still be writing, and this puts ours behind it
+            self._work.wait()  # Gloo's stream may still be writing, so make the current stream wait for it
         self._finish()
         return True
 
@@ -103,7 +104,7 @@ class Handle:
         with self._lock:
             copies, self._copies = self._copies, []
             _copy_back(copies)
-            if self._cuda:  # a callback copies on a stream of its own, which later observers must queue behind
+            if self._cuda:  # a future's callback copies on its own stream, which later callers' streams must wait for
                 stream = torch.cuda.current_stream(self._cuda)
                 for tensor in chain(*copies):
                     tensor.record_stream(stream)
@@ -112,5 +113,5 @@ class Handle:
 
 
 def _reinterpreted(tensor: Any, dtype: Any) -> Any:
-    """For a buffer of the backend's own among the results."""
+    """Views a result that the backend allocated itself as the caller's dtype, unless that dtype is complex."""
     return tensor if tensor.dtype == dtype or dtype.is_complex else tensor.view(dtype)

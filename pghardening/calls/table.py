@@ -1,4 +1,4 @@
-"""Every collective and point-to-point call: what it reads, what it writes, and whom it names."""
+"""Every collective and point-to-point call: what it reads, what it writes, and which peer or root it names."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from ..core.upstream import C10D
 
 
 class Spec:
-    """`parameters` is upstream's positional order; those after a `|` are in some releases only."""
+    """Describes one function. `parameters` is in upstream's order; those after a `|` are in some releases only."""
 
     def __init__(self, name: str, parameters: str, reads: str = "", writes: str = "", kind: str = "") -> None:
         self.name, self.reads, self.writes = name, reads, writes
@@ -147,7 +147,7 @@ OPERATORS = {
     "recv_any_source_": _operator("recv", "output group tag"),
 }
 
-# Functions around the calls, which several patches watch.
+# Functions other than collectives and messages, which several patches watch.
 INIT = Target(C10D, "init_process_group", "backend init_method timeout world_size rank store")
 CONNECT = Target(C10D, "_new_process_group_helper")  # old releases name its first five parameters otherwise
 NEW_GROUP = Target(C10D, "new_group", "ranks timeout backend | pg_options use_local_synchronization")

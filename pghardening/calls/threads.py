@@ -1,4 +1,4 @@
-"""What each thread is in the middle of."""
+"""Per-thread state about the torch.distributed call in progress."""
 
 from __future__ import annotations
 
@@ -16,19 +16,19 @@ class Scope:
 
     def __init__(self, name: str, call: Call | None = None) -> None:
         self.name, self.call = name, call
-        self.stage = 0  # of the next call inside
-        self.size_steps: list[Step] = []  # further guards for the first call inside, which brings the sizes
+        self.stage = 0  # the number of the next inner call
+        self.size_steps: list[Step] = []  # extra guards for the first inner call, which exchanges the sizes
         self.notes: dict[Patch, Any] = {}  # what a patch's guards tell each other during this call
 
 
 class _State(threading.local):
     scope: Scope | None = None
-    is_in_call = False  # what upstream calls from inside a tensor call is the same call
-    call: Call | None = None  # that call, if we could read it
-    unlaunched: Call | None = None  # the same if it is plain, until its first launch
-    last: Any = None  # the session's entry for its latest launch
-    waited = 0.0  # the seconds that it has spent in waits for calls
-    label: tuple[str, str] | None = None  # what a patch says the launches are for, and the fix if they mismatch
+    is_in_call = False  # inside a tensor call; upstream's nested calls count as part of that call
+    call: Call | None = None  # the tensor call in progress, if we could read its arguments
+    unlaunched: Call | None = None  # `call` if it is plain (see Call.is_plain), until its first launch
+    last: Any = None  # the session's log entry for this thread's latest launch
+    waited = 0.0  # the seconds that this thread has spent waiting for calls
+    label: tuple[str, str] | None = None  # set by a patch: the launches' purpose, and the fix if they mismatch
 
 
 state = _State()
@@ -36,7 +36,7 @@ signals.thread_states.append(state)
 
 
 def current_scope() -> Scope:
-    """The call that this thread is in. Outside any, a scope whose `call` is None."""
+    """Returns this thread's scope or, outside any, an empty scope whose `call` is None."""
     return state.scope or Scope("")
 
 

@@ -46,7 +46,7 @@ class View(NamedTuple):
 
     @property
     def span(self) -> int:
-        """The bytes from its first element to the end of its last."""
+        """The number of bytes from the start of the first element to the end of the last."""
         steps = zip(self.shape, self.strides or ())
         return (1 + sum((size - 1) * stride for size, stride in steps)) * self.itemsize if self.numel else 0
 
@@ -80,7 +80,7 @@ def _geometry(shape: Sequence[int], strides: Sequence[int] | None) -> tuple[tupl
 
 @lru_cache(maxsize=1024)
 def repeats_memory(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    """Whether two elements certainly have one address. A huge, irregular view gets the benefit of the doubt."""
+    """Whether two elements certainly share an address. An irregular view that is too large to enumerate gives False."""
     steps = sorted((stride, size) for size, stride in zip(shape, strides) if size != 1)
     if 0 in shape:
         return False
@@ -106,5 +106,5 @@ def overlap(first: View, second: View, distance: int) -> bool:
         return True
     if first != second or distance % first.itemsize or first.strides is None:
         return False
-    # Two like views are one view with a further dimension of size 2.
+    # Two views with the same layout amount to one view with an extra dimension of size 2.
     return repeats_memory((2, *first.shape), (distance // first.itemsize, *first.strides))

@@ -51,7 +51,10 @@ def _address(typed: str | None) -> tuple[str, int]:
 
 
 def pace(places: list[dict[str, Any]]) -> list[str]:
-    """Ranks whose shares differ by little have one line. Those that wait least hold the others up, and come first."""
+    """Returns lines that show how each rank's step time divides up. Ranks with similar shares get one line.
+
+    The ranks that wait least hold the others up, so they come first.
+    """
     measured = sorted((each for each in places if each["metrics"]), key=lambda each: each["metrics"]["peers_share"])
     sets: list[list[dict[str, Any]]] = []
     for place in measured:
@@ -83,7 +86,7 @@ def _give_up(*_: object) -> None:
 
 
 def watch(typed: str | None, as_json: bool) -> int:
-    """Until the job ends, or Ctrl-C."""
+    """Shows the job again and again, until it ends or the user presses Ctrl-C."""
     try:
         status = show(typed, as_json, is_update=True)
         while not status:

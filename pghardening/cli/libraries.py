@@ -24,13 +24,13 @@ def is_installed(patch: Patch) -> bool:
 
 
 def load(patch: Patch) -> str:
-    """Returns why the patch's modules can't be imported, or nothing."""
+    """Imports the patch's modules. Returns why that failed, or "" on success."""
     required = {target.module for target, _ in patch.guards if not target.optional}
     for module in patch.modules:
         if not is_installed(patch):
             return f"{LIBRARIES[module.partition('.')[0]]} is not installed"
         try:
-            # What they say as they load must not end up in our output.
+            # What the libraries print while they load must not end up in our output.
             with warnings.catch_warnings(), redirect_stdout(sys.stderr):
                 warnings.simplefilter("ignore")
                 import_module(module)

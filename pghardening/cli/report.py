@@ -10,14 +10,14 @@ from typing import Any
 
 from ..core import reports, text
 
-_CAUSES = "kill", "failure", "mismatch", "start"  # where a job's end begins
+_CAUSES = "kill", "failure", "mismatch", "start"  # the kinds of finding that start a job's failure
 _FAILED_WAITS = "timeout", "loss"
 _FIELDS: dict[str, Any] = {"run": str, "kind": str, "text": str, "time": (int, float), "suspects": list}
 _LARGEST_FILE = 1 << 24
 
 
 def _read(path: Path) -> dict[str, Any]:
-    """Raises a ValueError that says why the file is no finding."""
+    """Returns the finding in a report file, or raises a ValueError that says why the file holds none."""
     if not path.is_file() or path.stat().st_size > _LARGEST_FILE:
         raise ValueError("not a finding")
     try:
@@ -39,9 +39,12 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _precedence(finding: dict[str, Any]) -> int:
-    """Peers notice a death before or after the launcher says what it was, so the kind counts before the time."""
+    """Ranks a finding as a candidate for the first cause; the lowest number wins.
+
+    The kind counts before the time, since peers may notice a death before or after the launcher reports its cause.
+    """
     kind = finding["kind"]
-    if kind == "stop" or (kind == "kill" and not finding["suspects"]):  # as by a watchdog, after a hang
+    if kind == "stop" or (kind == "kill" and not finding["suspects"]):  # such as by a watchdog, after a hang
         return 4
     return (
         0 if kind in _CAUSES else 1 if kind == "death" else 2 if kind in _FAILED_WAITS else 3 if kind == "stall" else 5
@@ -49,7 +52,10 @@ def _precedence(finding: dict[str, Any]) -> int:
 
 
 def _first_cause(findings: list[dict[str, Any]]) -> dict[str, Any] | None:
-    """A stall that never ended is the story of a job that was stopped from outside."""
+    """Returns the finding that best explains the job's end, if any.
+
+    A stall counts only if it never ended: it then explains a job that was stopped from outside.
+    """
     open_stalls = sum((each["kind"] == "stall") - (each["kind"] == "recovery") for each in findings)
     endings = [each for each in findings if _precedence(each) not in (3, 5)]
     stalls = [each for each in findings if each["kind"] == "stall"][-1:] * (open_stalls > 0)
@@ -57,7 +63,10 @@ def _first_cause(findings: list[dict[str, Any]]) -> dict[str, Any] | None:
 
 
 def _summary(run: str, findings: list[dict[str, Any]]) -> dict[str, Any]:
-    """Files of the first release have neither a command nor a start. A rank knows those better than its launcher."""
+    """Summarises a run. Its command and start come from a rank's finding if possible, rather than the launcher's.
+
+    Older report files have neither field.
+    """
     known = [each for each in findings if isinstance(each.get("started"), (int, float)) and 0 <= each["started"] < 1e11]
     best = min(known, key=lambda each: each["kind"] in ("kill", "stop"), default={})
     facts = {"run": run, "command": best.get("command"), "started": best.get("started")}
@@ -69,7 +78,7 @@ def _moment(seconds: float) -> str:
 
 
 def _quotes(failure: dict[str, Any], finding: dict[str, Any]) -> bool:
-    """A rank that dies of one of our errors leaves that error, and a failure that quotes its first line."""
+    """Whether `failure` quotes the first line of `finding`. A rank that dies of one of our errors leaves both."""
     headline = finding["text"].partition("]: ")[2].partition("\n")[0]
     return failure["kind"] == "failure" and finding["kind"] == "error" and f": {headline}\n" in failure["text"]
 

@@ -10,7 +10,7 @@ _AUTOLOAD = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file_
 
 
 def execute(command: list[str]) -> int:
-    """Becomes the command, so that signals and the exit status are its own."""
+    """Replaces this process with the command, so that the command gets the signals and sets the exit status."""
     command = command[1:] if command[:1] == ["--"] else command
     if not command or not command[0]:
         print(

@@ -33,7 +33,7 @@ class Verdict(NamedTuple):
 
 
 def _switch_on(*names: str) -> None:
-    """Those patches alone, whatever the user's settings are."""
+    """Enables only the named patches, whatever the user's settings are."""
     disable()
     for variable in [each for each in os.environ if each.upper().startswith(settings.MASTER)]:
         if variable != settings.NCCLX_AFFECTED:
@@ -60,7 +60,7 @@ def _rank(patch: Patch, reproduction: Reproduction, is_patched: bool, rank: int,
         finally:
             said = [each.message for each in caught if isinstance(each.message, HardeningWarning)]
             said += [HardeningWarning(each["text"]) for each in map(vars, logged.buffer) if each.get("kind") in _LOGGED]
-            if said and not reproduction.must_work:  # the result is as wrong as upstream's, but the job knows
+            if said and not reproduction.must_work:  # the result is as wrong as upstream's, but the job was warned
                 raise said[0]
     dist.barrier()
     for record in status():
@@ -69,7 +69,10 @@ def _rank(patch: Patch, reproduction: Reproduction, is_patched: bool, rank: int,
 
 
 def _attempt(patch: Patch, reproduction: Reproduction, is_patched: bool) -> Outcome:
-    """The most telling of the ranks' outcomes. With the patch, a rank that hangs outweighs a peer's clear message."""
+    """Runs the reproduction, and returns the most informative of the ranks' outcomes.
+
+    With the patch on, a rank that hangs outweighs a peer's clear message.
+    """
     body, seconds = partial(_rank, patch, reproduction, is_patched), reproduction.seconds
     if is_patched:
         outcomes = run_ranks(body, reproduction.world, seconds, grace=seconds)
@@ -115,7 +118,7 @@ def _column(title: str, outcome: Outcome) -> list[str]:
 
 def show(names: list[str]) -> int:
     chosen = [load_patches()[name] for name in dict.fromkeys(names or settings.patch_names())]
-    chosen.sort(key=lambda patch: patch.folder == "megatron")  # its import can keep torch from loading a checkpoint
+    chosen.sort(key=lambda patch: patch.folder == "megatron")  # last: importing it can break torch's checkpoint loads
     print(", ".join(f"{name} {version}" for name, version in libraries.versions().items() if version))
     words = []
     for number, patch in enumerate(chosen, 1):

@@ -1,1 +1,1 @@
-"""Settings, what a patch declares, how it is installed, and how it speaks."""
+"""The settings, and the machinery that declares patches, installs them and reports their findings."""

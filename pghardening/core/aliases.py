@@ -8,7 +8,7 @@ from typing import Any, Mapping
 
 
 def rebind(replacements: Mapping[int, Any]) -> None:
-    """Replaces each module global whose id is a key. Identity is the test: some aliases are renamed."""
+    """Replaces each module global whose id() is a key. It matches by identity, since some aliases are renamed."""
     if not replacements:
         return
     for module in list(sys.modules.values()):

@@ -1,4 +1,4 @@
-"""Threads of our own, which a job that counts or joins all its threads must not meet."""
+"""Runs our background threads, hidden from jobs that count or join all their threads."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ def start(work: Callable[[], None]) -> None:
 
 
 def stay_unlisted() -> None:
-    """After logging, which enters the thread in threading.enumerate() as one that can't be joined."""
+    """Removes this thread from threading.enumerate(), where logging registers it as a thread that can't be joined."""
     if isinstance(vars(threading)["_active"].get(threading.get_ident()), threading._DummyThread):
         del vars(threading)["_active"][threading.get_ident()]
 
 
 def current_frames() -> dict[int, FrameType]:
-    """By thread. Python 3.11.0 to 3.11.8 can deadlock if garbage is collected meanwhile."""
-    # No bytecode runs between these, so no other thread sees the collector off.
+    """Returns sys._current_frames(), called with the garbage collector off: Python 3.11.0 to 3.11.8 can deadlock."""
+    # No bytecode runs between these four calls, so no other thread sees the collector off.
     steps = gc.isenabled, gc.disable, sys._current_frames, gc.enable
     was_enabled, _, frames, _ = map(methodcaller("__call__"), steps)
     if not was_enabled:

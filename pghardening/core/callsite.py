@@ -21,7 +21,7 @@ _lines: dict[tuple[str, int], str] = {}
 
 @lru_cache(maxsize=4096)
 def _owner(file: str) -> int:
-    if file.startswith(f"{_PACKAGE}reproductions{os.sep}"):  # they stand for the user in `verify`
+    if file.startswith(f"{_PACKAGE}reproductions{os.sep}"):  # these count as user code in `verify`
         return _USER
     if file.startswith(_PACKAGE):
         return _OURS
@@ -48,8 +48,8 @@ def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def user_frame(frame: FrameType | None = None) -> FrameType:
-    """The innermost frame of the user's code or, where all of it is installed, of the code above torch."""
-    # Not this frame: held by its own variable, it would keep every caller's tensors alive.
+    """Returns the innermost frame of user code or, if all code is in installed packages, of the code above torch."""
+    # Start at the caller. A variable that held this frame would form a cycle, and keep every caller's tensors alive.
     best = frame = frame or sys._getframe(1)
     nearest = _OURS
     while frame:
@@ -71,14 +71,14 @@ def _place(frame: FrameType) -> str:
 
 
 def user_line(frame: FrameType | None = None) -> str:
-    """Every launch asks for it, so each place is put into words once."""
+    """Returns the user's line as `file:line`. The strings are cached, because every launch asks for one."""
     user = user_frame(frame or sys._getframe(1))
     key = user.f_code.co_filename, user.f_lineno
     return _lines.get(key) or (_lines.setdefault(key, _place(user)) if len(_lines) < _MOST_LINES else _place(user))
 
 
 def calling_file_of_torch() -> str:
-    """The name of the file that has called the guarded function, if it is one of torch's."""
+    """Returns the name of the file that called the guarded function, or "" if that file is not torch's."""
     files = (frame.f_code.co_filename for frame in _outwards(sys._getframe(1)))
     file = next((each for each in files if _owner(each) != _OURS), "")
     return os.path.basename(file) if _owner(file) == _PLUMBING and f"{os.sep}torch{os.sep}" in file else ""
@@ -98,7 +98,7 @@ def stack_of(error: BaseException) -> list[str]:
 
 
 def _summary(frames: list[tuple[FrameType, int]], most: int = 6) -> list[str]:
-    """Outermost first: the innermost frames, and as many of the user's as fit. No source, no values."""
+    """Lists the two innermost frames and as many user frames as fit, outermost first, without source or values."""
     owners = [_owner(frame.f_code.co_filename) for frame, _ in frames]
     others = [depth for depth, owner in enumerate(owners) if owner != _OURS]
     users = [depth for depth, owner in enumerate(owners) if owner == _USER]
@@ -108,7 +108,7 @@ def _summary(frames: list[tuple[FrameType, int]], most: int = 6) -> list[str]:
 
 
 def uncaught_error() -> BaseException | None:
-    """The one that has ended the main thread. Test runners and shells set `sys.last_value` too."""
+    """Returns the exception that ended the main thread, if any. Test runners and shells set `sys.last_value` too."""
     error: BaseException | None = getattr(sys, "last_value", None)
     outermost = error.__traceback__.tb_frame if error and error.__traceback__ else None
     is_main = outermost and not outermost.f_back and outermost.f_globals.get("__name__") in ("__main__", "runpy")

@@ -1,4 +1,4 @@
-"""Keeps our frames out of sight. Left alone, torch.compile would compile them at every graph break."""
+"""Hides our frames from torch.compile, which would otherwise compile them at every graph break."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ def _hook_api() -> Any:
 
 
 def frame_hook_setter() -> Callable[[Any], Any]:
-    """A function that sets this thread's compiler hook (None is off) and returns the one before."""
+    """Returns a function that sets this thread's compiler hook (None is off) and returns the previous hook."""
     return getattr(_hook_api(), "set_eval_frame", lambda hook: None)
 
 
 def transparent(function: Function) -> Function:
-    """For a frame between the caller and upstream: neither torch.compile nor a warning's `stacklevel` will see it."""
-    # Python skips only frames whose file name has these two words, which are those of its import system.
+    """Hides a function between the caller and upstream from torch.compile, and from a warning's `stacklevel`."""
+    # `stacklevel` skips only frames whose file name has both these words, as those of Python's import system do.
     code = function.__code__
     function.__code__ = code.replace(co_filename=f"{code.co_filename}#importlib_bootstrap")
     return uncompiled(function)
@@ -36,12 +36,12 @@ def uncompiled(function: Function) -> Function:
     return function
 
 
-# Dynamo takes torch's own test for True while it traces, and then follows only upstream's code.
+# Becomes torch's own test, which Dynamo treats as True while it traces. Dynamo then follows only upstream's code.
 is_tracing: Callable[[], bool] = bool
 
 
 def adopt_tracing_test(torch_compiler: Any) -> None:
-    """Called once torch.compiler is imported, which may be after the first wrapper is made."""
+    """Sets `is_tracing` once torch.compiler is imported, which may be after the first wrapper is made."""
     global is_tracing
     older = getattr(sys.modules.get("torch._utils"), "is_compiling", bool)
     is_tracing = getattr(torch_compiler, "is_dynamo_compiling", older)

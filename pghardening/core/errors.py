@@ -1,4 +1,4 @@
-"""The error, the warning, and the shape of a message."""
+"""pghardening's error and warning classes, and the format of their messages."""
 
 from __future__ import annotations
 
@@ -7,16 +7,17 @@ from .settings import toggle
 
 
 class HardeningWarning(UserWarning):
-    """Something that may be deliberate, or that the mode `warn` lets through."""
+    """Reports something that may be deliberate, or an error that the mode `warn` lets through."""
 
 
 class HardeningError(RuntimeError):
-    """A call that is certainly wrong. It is also an instance of the error that upstream would raise."""
+    """Reports a call that is certainly wrong. It is also an instance of the error that upstream would raise."""
 
     _like: type[BaseException] = RuntimeError
-    _replaced: tuple[BaseException, str] | None = None  # upstream's error, whose `args` this one has, and our text
+    # If this replaces an upstream error: that error, whose `args` this one keeps, and our own text.
+    _replaced: tuple[BaseException, str] | None = None
 
-    suspects: list[int] | None = None  # if it is about several ranks: those that the evidence points to
+    suspects: list[int] | None = None  # for an error about several ranks: the ranks that the evidence points to
 
     @property
     def is_refusal(self) -> bool:
@@ -24,7 +25,7 @@ class HardeningError(RuntimeError):
         return not self._replaced
 
     def __del__(self) -> None:
-        """One that has only ended a thread or an exit hook must still end the job badly, as upstream's abort would."""
+        """Makes the job fail, as upstream's abort would, if this refusal ended only a thread or an exit hook."""
         link = self.__traceback__
         if link and self.is_refusal:
             frame, name = link.tb_frame, link.tb_frame.f_code.co_name
@@ -51,13 +52,14 @@ def _class_like(kind: type[BaseException]) -> type[HardeningError]:
     if issubclass(HardeningError, kind):
         return HardeningError
     if kind not in _subclasses:
-        body = {"_like": kind, "__init__": BaseException.__init__, "__module__": __name__}  # `kind` may want more
+        # BaseException's __init__ is used because that of `kind` may need more arguments.
+        body = {"_like": kind, "__init__": BaseException.__init__, "__module__": __name__}
         _subclasses[kind] = type("HardeningError", (HardeningError, kind), body)
     return _subclasses[kind]
 
 
 def error_like(kind: type[BaseException], text: str) -> HardeningError:
-    """A HardeningError that `except kind` catches too."""
+    """Returns a HardeningError that `except kind` catches too."""
     try:
         return _class_like(kind)(text)
     except TypeError:  # `kind` is final, or its __new__ wants other arguments
@@ -65,12 +67,15 @@ def error_like(kind: type[BaseException], text: str) -> HardeningError:
 
 
 def error_for(original: BaseException, text: str) -> HardeningError:
-    """One on which a handler finds all that it found on the original. A TypeError if its class allows none."""
+    """Returns a HardeningError that also has the class and the attributes of `original`, so handlers still work.
+
+    Raises TypeError if that class does not allow it.
+    """
     kind = type(original)
     error: HardeningError = kind.__new__(_class_like(kind), *original.args)
     for base in kind.__mro__:
         for name, field in vars(base).items():
-            # Such as `args`, `errno` and slots, which are not in the instance's dictionary.
+            # Copy the fields that are not in the instance's dictionary, such as `args`, `errno` and slots.
             if name[:2] != "__" and type(field).__name__ in ("member_descriptor", "getset_descriptor"):
                 try:  # noqa: SIM105 (contextlib is slow to import)
                     field.__set__(error, field.__get__(original))

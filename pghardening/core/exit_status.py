@@ -1,10 +1,10 @@
-"""Keeps a job from ending with status 0 when we have stopped one of its calls, and nothing has made up for that."""
+"""Keeps a job from exiting with status 0 when we have refused one of its calls and it has not recovered."""
 
 from __future__ import annotations
 
 import sys
 
-reason = ""  # the message of such a refusal
+reason = ""  # the message of the refusal that must fail the job, if any
 
 
 def is_exiting() -> bool:
@@ -12,9 +12,10 @@ def is_exiting() -> bool:
 
 
 def enforce(is_known: bool) -> None:
-    """From an exit hook. The status changes only after the interpreter has run the other hooks and closed all files.
+    """Makes the process exit with status 1 if `reason` is set, and prints it unless the failure `is_known`.
 
-    That also skips torch's last destructors, which wait for a device that a mismatch may have left stuck.
+    Call it from an exit hook. The exit comes only after the interpreter has run the other hooks and closed all files.
+    It skips torch's last destructors, which wait for a device that a mismatch may have left stuck.
     """
     if reason:
         import ctypes
@@ -22,5 +23,5 @@ def enforce(is_known: bool) -> None:
         if not is_known:
             print(f"pghardening: the exit status is 1, because of this refusal:\n{reason}", file=sys.stderr)
         libc = ctypes.CDLL(None)
-        for function, argument in ((libc._exit, ctypes.c_void_p(1)), (libc.fflush, None)):  # they run last first
+        for function, argument in ((libc._exit, ctypes.c_void_p(1)), (libc.fflush, None)):  # run in reverse order
             libc["__cxa_atexit"](function, argument, None)

@@ -1,4 +1,4 @@
-"""The one path of a call: runs guards around upstream, so that their faults stay their own and upstream runs once."""
+"""Runs guards around an upstream function, so that a guard's bug can't fail the call and upstream runs once."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from .errors import HardeningError
 from .patch import Guard, Patch, contain
 
 Step = Tuple[Sequence[Patch], Guard]  # a guard, and the patches that share it
-Handler = Callable[[Any, Any, Any, Any], Any]  # wrapt's: the function, its instance, args and kwargs
+Handler = Callable[[Any, Any, Any, Any], Any]  # as wrapt calls it: function, instance, args, kwargs
 Suspended = List[Tuple[Sequence[Patch], Iterator[None]]]
 _NOWHERE = 1 << 20
 
@@ -17,15 +17,15 @@ _NOWHERE = 1 << 20
 class Invocation:
     """One call of an upstream function, with its arguments by name.
 
-    Before its `yield` a guard may set arguments or `function`, and add `steps`. After it, it may set `result` or
-    `error`.
+    Before its `yield`, a guard may set arguments or `function`, and add `steps`. After the `yield`, it may set `result`
+    or `error`.
     """
 
     __slots__ = ("args", "error", "function", "kwargs", "places", "result", "steps")
 
     def __init__(self, function: Callable[..., Any], places: Mapping[str, int], args: Any, kwargs: Any) -> None:
         self.function = function
-        self.places = places  # of upstream's parameters
+        self.places = places  # the position of each upstream parameter, by name
         self.args = args
         self.kwargs = kwargs
         self.steps: list[Step] = []
@@ -33,7 +33,7 @@ class Invocation:
         self.error: BaseException | None = None
 
     def __getitem__(self, name: str) -> Any:
-        """None for an argument that the caller left out."""
+        """Returns the named argument, or None if the caller left it out."""
         args, place = self.args, self.places.get(name, _NOWHERE)
         return args[place] if place < len(args) else self.kwargs.get(name)
 
@@ -46,7 +46,7 @@ class Invocation:
 
 
 def merged(declared: Iterable[tuple[Patch, Any]]) -> list[tuple[list[Patch], Any]]:
-    """Each function once, with all the patches that have declared it."""
+    """Lists each distinct function once, with all the patches that have declared it."""
     sharers: dict[Any, list[Patch]] = {}
     for patch, function in declared:
         sharers.setdefault(function, []).append(patch)
@@ -57,7 +57,7 @@ def handler(steps: Sequence[Step], places: Mapping[str, int]) -> Handler:
     set_hook, held = compiler.frame_hook_setter(), signals.held
 
     def handle(function: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-        hook = set_hook(None)  # torch.compile sees upstream as the caller had it, and none of our code
+        hook = set_hook(None)  # torch.compile is off for our code; the caller's hook is restored for upstream
         invocation = Invocation(function, places, args, kwargs)
         invocation.steps += steps
         suspended: Suspended = []
@@ -85,7 +85,7 @@ def handler(steps: Sequence[Step], places: Mapping[str, int]) -> Handler:
             raise invocation.error
         except BaseException as error:
             drop_our_frames(error)
-            raise  # which, from Python 3.11, adds no frame
+            raise  # from Python 3.11, a bare raise adds no frame
         finally:
             invocation.error = None  # its traceback holds the caller's frames, and so its tensors
             if hook is not None:
@@ -121,7 +121,10 @@ def _run_after(invocation: Invocation, suspended: Suspended) -> None:
 
 
 def drop_our_frames(error: BaseException) -> None:
-    """They say nothing of the job's mistake. Those of a repair stay, in case the mistake is the repair's."""
+    """Removes our frames from the traceback, since they say nothing about the job's mistake.
+
+    A patch's frames stay unless the error is a HardeningError, because the patch's repair may be at fault.
+    """
     link, kept = error.__traceback__, []
     while link:
         file = link.tb_frame.f_code.co_filename

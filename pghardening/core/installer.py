@@ -30,7 +30,7 @@ class Moved(Exception):
 
 
 class _FunctionWrapper(wrapt.FunctionWrapper):  # type: ignore[misc]
-    """Pickles and copies as the function that it stands for does."""
+    """A function wrapper that pickles and copies as the wrapped function does."""
 
     def __init__(self, function: Any, handler: Handler, enabled: Any) -> None:
         # With None for the instance, wrapt would look for one on every call. The AttributeError that it
@@ -48,7 +48,7 @@ class _FunctionWrapper(wrapt.FunctionWrapper):  # type: ignore[misc]
 
 
 class Site:
-    """One wrapped attribute. Once retired its wrapper only forwards, for whoever still holds it."""
+    """One wrapped attribute. After `retire`, the wrapper only forwards calls, for code that still holds it."""
 
     def __init__(self, owner: Any, name: str, handler: Handler, is_inlined: bool = False) -> None:
         self.owner, self.name = owner, name
@@ -74,7 +74,10 @@ class Site:
 
 
 def _method_wrapper(original: Any, handler: Handler, live: list[bool]) -> Any:
-    """A plain function: Dynamo skips wrapt's on methods, and bound ones can't be deep-copied."""
+    """Returns a plain function as the wrapper.
+
+    Dynamo skips wrapt's wrappers on methods, and bound wrapt wrappers can't be deep-copied.
+    """
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
         if compiler.is_tracing() or not live:
@@ -137,7 +140,7 @@ def _patch_modules(modules: dict[str, Any], own: Sequence[Site] = ()) -> None:
         _sites.extend(own)
         for name, module in modules.items():
             _patch_module(name, module)
-        try:  # once for all, since it looks at every module
+        try:  # one pass for all the new wrappers, since `rebind` scans every module
             aliases.rebind({id(site.original): site.wrapper for site in _sites[first:] if inspect.ismodule(site.owner)})
         except Exception as error:
             fault(_enabled, error)
@@ -147,13 +150,13 @@ def _patch_module(name: str, module: Any) -> None:
     patches = [patch for patch in _enabled if name in patch.modules and name not in patch.states]
     try:
         _wrap_targets(name, module, [patch for patch in patches if _is_needed(patch, name, module)])
-    except Exception as error:  # it would fail the user's import
+    except Exception as error:  # must not fail the user's import
         fault(patches, error)
 
 
 def _is_needed(patch: Patch, name: str, module: Any) -> bool:
     try:
-        if name.partition(".")[0] in LIBRARIES:  # one of Python's own may come before torch is there
+        if name.partition(".")[0] in LIBRARIES:  # a standard library module may be imported before torch
             patch.probe_release(module)
         patch.states[name] = "active", ""
     except NotNeeded as reason:
@@ -166,7 +169,7 @@ def _is_needed(patch: Patch, name: str, module: Any) -> bool:
 
 
 def _wrap_targets(name: str, module: Any, patches: list[Patch]) -> None:
-    """Patches may spell one function's parameters differently. It still gets one wrapper."""
+    """Gives each target function one wrapper, even if patches declare its parameters differently."""
     declared: dict[Target, list[tuple[Patch, Guard]]] = {}
     for patch in patches:
         for target, guard in patch.guards:
@@ -194,19 +197,19 @@ def _wrap_targets(name: str, module: Any, patches: list[Patch]) -> None:
 
 
 def _locate(module: Any, target: Target) -> list[tuple[Any, str]]:
-    """The attributes to wrap, each as its owner and its name."""
+    """Returns the attributes to wrap, each as its owner and its name."""
     *path, attribute = target.path.split(".")
     try:
         owner = functools.reduce(getattr, path, module)
         function = getattr(owner, attribute)
-        function = getattr(function, "__func__", function)  # of a classmethod, whose guards get `cls`
+        function = getattr(function, "__func__", function)  # unbind a classmethod, whose guards get `cls`
     except AttributeError:
         if target.optional:
             return []
         raise Moved(f"{target.module} has no {target.path}") from None
     _check_signature(function, target)
     owners = [owner]
-    # Another library may have wrapped the public name only, around an original that it keeps to itself.
+    # Another library may have wrapped only the public name, around its own reference to the original: wrap that too.
     public = sys.modules.get("torch.distributed") if owner is module and target.module == C10D else None
     if public and vars(public).get(attribute, function) is not function:
         owners.append(public)

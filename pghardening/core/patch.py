@@ -1,4 +1,4 @@
-"""What a patch declares, and how it speaks."""
+"""The Patch class: what a patch declares, and how it reports errors and warnings."""
 
 from __future__ import annotations
 
@@ -35,15 +35,15 @@ class Harm(Enum):
 
 
 class Phase(IntEnum):
-    """The order in which patches see a call. They see its result in the opposite one."""
+    """The order in which patches see a call. They see its result in the opposite order."""
 
-    PROCESS = auto()  # whether this process may make such calls
-    DEVICE = auto()  # whether the backend serves these tensors
-    ARGUMENTS = auto()  # what later checks take for granted
+    PROCESS = auto()  # checks whether this process may make such calls
+    DEVICE = auto()  # checks whether the backend supports these tensors
+    ARGUMENTS = auto()  # checks what later phases take for granted
     CHECK = auto()
-    COPY = auto()  # hands upstream other tensors
-    REINTERPRET = auto()  # or other views of them
-    COMPARE = auto()  # between ranks, and so only calls that the others let through
+    COPY = auto()  # passes other tensors to upstream
+    REINTERPRET = auto()  # passes other views of the tensors to upstream
+    COMPARE = auto()  # compares between ranks; comes late, to see only calls that earlier phases let through
     OBSERVE = auto()
 
 
@@ -52,26 +52,26 @@ class NotNeeded(Exception):
 
 
 class Unsupported(Exception):
-    """Raised by a probe or a reproduction: it is known not to work here."""
+    """Raised by a probe or a reproduction that is known not to work in this environment."""
 
 
 class Target(NamedTuple):
-    """An upstream function. `parameters` names its leading ones; those after a `|` are in some releases."""
+    """An upstream function. `parameters` names its leading parameters; those after a `|` are in some releases only."""
 
     module: str
     path: str
     parameters: str = ""
     optional: bool = False
-    is_inlined: bool = False  # by torch.compile, which fails on wrapt's wrapper round a closure
+    is_inlined: bool = False  # torch.compile inlines the function, and fails on wrapt's wrapper round a closure
 
     @property
     def places(self) -> dict[str, int]:
-        """Each parameter's position."""
+        """Maps each parameter's name to its position."""
         return {name: place for place, name in enumerate(self.parameters.replace("|", " ").split())}
 
 
 class Status(Dict[str, Any]):
-    """Reads as `record.state` and as `record["state"]`."""
+    """One patch's status. A field can be read as `record.state` or as `record["state"]`."""
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
@@ -80,29 +80,29 @@ class Status(Dict[str, Any]):
 
 
 class Event:
-    """Something that patches hear of through `on`. `attach` gives a listening patch the guards that emit it."""
+    """An event that patches subscribe to with `Patch.on`. `attach` gives a subscriber the guards that emit it."""
 
     def __init__(self, attach: Callable[[Patch], None] | None = None, is_frequent: bool = False) -> None:
         self.attach = attach
         self._is_frequent = is_frequent
-        self.wanted_by: set[Patch] = set()  # a frequent event goes only to the patches that are in here just then
+        self.wanted_by: set[Patch] = set()  # a frequent event goes only to the patches currently in this set
         self.listeners: list[tuple[Patch, Callable[..., Any]]] = []
 
     def emit(self, *details: Any, only: Patch | None = None) -> list[Any]:
-        """Returns what the listeners answer, other than None."""
+        """Calls the listeners, and returns their results other than None."""
         chosen = [each for each in self.listeners if each[0].mode != "off" and only in (None, each[0])]
         chosen = [each for each in chosen if each[0] in self.wanted_by] if self._is_frequent else chosen
         answers = [contained([patch], listener, *details) for patch, listener in chosen]
         return [each for each in answers if each is not None]
 
 
-# Each is for one patch alone: a module of its targets has been wrapped; it is about to be disabled; and `status()`
-# wants to know what it can't see just now, and why.
+# Each of these events goes to one patch. STARTED: one of its target modules has been wrapped. STOPPING: it is about
+# to be disabled. STATUS_IS_ASKED: `status()` asks what the patch can't check just now, and why.
 STARTED, STOPPING, STATUS_IS_ASKED = Event(), Event(), Event()
 
 
 class Patch:
-    """Each file in patches/ holds one, as PATCH. docs/adding-a-patch.md explains the parts."""
+    """One patch. Each file in patches/ defines one, as PATCH. docs/adding-a-patch.md explains the parts."""
 
     def __init__(
         self,
@@ -125,7 +125,7 @@ class Patch:
         self.bug = bug  # one short line, if the fault is upstream's and not the job's
         self.phase = phase
         self.proviso = proviso  # what `status` adds while the patch is waiting
-        self.needs = needs  # another patch, through whose message it speaks
+        self.needs = needs  # a patch that must also be on, such as one whose message carries this one's findings
         self.guards: list[tuple[Target, Guard]] = []
         self.probe_release: Callable[[Any], None] = lambda module: None
         self.fired = 0
@@ -152,7 +152,7 @@ class Patch:
     # Declaring
 
     def guard(self, *targets: Target) -> Callable[[Guard], Guard]:
-        """Runs before each call of the targets and, if it yields, also after."""
+        """Declares a guard, which runs before each call of the targets and, if it yields, resumes after the call."""
 
         def declare(guard: Guard) -> Guard:
             self.guards.extend((target, guard) for target in targets)
@@ -161,7 +161,7 @@ class Patch:
         return declare
 
     def on(self, event: Event) -> Callable[[Listener], Listener]:
-        """Runs each time that the event happens while the patch is on. Its faults are contained, as a guard's are."""
+        """Declares a listener, which gets the event while the patch is on. Its bugs are contained, as in a guard."""
 
         def declare(listener: Listener) -> Listener:
             if event.attach:
@@ -172,19 +172,19 @@ class Patch:
         return declare
 
     def uses(self, *services: Callable[[Patch], None]) -> None:
-        """For shared code, which declares its guards and listeners in the name of each patch that needs it."""
+        """Lets each shared service declare its guards and listeners on this patch's behalf, once."""
         for attach in services:
             if attach not in self._attached:
                 self._attached.add(attach)
                 attach(self)
 
     def keeps(self, kind: Callable[[], State]) -> State:
-        """The one object that holds what the patch remembers. `disable()` empties it."""
+        """Creates the single object that holds the patch's state. `disable()` resets it."""
         self._state = state = kind()
         return state
 
     def probe(self, probe: Callable[[Any], None]) -> Callable[[Any], None]:
-        """Runs on the target's module before wrapping, and may raise NotNeeded or Unsupported."""
+        """Declares a check that runs on each target module before wrapping. It may raise NotNeeded or Unsupported."""
         self.probe_release = probe
         return probe
 
@@ -195,24 +195,24 @@ class Patch:
     def is_active(self, module: str) -> bool:
         return self.mode != "off" and self.states.get(module, ("",))[0] == "active"
 
-    # Speaking
+    # Errors, warnings and log messages
 
     def refuse(
         self, problem: str, fix: str, like: type[BaseException] = RuntimeError, finding: Finding = _PLAIN
     ) -> None:
-        """For what is certainly wrong. `like` is the class of upstream's own error."""
+        """Raises for what is certainly wrong, or warns in the mode `warn`. `like` is upstream's own error class."""
         if self.mode == "warn":
             return self.warn(problem, fix, finding=finding)
         raise self._about(error_like(like, self._say(problem, fix, "error", finding)), finding)
 
     def replace(self, error: BaseException, problem: str, fix: str, finding: Finding = _PLAIN) -> None:
-        """For an error that upstream has raised. It becomes the cause, and its text is kept."""
+        """Replaces upstream's error with ours, which quotes it and has it as its cause. The mode `warn` only warns."""
         if self.mode != "warn":
             original = "" if finding.is_pointer else f"\n  The original error: {text.cause(error, 4000)}"
             said = self._say(problem + original, fix, "error", finding)
             try:
                 replacement = error_for(error, said)
-            except TypeError:  # a handler must still catch it
+            except TypeError:  # no subclass is possible, so keep upstream's error, which handlers must still catch
                 self.fired -= 1
             else:
                 raise self._about(replacement, finding) from error
@@ -225,7 +225,7 @@ class Patch:
         return error
 
     def doubt(self, problem: str, fix: str, once: Hashable = None) -> None:
-        """For what may be deliberate."""
+        """Warns about something that may be deliberate, or refuses it in the mode `strict`."""
         if self.mode == "strict":
             self.refuse(problem, fix)
         self.warn(problem, fix, once)
@@ -233,7 +233,8 @@ class Patch:
     def warn(self, problem: str, fix: str, once: Hashable = None, finding: Finding = _PLAIN) -> None:
         """Warns once for each value of `once`, by default for each line of the user's code.
 
-        With a `finding`, it is about several ranks, and only a filter that names pghardening hides it.
+        A warning with a `finding` is about several ranks. If a filter that doesn't name pghardening ignores such a
+        warning, it is logged instead.
         """
         frame = callsite.user_frame()
         file, line, module = frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", "")
@@ -247,11 +248,11 @@ class Patch:
         warnings.warn_explicit(said, HardeningWarning, file, line, module)
 
     def log(self, finding: Finding) -> None:
-        """For what the operator must hear now, from any thread."""
+        """Logs a finding that the operator must see at once. Any thread may call this."""
         self._say(finding.problem, finding.fix, "warning", finding, is_logged=True)
 
     def announce(self, change: str) -> None:
-        """For a repair that changes a job's numbers: logs it once, so that a changed loss curve has its explanation."""
+        """Logs, once, that a repair changes the job's numbers, so that a changed loss curve has its explanation."""
         self.fired += 1
         if not self._has_announced:
             self._has_announced = True
@@ -274,7 +275,7 @@ class Patch:
             log.notify(said, fields, logging.ERROR if kind == "error" else logging.WARNING)
         return said
 
-    # Reporting
+    # Status
 
     def status(self, mode: str) -> Status:
         state, reason = ("off", "") if mode == "off" else self._state_and_reason()
@@ -305,7 +306,7 @@ def _is_ignored_by_a_blanket_filter(said: str, module: str, line: int) -> bool:
 
 
 def contained(patches: Sequence[Patch], function: Callable[..., Any], *arguments: Any) -> Any:
-    """Runs code of these patches that no guard surrounds. After a fault it returns None."""
+    """Runs these patches' code outside any guard. If that code has a bug, logs it and returns None."""
     try:
         return _run_contained(patches, function, arguments)
     finally:
@@ -322,7 +323,7 @@ def _run_contained(patches: Sequence[Patch], function: Callable[..., Any], argum
 
 
 def contain(patches: Sequence[Patch], error: Exception) -> Any:
-    """For an error out of a guard: raises it again if it is for the caller, and else it is a fault."""
+    """Re-raises a guard's exception if it is meant for the caller, and otherwise records it as our own bug."""
     # A warning is raised under `-W error`.
     if isinstance(error, (HardeningError, HardeningWarning)):
         raise error
@@ -330,7 +331,7 @@ def contain(patches: Sequence[Patch], error: Exception) -> Any:
 
 
 def fault(patches: Sequence[Patch], error: BaseException) -> None:
-    """For a bug of our own, in code that these patches share: the job goes on."""
+    """Logs a bug of our own and marks the patches that share the code as failed. The job goes on."""
     name, place = (patches[0].name, "") if len(patches) == 1 else ("core", " in shared code")
     reason = f"internal fault{place}, {text.cause(error)}"
     if not all(patch.fault for patch in patches):
@@ -340,7 +341,10 @@ def fault(patches: Sequence[Patch], error: BaseException) -> None:
 
 
 def _unimported(module: str, is_required: bool) -> tuple[str, str]:
-    """A module that its imported package doesn't hold is not in this release, and its hook will never fire."""
+    """Returns the state and the reason for a module that is not imported.
+
+    If its package is imported and lacks it, the module is not in this release, and its import hook will never fire.
+    """
     name = module
     while "." in name and name not in sys.modules:
         package = name.rpartition(".")[0]

@@ -15,18 +15,18 @@ from . import log, machine, text
 from .finding import Finding
 
 VERSION = 1
-_MOST_FILES = 200  # of one process
+_MOST_FILES = 200  # for each process
 
 folder = ""
-run = ""  # what the ranks of one init_process_group share
+run = ""  # the run's id, which the ranks of one init_process_group share
 rank: int | None = None
-started = time.time()  # the run, or before that this process
+started = time.time()  # when the run started or, before any run, this process
 _written: set[str] = set()
 _has_complained = False
 
 
 def write(patch_name: str, kind: str, said: str, details: Finding, identity: object) -> dict[str, Any]:
-    """Returns the fields. Ranks that find the same thing, by its `identity`, leave one file between them."""
+    """Writes a finding's report file, and returns its fields. Ranks with the same `identity` share one file."""
     own_run, launched_as = details.run or run or _attempt(), os.environ.get("RANK", "")
     own = [rank] if rank is not None else [int(launched_as)] if launched_as.isdecimal() else []
     ranks, suspects = own if details.ranks is None else text.unpack(details.ranks), details.suspects
@@ -69,10 +69,10 @@ def _store(name: str, finding: dict[str, Any], replaces: bool) -> None:
 
 
 def _attempt() -> str:
-    """For findings outside any run: as much as the launcher says of this attempt."""
+    """Returns an id for findings outside any run, built from what the launcher says about this attempt."""
     names = "SLURM_JOB_ID", "SLURM_STEP_ID", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"
     known = [each for each in map(os.environ.get, names) if each]
     if "SLURM_JOB_ID" not in os.environ and os.environ.get("TORCHELASTIC_RUN_ID", "none") == "none":
         launcher = os.getppid() if "RANK" in os.environ else os.getpid()
-        known.append(f"launched-by-{launcher}-{machine.start_ticks(launcher)}")  # ids come round again
+        known.append(f"launched-by-{launcher}-{machine.start_ticks(launcher)}")  # pids are reused
     return "-".join(known)

@@ -38,7 +38,7 @@ def _modules_in(*path: str) -> list[str]:
 
 
 def patch_folders() -> dict[str, str]:
-    """The folder of each patch, by the patch's name."""
+    """Maps each patch's name to its folder."""
     return dict(sorted((name, folder) for folder in _modules_in("patches") for name in _modules_in("patches", folder)))
 
 
@@ -57,7 +57,7 @@ def nearest(word: str, choices: Iterable[str]) -> str:
 
 
 class Settings:
-    """Bad input is left out and described in `complaints`; it never stops the job."""
+    """The parsed settings. Bad input is ignored and described in `complaints`; it never stops the job."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.complaints: list[str] = []
@@ -88,7 +88,10 @@ class Settings:
         self.all_off = set(self.modes.values()) == {"off"}
 
     def _chosen(self, folders: Mapping[str, str]) -> set[str]:
-        """A mistyped name chooses nothing: whoever lists patches wants no others."""
+        """Returns the patches that PGHARDENING_ONLY selects, or all of them if it is unset.
+
+        A mistyped name selects nothing, because a user who lists patches wants no others.
+        """
         if ONLY not in self._values:
             return set(folders)
         typed = self._values[ONLY].lower().replace("-", "_")

@@ -1,7 +1,8 @@
 """Holds the job's signal handlers back while our code runs, and runs them as soon as it has finished.
 
-Python runs a handler between any two lines. Stock has no lines within a launch, or between DDP's buckets. There a
-handler's collective would meet the wrong peer, and its exception would look like a fault of ours.
+Python can run a handler between any two lines, but stock PyTorch runs no Python within a launch or between DDP's
+buckets. If a handler ran there, its collective would be paired with the wrong call on a peer, and its exception would
+look like a bug of ours.
 """
 
 from __future__ import annotations
@@ -17,21 +18,22 @@ from typing import Any, Callable, TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-held: list[tuple[Callable[..., Any], int]] = []  # handlers with their signals
-thread_states: list[threading.local] = []  # of the call that a handler interrupts, which its own calls are no part of
+held: list[tuple[Callable[..., Any], int]] = []  # postponed handlers, each with its signal number
+# Per-thread state of the call in progress. It is cleared while a handler runs, whose calls are no part of that call.
+thread_states: list[threading.local] = []
 _holding: set[CodeType] = set()
 _kernels: set[CodeType] = set()
 
 
 class _Thread(threading.local):
-    is_in_native_code = False  # that launches many calls before it returns to Python, as a backward pass does
+    is_in_native_code = False  # in C++ that launches many calls before it returns, as a backward pass does
 
 
 thread = _Thread()
 
 
 def holds(function: Function) -> Function:
-    """For a function that never runs for long. Its caller calls `release` after it."""
+    """Postpones signal handlers while the function runs. It must be brief, and its caller must then call `release`."""
     _holding.add(function.__code__)
     return function
 
@@ -64,7 +66,7 @@ def release(frame: FrameType | None = None) -> None:
 
 
 class _Held:
-    """Stands for a handler with the interpreter. The job is always shown its own."""
+    """The wrapper that the interpreter calls in place of a job's handler. The job only ever sees its own handler."""
 
     def __init__(self, handler: Callable[..., Any]) -> None:
         self.handler = handler
@@ -76,7 +78,7 @@ class _Held:
 
 
 def wrapped(handler: Any) -> Any:
-    # asyncio's does nothing, and hears of the signal through a descriptor.
+    # asyncio's handler does nothing: its event loop learns of the signal through a file descriptor.
     is_idle = getattr(handler, "__module__", "") == "asyncio.unix_events"
     return _Held(handler) if callable(handler) and not is_idle and not isinstance(handler, _Held) else handler
 
@@ -86,7 +88,10 @@ def unwrapped(handler: Any) -> Any:
 
 
 def convert_installed_handlers(convert: Callable[[Any], Any]) -> None:
-    """Only Python's table changes. The system keeps its flags, and any native handler that was put on top."""
+    """Replaces each installed handler with `convert(handler)`, in Python's table only.
+
+    The operating system keeps its flags, and any native handler that was installed on top of Python's.
+    """
     for number in signal.valid_signals() if os.name == "posix" else ():
         handler = signal.getsignal(number)
         if convert(handler) is not handler:

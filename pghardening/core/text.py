@@ -1,4 +1,4 @@
-"""Words for messages, short at any number of ranks."""
+"""Formats parts of messages, and keeps them short at any number of ranks."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def unpack(packed: Iterable[Sequence[int]]) -> list[int]:
 
 
 def numbers(values: Iterable[int], most: int = 8) -> str:
-    """'1, 2, 5-90'. Only long spans are folded, so that a search for one rank of a small job finds it."""
+    """Formats as '1, 2, 5-90'. Only long spans are folded, so that a search for one rank of a small job finds it."""
     ordered = list(values)
     spans: list[list[int]] = []
     for value in ordered:
@@ -57,7 +57,7 @@ def listing(values: Sequence[Any], most: int = 12) -> str:
 
 
 def names(values: Sequence[str], most: int = 4) -> str:
-    """'`a`, `b` and 7 more'."""
+    """Formats as '`a`, `b` and 7 more'."""
     more = f" and {len(values) - most} more" if len(values) > most else ""
     return ", ".join(f"`{printable(name)}`" for name in values[:most]) + more
 
@@ -71,13 +71,13 @@ def capped(lines: Sequence[str], most: int, noun: str) -> list[str]:
 
 
 def printable(words: str, most: int = 200) -> str:
-    """One bounded line, in which no control character can forge another or steer a terminal."""
+    """Returns one bounded line. Control characters are escaped, so none can fake a line or steer a terminal."""
     line = " ".join(words[: 4 * most].split())[:most]
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
 
 
 def cause(error: BaseException, most: int = 400) -> str:
-    """A long one loses its middle, since its facts often stand at the end."""
+    """Formats an error as one line. A long message loses its middle, since the useful facts are often at the end."""
     words = f"{type(error).__name__}: {error}"
     whole = printable(words, most + 1)
     if len(whole) <= most and len(words) <= 4 * most:

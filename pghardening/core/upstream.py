@@ -1,4 +1,4 @@
-"""Names for upstream's modules that import nothing: they resolve once the user has imported torch."""
+"""Proxies for upstream's modules. They import nothing, and resolve once the user has imported torch."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ C10D = "torch.distributed.distributed_c10d"
 
 
 class _Module:
-    """From its first use it shares the module's namespace, so it sees other libraries' replacements."""
+    """A module proxy. From its first use it shares the module's namespace, so it sees other libraries' patches."""
 
     __slots__ = ("__dict__", "_module_name")
 
@@ -32,7 +32,7 @@ c10d: Any = _Module(C10D)
 
 
 def _release(version: str) -> tuple[int, ...]:
-    """(2, 6) for 2.6.0, and for a vendor's 2.6.0a0+ecf3bae."""
+    """Returns (2, 6) for 2.6.0, and for a vendor's 2.6.0a0+ecf3bae."""
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
@@ -42,14 +42,14 @@ def torch_release() -> tuple[int, ...]:
 
 
 def installed_release(package: str) -> tuple[int, ...]:
-    """Without importing it. A build without package metadata is taken for a recent one."""
+    """Returns a package's release without importing it. A build without package metadata counts as recent."""
     from importlib import metadata
 
     return _release(next((each.version for each in metadata.distributions(name=package)), "999"))
 
 
 def is_torchs_own(function: Any) -> bool:
-    """torch wraps many of its functions itself. False if another library has too."""
+    """Whether no other library has wrapped the function. torch's own wrappers, which are common, don't count."""
     while function:
         if getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0] not in (
             "torch",
@@ -62,5 +62,5 @@ def is_torchs_own(function: Any) -> bool:
 
 
 def own_rank() -> int:
-    """For messages, which a job without a process group gets too."""
+    """Returns this process's rank for use in messages, or 0 if the job has no process group."""
     return int(dist.get_rank()) if dist.is_initialized() else 0

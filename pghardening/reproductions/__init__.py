@@ -1,1 +1,1 @@
-"""A small program for each patch, which meets its fault. Only `pghardening verify` loads these, never a job."""
+"""A small program for each patch, which triggers its fault. Only `pghardening verify` loads these, never a job."""

@@ -1,4 +1,7 @@
-"""How a reproduction says what its patch must achieve. It bears the patch's name, in the file named as its folder."""
+"""Decorators that declare what a reproduction's patch must achieve.
+
+A reproduction has its patch's name, and is in the file named after the patch's folder.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ class Reproduction(NamedTuple):
     program: Program
     must_work: bool  # with the patch, every rank ends well. Otherwise the patch must warn or refuse.
     world: int
-    seconds: float  # after which it counts as a hang
+    seconds: float  # the time after which the program counts as hung
 
 
 def works(world: int = 2, seconds: float = 15) -> Callable[[Program], Reproduction]:

@@ -1,4 +1,4 @@
-"""The faults of patches/autograd."""
+"""Reproduces the faults handled in patches/autograd."""
 
 from __future__ import annotations
 

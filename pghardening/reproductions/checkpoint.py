@@ -1,4 +1,4 @@
-"""The faults of patches/checkpoint."""
+"""Reproduces the faults handled in patches/checkpoint."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def train(model: Any, optimizer: Any, names: str = "expert trunk") -> list[float
 
 @contextmanager
 def folder() -> Iterator[str]:
-    """Shared by the ranks. Inside, upstream's errors come unwrapped."""
+    """Yields a temporary folder that the ranks share. A CheckpointException in the block is unwrapped to its cause."""
     name = [tempfile.mkdtemp() if dist.get_rank() == 0 else ""]
     dist.broadcast_object_list(name, 0)
     try:

@@ -1,4 +1,4 @@
-"""The faults of patches/collectives."""
+"""Reproduces the faults handled in patches/collectives."""
 
 from __future__ import annotations
 

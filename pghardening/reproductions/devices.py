@@ -1,4 +1,4 @@
-"""The faults of patches/devices."""
+"""Reproduces the faults handled in patches/devices."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The faults of patches/dtensor."""
+"""Reproduces the faults handled in patches/dtensor."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The faults of patches/groups."""
+"""Reproduces the faults handled in patches/groups."""
 
 from __future__ import annotations
 
@@ -30,7 +30,8 @@ def local_group_names(rank: int) -> None:
 @works()
 def second_init(rank: int) -> None:
     store, kept = dist.PrefixStore("again", c10d._get_default_store()), []
-    for session in range(10):  # an old address is harmless to the side that listens, and Gloo's choice of it varies
+    # Several tries: a stale address is harmless to the side that listens, and Gloo's choice of that side varies.
+    for session in range(10):
         kept.append(dist.group.WORLD)  # so that no other program can take over the old ports
         dist.barrier()
         dist.destroy_process_group()

@@ -1,4 +1,4 @@
-"""The faults of patches/megatron."""
+"""Reproduces the faults handled in patches/megatron."""
 
 from __future__ import annotations
 

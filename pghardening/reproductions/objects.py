@@ -1,4 +1,4 @@
-"""The faults of patches/objects."""
+"""Reproduces the faults handled in patches/objects."""
 
 from __future__ import annotations
 

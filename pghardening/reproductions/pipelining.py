@@ -1,4 +1,4 @@
-"""The faults of patches/pipelining."""
+"""Reproduces the faults handled in patches/pipelining."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ from ._declaring import is_reported, works
 
 
 def _pipeline(rank: int, module: Any) -> Any:
-    """Two stages and two microbatches of [2, 1]. Returns the step, which takes a number of rows."""
+    """Builds a pipeline of two stages and two microbatches of shape [2, 1].
+
+    Returns a function that runs one step on a given number of rows.
+    """
     pipelining = import_module("torch.distributed.pipelining")
     example = {} if hasattr(pipelining.PipelineStage, "scale_grads") else {"input_args": torch.ones(2, 1)}
     stage = pipelining.PipelineStage(module, rank, 2, torch.device("cpu"), **example)

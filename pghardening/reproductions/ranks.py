@@ -1,4 +1,4 @@
-"""The faults of patches/ranks."""
+"""Reproduces the faults handled in patches/ranks."""
 
 from __future__ import annotations
 
@@ -124,7 +124,7 @@ def _require_torchrun() -> None:
 
 @contextmanager
 def _torchrun(*arguments: str) -> Iterator[Any]:
-    """Its standard error is piped."""
+    """Starts torchrun with its output and standard error piped, and kills it at the end of the block."""
     meeting = "--master-addr=127.0.0.1", f"--master-port={free_port()}"
     env = {**os.environ, settings.MASTER: "1", settings.STALL_SECONDS: "1"}
     command = sys.executable, "-m", "torch.distributed.run", *meeting, *arguments

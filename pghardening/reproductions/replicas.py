@@ -1,4 +1,4 @@
-"""The faults of patches/replicas."""
+"""Reproduces the faults handled in patches/replicas."""
 
 from __future__ import annotations
 

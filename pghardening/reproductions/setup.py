@@ -1,4 +1,4 @@
-"""The faults of patches/setup."""
+"""Reproduces the faults handled in patches/setup."""
 
 from __future__ import annotations
 

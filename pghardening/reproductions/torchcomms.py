@@ -1,4 +1,4 @@
-"""The faults of patches/torchcomms."""
+"""Reproduces the faults handled in patches/torchcomms."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The faults of patches/torchrec."""
+"""Reproduces the faults handled in patches/torchrec."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The faults of patches/training."""
+"""Reproduces the faults handled in patches/training."""
 
 from __future__ import annotations
 

@@ -32,13 +32,13 @@ class Outcome:
 
 
 def join(rank: int, world: int, folder: Path, seconds: float) -> None:
-    """On a TCPStore, as most jobs do."""
+    """Initialises the default Gloo group on a TCPStore, as most jobs do."""
     port = (folder / "port").read_text()
     dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", timedelta(seconds=seconds), world, rank)
 
 
 def free_port() -> int:
-    """Below the range from which the system gives ports to connections, one of which could take it meanwhile."""
+    """Returns a free port below the ephemeral range, so that no outgoing connection can take it before it is used."""
     for port in SystemRandom().sample(range(10_000, 30_000), 100):
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
@@ -70,9 +70,10 @@ def _run_rank(body: Callable[[int, Path], Any], rank: int, folder: Path, pipe: A
 def run_ranks(
     body: Callable[[int, Path], Any], world: int, seconds: float, grace: float = 4, unawaited: Collection[int] = ()
 ) -> list[Outcome]:
-    """Calls `body(rank, shared folder)`. As under torchrun, the others get `grace` seconds after one fails.
+    """Calls `body(rank, shared folder)` on each rank, and returns how each ended.
 
-    The `unawaited` ranks are stopped as soon as the others have ended.
+    As under torchrun, once a rank fails the others get `grace` seconds. The `unawaited` ranks are stopped as soon as
+    the others have ended.
     """
     context = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as name:

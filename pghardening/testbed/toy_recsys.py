@@ -42,7 +42,7 @@ def _allow_dedup_on_cpu() -> None:
 
 
 def batch(**ids: list[int]) -> Any:
-    """One sample a feature."""
+    """Returns a KeyedJaggedTensor with one sample for each feature."""
     return torchrec.KeyedJaggedTensor(
         keys=list(ids),
         values=torch.tensor([each for values in ids.values() for each in values], dtype=torch.int64),
@@ -61,7 +61,7 @@ def sharded(
     device: str = "cpu",
     **fused_params: Any,
 ) -> Any:
-    """Uses the fused kernel: on CPU the dense one misbehaves even on valid ids."""
+    """Builds a sharded embedding model. It uses the fused kernel: on CPU the dense one misbehaves even on valid ids."""
     world, meta = dist.get_world_size(), torch.device("meta")
     if dedup:
         _allow_dedup_on_cpu()
@@ -100,7 +100,7 @@ def sharded(
 
 
 def collisions(tables: Mapping[str, Sequence[str]], dedup: bool = True) -> Any:
-    """Sharded embeddings behind managed collisions, for raw ids below 1000."""
+    """Builds sharded embeddings with managed collisions, for raw ids below 1000."""
     from torchrec.distributed.mc_embedding import ManagedCollisionEmbeddingCollectionSharder
     from torchrec.modules import mc_embedding_modules, mc_modules
 
