@@ -1,1 +1,1 @@
-"""One file a patch, named as its toggle."""
+"""The patches. Each has its own file, named after the toggle that turns it on or off."""

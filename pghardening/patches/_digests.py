@@ -10,13 +10,16 @@ from typing import Any, Mapping, Sequence
 from ..core.upstream import torch
 from ._tensors import is_plain, local, on_host
 
-_WHOLE_BYTES = 8192  # a generator's state fits
+_WHOLE_BYTES = 8192  # tensors up to this size are read whole; a random generator's state fits
 _SAMPLES = 128
 _ITEMS = 1024
 
 
 def digests(values: Sequence[Any]) -> list[int]:
-    """0 for what we can't compare. The samples of all tensors come to the host together."""
+    """Returns a digest of each value, or 0 if it can't be compared.
+
+    The samples of all the tensors are copied to the host together.
+    """
     samples = {at: _sample(local(each)) for at, each in enumerate(values) if _is_readable(each)}
     read = dict(zip(samples, on_host(list(samples.values()))))
     return [_of_sample(read[at], local(each).shape) if at in read else _digest(each) for at, each in enumerate(values)]
@@ -28,7 +31,7 @@ def _is_readable(value: Any) -> bool:
 
 
 def _digest(value: Any, depth: int = 0) -> int:
-    """Pickles won't do: those of equal objects differ."""
+    """Returns a digest of the value's contents. Pickling won't do, since equal objects can have different pickles."""
     if isinstance(value, torch.Tensor):
         return digests([value])[0] if _is_readable(value) else 0
     if isinstance(value, io.BytesIO):
@@ -54,19 +57,20 @@ def _digest(value: Any, depth: int = 0) -> int:
 def _sample(tensor: Any) -> Any:
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
-    if not tensor.is_floating_point() or tensor.element_size() == 1:  # take() lacks the rarer types
+    # take() doesn't support the rarer dtypes.
+    if not tensor.is_floating_point() or tensor.element_size() == 1:
         tensor = tensor.view(getattr(torch, f"int{8 * tensor.element_size()}"))
     count = tensor.numel()
     if count * tensor.element_size() <= _WHOLE_BYTES:
         return tensor
-    # The last, the first, and others spread by the golden ratio, which falls in step with no row length.
+    # Take the last element, the first, and others spread by the golden ratio, so that they line up with no row length.
     places = torch.arange(-1, _SAMPLES, device=tensor.device).mul_(int(count * 0.6180339887498949) | 1)
     return tensor.take(places.clamp_(min=-1).remainder_(count))
 
 
 def _of_sample(sample: Any, shape: Any) -> int:
     if sample.is_floating_point():
-        sample = (sample.double() + 0.0).nan_to_num_()  # one zero, and one NaN
+        sample = (sample.double() + 0.0).nan_to_num_()  # makes -0.0 equal to 0.0, and all NaNs equal
     values = sample.flatten().tolist()
     packed = struct.pack(f"<{len(values)}{'d' if sample.is_floating_point() else 'q'}", *values)
     return zlib.crc32(packed, zlib.crc32(repr(tuple(shape)).encode()))

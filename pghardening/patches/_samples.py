@@ -1,4 +1,4 @@
-"""A few elements of each of some tensors, so that the cost does not grow with their size. It takes no host sync."""
+"""Samples a few elements of each tensor, with no host sync and at a cost that does not grow with the tensor's size."""
 
 from __future__ import annotations
 
@@ -18,13 +18,13 @@ Item = TypeVar("Item")
 _ELEMENTS = 64
 _PINNED_ELEMENTS = 4096
 
-# Pinned buffers, each with the event of its last copy and that sample. We keep them, because a graph's capture would
-# free them from torch's cache, and each free waits for the device.
+# Pinned buffers, each with the CUDA event of its last copy and the Sample that uses it. We keep them ourselves, because
+# capturing a CUDA graph would free them from torch's cache, and each free waits for the device.
 _pinned: deque[tuple[Any, Any, weakref.ref[Sample]]] = deque(maxlen=512)
 
 
 def readable(tensor: Any, of_any_dtype: bool = False) -> Any:
-    """This rank's part of it, if that can be sampled, and else None. It runs no operator."""
+    """Returns this rank's part of the tensor, or None if that can't be sampled. It runs no operator."""
     tensor = getattr(tensor, "_local_tensor", tensor)
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided:
         return None
@@ -38,7 +38,7 @@ def readable(tensor: Any, of_any_dtype: bool = False) -> Any:
 
 @contextmanager
 def unobserved() -> Iterator[None]:
-    """For operators on readable tensors, which the job's modes, tracers, autocast and autograd are not to meet."""
+    """Hides our operators on `readable` tensors from the job's modes, tracers, autocast and autograd."""
     native = torch._C
     with native._DisableTorchDispatch(), native.DisableTorchFunction(), native._DisableAutocast(), torch.no_grad():
         yield
@@ -46,7 +46,10 @@ def unobserved() -> Iterator[None]:
 
 @unobserved()
 def sums(tensors: Iterable[Any]) -> list[Any]:
-    """A sum reads each element once, and is not finite if any is. In float16 it would overflow."""
+    """Returns each tensor's sum, which reads each element once and is not finite if any element is NaN or infinite.
+
+    A float16 tensor gives its maximum instead, because its sum would overflow.
+    """
     return [each.amax() if each.dtype is torch.float16 else each.sum() for each in tensors]
 
 
@@ -55,7 +58,7 @@ def evenly(items: Sequence[Item], most: int) -> list[Item]:
 
 
 def _spread(tensor: Any) -> Any:
-    """A view of elements from all over it."""
+    """Returns a view of a few elements, spread over the whole tensor."""
     count = tensor.numel()
     if count and not tensor.is_contiguous():
         tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
@@ -77,7 +80,10 @@ def _pinned_buffer(size: int) -> Any:
 
 
 class Sample:
-    """Of tensors on one device. On CUDA it is copied to the host in the background, and read once `is_ready`."""
+    """A few elements from each of several tensors on one device.
+
+    On CUDA they are copied to the host in the background, and may be read once `is_ready` is true.
+    """
 
     @unobserved()
     def __init__(self, tensors: Sequence[Any]) -> None:
@@ -104,11 +110,11 @@ class Sample:
 
     @unobserved()
     def count_nans(self, with_infinities: bool = False) -> list[int]:
-        """For each tensor."""
+        """Returns the number of NaNs among each tensor's sampled elements."""
         flags = ~self._values.isfinite() if with_infinities else self._values.isnan()
         return list(map(sum, self._by_tensor(flags.tolist()))) if flags.any() else [0] * len(self._ends)
 
     @unobserved()
     def are_even(self) -> list[bool]:
-        """For each tensor, whether all that was read of it is one number."""
+        """Returns, for each tensor, whether all its sampled elements are equal."""
         return [len(set(each)) <= 1 for each in self._by_tensor(self._values.nan_to_num().tolist())]

@@ -1,4 +1,4 @@
-"""Tells patches of each step of each optimizer, through torch's global hooks. No optimizer is changed for that."""
+"""Tells patches about every optimizer step through torch's global hooks, without changing any optimizer."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ def _attach(patch: Patch) -> None:
     patch.on(STOPPING)(_remove_hooks)
 
 
-# Listeners get the optimizer that steps, which for a wrapper is the one within.
+# Listeners get the optimizer that steps. If the job uses a wrapper, that is the inner optimizer.
 BEFORE_STEP, AFTER_STEP = Event(_attach), Event(_attach)
-# A compiled step runs no hook. This tells of each time that torch.compile traces one, of whichever optimizer.
+# A compiled step runs no hook, so this event fires whenever torch.compile traces the step of any optimizer.
 STEP_IS_COMPILED = Event(_attach)
 
 
@@ -42,14 +42,15 @@ def _hook(event: Event) -> Callable[..., None]:
     def tell_of_the_trace() -> None:
         STEP_IS_COMPILED.emit()
 
-    # As torch.compiler.assume_constant_result, which would import Dynamo: it is then called, and not traced.
+    # Makes Dynamo call the function instead of tracing it. torch.compiler.assume_constant_result does the same, but
+    # would import Dynamo.
     vars(tell_of_the_trace)["_dynamo_marked_constant"] = True
 
     def hook(optimizer: Any, args: Any, kwargs: Any) -> None:
         if compiler.is_tracing():
             tell_of_the_trace()
         else:
-            before = set_hook(None)  # as in a guard, torch.compile sees none of our code
+            before = set_hook(None)  # hides our code from torch.compile, as guards do
             try:
                 event.emit(optimizer)
             finally:
@@ -59,7 +60,7 @@ def _hook(event: Event) -> Callable[..., None]:
 
 
 def has_hooks(optimizer: Any) -> bool:
-    """Whether any code but ours runs at its step."""
+    """Returns whether any step hooks other than ours run at this optimizer's step."""
     module = sys.modules[_MODULE]
     tables = [module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks]
     tables += [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
@@ -67,7 +68,7 @@ def has_hooks(optimizer: Any) -> bool:
 
 
 def unwrapped(optimizer: Any) -> Any:
-    """The optimizer within a wrapper such as Accelerate's, or the optimizer itself."""
+    """Returns the optimizer inside a wrapper such as Accelerate's, or the optimizer itself if it is not a wrapper."""
     within = (each for each in vars(optimizer).values() if isinstance(each, torch.optim.Optimizer))
     inner = next((each for each in within if each.param_groups is optimizer.param_groups), optimizer)
     return optimizer if inner is optimizer else unwrapped(inner)

@@ -1,4 +1,4 @@
-"""What kind a tensor is, and where its module keeps it."""
+"""Helpers that tell kinds of tensor apart, read their values, and find where a module keeps them."""
 
 from __future__ import annotations
 
@@ -30,35 +30,38 @@ def is_dtensor(value: Any) -> bool:
 
 
 def local(tensor: Any) -> Any:
-    """This rank's part of a DTensor, or the tensor itself, outside autograd. None stays None."""
-    if tensor is None or hasattr(type(tensor), "local_shards"):  # a ShardedTensor, which warns of any operation
+    """Returns this rank's part of a DTensor, or the tensor itself, detached from autograd. None stays None."""
+    if tensor is None or hasattr(type(tensor), "local_shards"):  # any operation on a ShardedTensor warns
         return tensor
     return (tensor._local_tensor if is_dtensor(tensor) else tensor).detach()
 
 
 def is_plain(tensor: Any) -> bool:
-    """Whether ordinary operators can read its values."""
+    """Returns whether ordinary operators can read the tensor's values."""
     return (
         type(tensor) is torch.Tensor and tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized)
     )
 
 
 def fsdp_parameter_groups(module: Any) -> list[Any]:
-    """Of a module that fully_shard was applied to."""
+    """Returns the FSDP2 parameter groups of a module that fully_shard was applied to."""
     fsdp = module._get_fsdp_state()
     groups = fsdp._fsdp_param_groups if hasattr(fsdp, "_fsdp_param_groups") else [fsdp._fsdp_param_group]
     return [group for group in groups if group]
 
 
 def any_nonzero(tensors: list[Any]) -> list[bool]:
-    """For each, whether this rank's part is known to hold anything but zeros. It takes one host sync for all."""
+    """Returns, for each tensor, whether this rank's part is known to hold a non-zero value.
+
+    It takes one host sync for all the tensors on a device.
+    """
     parts = [local(each) for each in tensors]
     flags = [each.any() if is_plain(each) else torch.tensor(False, device="cpu") for each in parts]
     return [bool(flag) for flag in on_host(flags)]
 
 
 def on_host(tensors: list[Any]) -> list[Any]:
-    """Copies of small tensors, for one host sync a device."""
+    """Returns these small tensors on the CPU, at the cost of one host sync for each device."""
     found = dict(enumerate(tensors))
     for device in {each.device for each in tensors if each.device.type != "cpu"}:
         places = [at for at, each in found.items() if each.device == device]
@@ -69,7 +72,7 @@ def on_host(tensors: list[Any]) -> list[Any]:
 
 
 def root_modules() -> list[Any]:
-    """Those that no other holds. This looks through all objects, so it is for rare use."""
+    """Returns the modules that are no other module's child. This scans every Python object, so use it rarely."""
     modules = [each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module)]
     modules = [each for each in modules if "_modules" in vars(each)]
     inner = {id(child) for each in modules for child in each._modules.values()}

@@ -1,4 +1,4 @@
-"""The autograd functions of torch.distributed.nn.functional. Each one's backward applies another."""
+"""Targets for the autograd functions of torch.distributed.nn.functional. Each function's backward applies another."""
 
 from __future__ import annotations
 

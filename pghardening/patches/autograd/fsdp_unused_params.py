@@ -49,10 +49,10 @@ def label_the_reduction(invocation: Invocation) -> Iterator[None]:
 
 
 def _describe(left_out: list[int]) -> str:
-    """By position, since ranks may have other names for the same parameter."""
+    """Returns a label that lists the left-out parameters by position, since their names may differ between ranks."""
     if not left_out:
         return "FSDP gradients, no parameter unused"
     places = text.numbers(left_out)
-    if "..." in places:  # lists that begin alike must still differ
+    if "..." in places:  # the list was cut short, and different lists must still give different labels
         places += f", checksum {zlib.crc32(str(left_out).encode()):08x}"
     return f"FSDP gradients, without the module's unused or frozen parameters at index {places}"

@@ -26,9 +26,10 @@ PATCH = Patch(
 PATCH.uses(lifetime.meeting)
 
 _NAMES = "_Broadcast _Gather _Scatter _Reduce _Reduce_Scatter _AllGatherBase _AlltoAll _AllReduce"
-_LAG_SECONDS = 10  # by which a peer's host may be behind, on a backend whose calls return at once
+_LAG_SECONDS = 10  # how far a peer's host may lag behind, on a backend whose calls return at once
 
-# By group and layout: when this rank first packed such a gradient, or None once it is known whether all have.
+# By group and layout: when this rank first made such a gradient contiguous. It becomes None once we know whether all
+# the members have that layout.
 packed: dict[tuple[int, str], float | None] = PATCH.keeps(dict)
 
 
@@ -37,7 +38,7 @@ def _is_strided(gradient: Any) -> bool:
 
 
 def _order(gradient: Any) -> list[int]:
-    """Of its dimensions in memory, as upstream's copy has them. Empty for the usual one."""
+    """Returns the order in memory of the dimensions of upstream's copy of the gradient, or [] if it is contiguous."""
     like = torch.empty_like(gradient, device="meta") if _is_strided(gradient) else None
     if like is None or like.is_contiguous():
         return []
@@ -55,14 +56,18 @@ def pack(invocation: Invocation) -> Iterator[None]:
     if not any(orders) or dist.get_world_size(ctx.group) == 1:
         return
     is_gloo = dist.get_backend(ctx.group) is dist.Backend.GLOO
-    if name == "_AllGather" and is_gloo:  # upstream sends contiguous copies into buffers with these gradients' order
+    # Upstream sends contiguous copies, but receives them into buffers that have these gradients' memory order.
+    if name == "_AllGather" and is_gloo:
         _announce()
     elif name in ("_Broadcast", "_Gather", "_Reduce") or (name == "_AllReduce" and torch_release() < (2, 6)):
         yield from _announce_unless_all_agree(ctx.group, f"{name}{sorted(set(map(tuple, orders)))}", is_gloo)
 
 
 def _announce_unless_all_agree(group: Any, layout: str, is_gloo: bool) -> Iterator[None]:
-    """Upstream is right if every member has this layout. Those that do say so before their collective."""
+    """Announces the repair, unless every member's gradient has this layout, in which case upstream is right too.
+
+    Each member that has the layout publishes that before its collective.
+    """
     key, topic = (id(group), layout), f"{PATCH.name}{layout}"
     if key not in packed:
         packed[key] = monotonic()

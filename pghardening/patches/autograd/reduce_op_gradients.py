@@ -28,7 +28,7 @@ PATCH.uses(lifetime.meeting)
 _FOLDS = {"MAX": "amax", "MIN": "amin", "PRODUCT": "prod"}
 _CALLS = {"_AllReduce": "all_reduce", "_Reduce": "reduce", "_Reduce_Scatter": "reduce_scatter"}
 
-premultiplied: Counter[int] = PATCH.keeps(Counter)  # by the id of a group, its calls of all_reduce with PREMUL_SUM
+premultiplied: Counter[int] = PATCH.keeps(Counter)  # counts all_reduce calls with PREMUL_SUM, by the group's id
 
 
 @PATCH.guard(*map(forward, _CALLS))
@@ -42,7 +42,8 @@ def note_the_op(invocation: Invocation) -> None:
     factor = op.__getstate__()[1] if name == "PREMUL_SUM" else 1 / size
     if call == "all_reduce" and name == "PREMUL_SUM" and size > 1:
         premultiplied[id(group)] += 1
-        if premultiplied[id(group)] in (1, 2, 4, 8):  # each takes a request, and for a tensor a host sync
+        # Publish only a few times: each costs a store request, and a host sync if the factor is a tensor.
+        if premultiplied[id(group)] in (1, 2, 4, 8):
             facts.publish(group, PATCH.name, float(factor))
             ctx.pghardening_reduction = call, name, None, callsite.user_line()
     elif (name in _FOLDS and size > 1) or (call != "all_reduce" and name in ("AVG", "PREMUL_SUM")):
@@ -73,7 +74,7 @@ def mend_or_report(invocation: Invocation) -> Iterator[None]:
     elif facts.is_on_everywhere(PATCH, ctx.group):
         invocation.result = tuple(each if each is None else each * factor for each in invocation.result)
         PATCH.announce(f"{what} now gives the gradient of that op. PyTorch's own backward takes it for a sum.")
-    else:  # the ranks' gradients would be of different scales
+    else:  # a repair on only some ranks would give their gradients different scales
         PATCH.doubt(f"{what} gives the gradient of a sum", "scale the input yourself, and reduce with SUM.", once=line)
 
 

@@ -22,7 +22,7 @@ PATCH = Patch(
 
 
 def _members(group: Any) -> list[int]:
-    """Global ranks in the group's order. Empty for the whole job, or for a rank outside the group."""
+    """Returns the members' global ranks in group order, or [] for the default group or if this rank is no member."""
     if group is None or group is dist.group.WORLD or dist.get_rank(group) < 0:
         return []
     if hasattr(c10d, "get_process_group_ranks"):
@@ -69,7 +69,8 @@ def keep_the_gradient_of_the_source(invocation: Invocation) -> None:
         ctx.rank = rank
 
 
-# These three stand in for calls that upstream can only fail. They leave on `ctx` what its backward reads.
+# The next three functions replace forward calls that always fail upstream. They leave on `ctx` what upstream's backward
+# reads.
 
 
 def _gather(ctx: Any, root: int, group: Any, tensor: Any) -> Any:

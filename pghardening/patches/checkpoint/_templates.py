@@ -1,4 +1,7 @@
-"""Finds optimizers in the template, the dict that dcp.load is about to fill, and what the checkpoint has for each."""
+"""Finds the templates of a dcp.load, and what the checkpoint has for each.
+
+A template is an optimizer's state dict inside the dict that dcp.load is about to fill.
+"""
 
 from __future__ import annotations
 
@@ -18,14 +21,14 @@ _OPTIMIZER_KEY = re.compile(r"(?<![^.])(?=state\.|param_groups\.)")
 
 
 class Offer(NamedTuple):
-    """What an optimizer gave out for one parameter, when it was last asked for its state dict."""
+    """What an optimizer's state dict held for one parameter, the last time that the job asked for it."""
 
     name: Any
-    listing: Any  # the very group or flattened key that names the parameter there
-    state_id: int  # of the "state" of a nested dict
+    listing: Any  # the group dict or flattened key that names the parameter, matched later by identity
+    state_id: int  # id() of the "state" entry of a nested state dict
     parameter: Any
-    keys: set[str]  # of its state
-    is_live: bool  # the dict names the parameter, and holds the optimizer's own tensors and not copies
+    keys: set[str]  # the keys of the parameter's state
+    is_live: bool  # the state dict lists the parameter by name, and holds the optimizer's own tensors, not copies
 
 
 class Member(NamedTuple):
@@ -33,12 +36,12 @@ class Member(NamedTuple):
 
     optimizer: Any
     offer: Offer
-    is_certain: bool  # the template comes from this optimizer, not only from one that uses the same name
+    is_certain: bool  # the template is known to come from this optimizer, and was not just matched by name
     saved: set[str]  # the keys of its state in the checkpoint
 
 
 class Template(NamedTuple):
-    prefix: str  # of its keys in the checkpoint
+    prefix: str  # the prefix of this template's keys in the checkpoint
     node: dict[str, Any]
     members: list[Member]
     saved: list[str]  # the checkpoint's keys, without the prefix
@@ -52,12 +55,12 @@ class Load:
 
     @property
     def is_default(self) -> bool:
-        """Another planner may rename keys, or fill the template in its own way."""
+        """Returns whether the default planning is used. Other planners may rename keys or fill the dict differently."""
         return upstream.inherits(self.planner, "DefaultLoadPlanner", "set_up_planner", "create_local_plan")
 
 
-_offers: WeakKeyDictionary[Any, list[Offer]] = WeakKeyDictionary()  # by optimizer, the latest last
-_thread = threading.local()  # `load`, and `is_asking` within get_state_dict
+_offers: WeakKeyDictionary[Any, list[Offer]] = WeakKeyDictionary()  # by optimizer, the most recently asked last
+_thread = threading.local()  # `load`: the Load in progress; `is_asking`: true inside get_state_dict
 
 
 def _attach(patch: Patch) -> None:
@@ -68,12 +71,12 @@ def _attach(patch: Patch) -> None:
     patch.on(STOPPING)(_offers.clear)
 
 
-# Listeners get the Load: when its planner has flattened the template, and when all is read.
+# Listeners get the Load. PLANNING fires once its planner has flattened the dict, and LOADED once all has been read.
 PLANNING, LOADED = Event(_attach), Event(_attach)
 
 
 def listings(node: Mapping[str, Any]) -> dict[Any, Any]:
-    """By each parameter's name, the group or the flattened key of the learning rate that names it."""
+    """Maps each parameter's name to the group that lists it, or in a flattened dict to its learning rate's key."""
     if "state" in node:
         return {name: group for group in node.get("param_groups", ()) for name in group.get("params", ())}
     keys = (key for key in node if type(key) is str and key.endswith(".lr") and key.startswith("param_groups."))
@@ -81,7 +84,7 @@ def listings(node: Mapping[str, Any]) -> dict[Any, Any]:
 
 
 def state_keys(node: Mapping[str, Any], names: Iterable[Any]) -> dict[str, set[str]]:
-    """Of these parameters, in a state dict of either form."""
+    """Returns the keys of each named parameter's state, in a nested or a flattened state dict."""
     if "state" not in node:
         return by_parameter(node, names)
     return {str(name): _first_parts(node["state"][name]) for name in names if node["state"].get(name)}
@@ -92,7 +95,7 @@ def _first_parts(entry: Any) -> set[str]:
 
 
 def owner(key: str, names: Container[str]) -> str:
-    """'layer.weight' for 'state.layer.weight.step', if that is among the names."""
+    """Returns 'layer.weight' for the key 'state.layer.weight.step' if that name is in `names`, and otherwise ''."""
     kind, _, name = key.partition(".")
     while name and kind == "state":
         name = name.rpartition(".")[0]
@@ -171,7 +174,7 @@ def _find_templates(invocation: Invocation) -> Iterator[None]:
         keys = by_parameter(saved[prefix], listed)
         found = (by_listing.get((id(listing), name)) or by_name.get(name) for name, listing in listed.items())
         members = [Member(*each, keys.get(str(each[1].name), set())) for each in found if each]
-        # A job that has put another "state" beside the optimizer's groups has chosen what to load.
+        # Skip members if the job has replaced the dict's "state": it has then chosen for itself what to load.
         members = [each for each in members if not each.is_certain or each.offer.state_id == id(node.get("state"))]
         load.templates.append(Template(prefix, node, members, saved[prefix]))
     PLANNING.emit(load)

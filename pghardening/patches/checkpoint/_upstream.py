@@ -1,4 +1,4 @@
-"""The upstream functions that several patches watch, and what they all need to know of planners."""
+"""The upstream checkpoint functions that several patches guard, and the helpers that those patches share."""
 
 from __future__ import annotations
 
@@ -36,17 +36,20 @@ def probe(module: Any) -> None:
 
 
 def is_shared(save: Any) -> bool:
-    """Whether several ranks write this checkpoint together."""
+    """Returns whether several ranks write this checkpoint together."""
     is_alone = save["no_dist"] or save["use_collectives"] is False or not dist.is_initialized()
     return not is_alone and dist.get_world_size(save["process_group"]) > 1
 
 
 def inherits(planner: Any, base: str, *methods: str) -> bool:
-    """A planner that overrides these may rename keys or share them out in its own way."""
+    """Returns whether the planner inherits these methods unchanged from `base`.
+
+    A planner that overrides them may rename keys, or share them out in its own way.
+    """
     default = getattr(sys.modules[PLANNERS], base)
     return all(getattr(type(planner), name) is getattr(default, name) for name in methods)
 
 
 def is_fresh(optimizer: Any) -> bool:
-    """Whether upstream will take a step to make its state."""
+    """Returns whether upstream will run an optimizer step to create this optimizer's state."""
     return not optimizer.state and all(each.grad is None for each in parameters(optimizer))

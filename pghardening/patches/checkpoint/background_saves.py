@@ -28,13 +28,13 @@ _EXECUTORS = [
     Target(upstream.SAVE.module, f"_{kind}BasedAsyncCheckpointExecutor.execute_save", "self", optional=True)
     for kind in ("Thread", "Process")
 ]
-_latest: dict[Any, Future[Any]] = PATCH.keeps(dict)  # by group, the last background save while it runs
+_latest: dict[Any, Future[Any]] = PATCH.keeps(dict)  # by group: its latest background save, until that ends
 _lock = threading.Lock()
 _thread = threading.local()
 
 
 def _group(invocation: Invocation) -> Any:
-    """None for a call whose collectives have no order to keep."""
+    """Returns the group of a save or load, or None if the call has no collectives that must be kept in order."""
     if invocation["no_dist"] or invocation["use_collectives"] is False or not dist.is_initialized():
         return None
     group = invocation["process_group"] or dist.group.WORLD
@@ -48,7 +48,7 @@ def wait_for_the_background(invocation: Invocation) -> None:
 
 
 def _wait_for(saving: Future[Any] | None) -> None:
-    """It needs only the peers' own saving threads, and ends with the group's timeout at the latest."""
+    """Waits for a background save, which needs only the peers' saving threads and ends by the group's timeout."""
     if saving and not saving.done():
         PATCH.fired += 1
         wait([saving])
@@ -61,7 +61,7 @@ def take_turns(invocation: Invocation) -> Iterator[None]:
     group = "process" if "Process" in type(executor).__name__ else _group(invocation)
     if group is None:
         return
-    executor._executor.submit(_begin, _latest.get(group))  # its one thread runs this before the save
+    executor._executor.submit(_begin, _latest.get(group))  # its only thread runs _begin before the save
     yield
     if not invocation.error:
         with _lock:
@@ -82,7 +82,7 @@ def _forget(group: Any, saving: Future[Any]) -> None:
 
 @PATCH.guard(upstream.SAVE)
 def name_the_save(invocation: Invocation) -> Iterator[None]:
-    # One label for both, since a rank may save in the foreground while its peers don't.
+    # dcp.save and async_save share one label, since a rank may save in the foreground while its peers don't.
     with facts.label(
         "a checkpoint (dcp.save or async_save)",
         "save on every rank at the same point, and give async_save a group that training does not use: "

@@ -32,7 +32,8 @@ def match_by_position(invocation: Invocation) -> Iterator[None]:
     if not empty:
         return
     inner = steps.unwrapped(optimizer)
-    if not nested and (not starting_state.is_torchs(inner) or steps.has_hooks(inner)):  # which may count in any group
+    # Custom optimizers and step hooks may keep counters in any group, even an empty one.
+    if not nested and (not starting_state.is_torchs(inner) or steps.has_hooks(inner)):
         PATCH.warn(
             f"a flattened state dict has no settings for the empty parameter groups of {type(inner).__name__}",
             "leave empty groups out of the optimizer, or save without flatten_optimizer_state_dict.",
@@ -43,7 +44,7 @@ def match_by_position(invocation: Invocation) -> Iterator[None]:
         return
     view = SimpleNamespace(param_groups=[group for group in groups if group["params"]], state=optimizer.state)
 
-    # In place of the function, so that other patches still see the optimizer.
+    # Swap the argument inside the function and not in the invocation, so that other patches see the real optimizer.
     split, at = invocation.function, invocation.places["optim"]
     if at >= len(invocation.args):
         return
@@ -63,7 +64,7 @@ def match_by_position(invocation: Invocation) -> Iterator[None]:
 
 
 def _saved_groups(groups: list[Any], saved: list[Any], info: Any) -> list[Any]:
-    """This optimizer's share of the saved groups, which may be those of several."""
+    """Returns this optimizer's share of the saved groups, which may belong to several optimizers."""
     if len(saved) == len(groups):
         return saved
     for place, group in enumerate(groups):

@@ -44,17 +44,17 @@ def follow_the_load(invocation: Invocation) -> Iterator[None]:
         if info.flatten_optimizer_state_dict:
             _announce("in the flattened form")
         info.flatten_optimizer_state_dict = False  # upstream has unflattened the dict by the time it compares
-        loading.given = invocation["state_dict"] or {}  # other ranks than 0 may pass None
+        loading.given = invocation["state_dict"] or {}  # ranks other than 0 may pass None
         yield
         loading.given = None
         for optimizer in invocation["optimizers"]:
-            if type(optimizer) is torch.optim.SGD:  # another's `state` may be no dict
+            if type(optimizer) is torch.optim.SGD:  # another optimizer's `state` may not be a dict
                 optimizer.state.pop(_DEVICE, None)
 
 
 @PATCH.guard(upstream.GET)
 def show_the_device(invocation: Invocation) -> Iterator[None]:
-    """Upstream looks for it in the optimizer's state, and plain SGD has none."""
+    """Adds an empty tensor to plain SGD's empty state, because upstream finds the device from a tensor there."""
     yield
     if loading.given is None or not invocation.result or invocation.result["state"]:
         return
@@ -82,7 +82,10 @@ def report_what_stays_on_rank_0(invocation: Invocation) -> Iterator[None]:
 
 @PATCH.guard(Target(upstream.HELPERS, "_distribute_state_dict", "full_state_dict local_state_dict", optional=True))
 def distribute_known_keys(invocation: Invocation) -> None:
-    """Upstream adds the others afterwards, unsharded, and raises KeyError for a scalar that is there already."""
+    """Passes upstream only the keys that the optimizer already has, where the other keys would make it fail.
+
+    Upstream adds those afterwards, unsharded, but raises KeyError for a scalar that this call has already copied.
+    """
     whole, own = invocation["full_state_dict"], invocation["local_state_dict"]
     extras = [whole[key] for key in whole if key not in own] if loading.given else []
     needs_sharding = any(getattr(each, "ndim", 0) for each in extras) and any(map(is_dtensor, own.values()))

@@ -32,16 +32,18 @@ _FIX = (
 class _State:
     def __init__(self) -> None:
         self.skipped: WeakSet[Any] = WeakSet()  # optimizers whose saved initial_lr dcp.load has not read
-        self.decayed: WeakKeyDictionary[Any, list[float]] = WeakKeyDictionary()  # those, with the rates they resumed
-        self.scheduled: WeakKeyDictionary[Any, list[float]] = WeakKeyDictionary()  # the same, with a new scheduler
-        self.only_here: WeakSet[Any] = WeakSet()  # those that have it on rank 0 alone
+        # Optimizers that resumed without their saved initial_lr, each with the learning rates that it resumed with.
+        self.decayed: WeakKeyDictionary[Any, list[float]] = WeakKeyDictionary()
+        # Optimizers that were in `decayed` until they got a new scheduler, with those same rates.
+        self.scheduled: WeakKeyDictionary[Any, list[float]] = WeakKeyDictionary()
+        self.only_here: WeakSet[Any] = WeakSet()  # optimizers that got the saved initial_lr on rank 0 alone
 
 
 state = PATCH.keeps(_State)
 
 
 def _rates(optimizer: Any) -> list[float]:
-    """To read a tensor could be a host sync."""
+    """Returns the learning rates that are floats. Reading one that is a tensor could cause a host sync."""
     return [group["lr"] for group in optimizer.param_groups if isinstance(group.get("lr"), float)]
 
 
@@ -65,7 +67,7 @@ def note_the_rates(invocation: Invocation) -> Iterator[None]:
     for optimizer, rates in before:
         names = (name for each in steps.parameters(optimizer)[:1] for name in info.fqn_param_mapping.get(each, ()))
         is_saved = optimizer in state.skipped or any(f"param_groups.{name}.initial_lr" in given for name in names)
-        if _rates(optimizer) == rates:  # it has not decayed
+        if _rates(optimizer) == rates:  # the load left the rates unchanged, so they have not decayed
             continue
         if is_saved and not _has_base(optimizer):
             state.decayed[steps.unwrapped(optimizer)] = _rates(optimizer)
@@ -85,7 +87,7 @@ def check_the_base(invocation: Invocation) -> Iterator[None]:
             _FIX,
         )
     rates = state.decayed.pop(optimizer, None)
-    if rates != _rates(optimizer) or _has_base(optimizer):  # the job has chosen the rate or the base itself
+    if rates != _rates(optimizer) or _has_base(optimizer):  # the job has set lr or initial_lr itself
         return
     yield
     if isinstance(invocation.error, KeyError) and "initial_lr" in str(invocation.error):

@@ -43,7 +43,7 @@ def watch_the_copies(invocation: Invocation) -> Iterator[None]:
                 damaged[keys[_address(target)]] = f"{source.dtype} into {target.dtype}".replace("torch.", "")
 
     class Watch(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-        """Only the reader's copy has both the saved values and their target."""
+        """Intercepts the reader's copy_(), the only place that has both the saved values and their target."""
 
         def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             contained([PATCH], look_at, function, args)
@@ -95,5 +95,5 @@ def _loses(source: Any, dtype: Any) -> bool:
     source, most = source.float() if source.element_size() == 1 else source, torch.finfo(dtype).max
     if all(abs(each.item()) <= most for each in source.aminmax()):
         return False
-    # The ends of the saved type stand for infinity, as in a mask.
+    # Ignore the saved dtype's largest and smallest values: they stand for infinity, as in a mask.
     return bool(((source.abs() > most) & (source.abs() < torch.finfo(source.dtype).max)).any())

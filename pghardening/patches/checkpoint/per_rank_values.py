@@ -32,20 +32,20 @@ PATCH.uses(lifetime.meeting)
 PATCH.probe(upstream.probe)
 
 _MOST_KEYS = 1024
-# Notes on the save itself, of which any rank's will do.
+# Keys that only describe the save, such as its time or host. They may differ, and any rank's value will do.
 _NOTE = re.compile(r"(^|[._])(time|timestamp|elapsed|seconds|date|at|host|hostname|pid|loss|rank|device)$", re.I)
 _WRAPPERS = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _thread = threading.local()
 
 
-# By the last two parts of a buffer's name, and its shape: where in memory such buffers lay lately.
+# The recent memory addresses of module buffers, keyed by the last two parts of the buffer's name and by its shape.
 buffers: dict[tuple[Any, ...], deque[int]] = PATCH.keeps(dict)
 
 
 @dataclass
 class _Save:
     group: Any
-    keys: dict[str, str] | None = None  # by their short form, once this rank has published
+    keys: dict[str, str] | None = None  # the compared keys by their short hash, once this rank has published
     differing: dict[str, list[int]] = field(default_factory=dict)
 
 
@@ -58,7 +58,7 @@ def report(invocation: Invocation) -> Iterator[None]:
     save = _thread.save = _Save(invocation["process_group"])
     yield
     _thread.save = None
-    if save.keys is None:  # all must publish equally often
+    if save.keys is None:  # every rank must publish the same number of times
         facts.publish(save.group, PATCH.name, None)
     if invocation.error:
         return
@@ -89,7 +89,10 @@ def _warn(differing: dict[str, list[int]], consequence: str, fix: str) -> None:
 
 
 def _is_setting(key: str) -> bool:
-    """Pipeline stages list other parameters, which is another fault."""
+    """Returns whether the key holds an optimizer's setting.
+
+    Lists of parameters don't count: they differ between pipeline stages, which is a separate problem.
+    """
     return "param_groups." in key and not key.endswith((".params", ".param_names"))
 
 
@@ -99,7 +102,10 @@ def _end(name: str) -> tuple[str, ...]:
 
 @PATCH.guard(Target("torch.nn.modules.module", "Module._save_to_state_dict", "self destination prefix"))
 def note_buffers(invocation: Invocation) -> None:
-    """A state dict doesn't tell them from weights. Running statistics differ by rank, and any rank's will do."""
+    """Records the module's buffers, since a state dict doesn't tell them from weights.
+
+    Buffers such as running statistics differ by rank, and any rank's will do.
+    """
     for name, buffer in invocation["self"]._buffers.items():
         if _has_a_shape(buffer):
             places = buffers.setdefault((*_end(f"{invocation['prefix']}{name}"), buffer.shape), deque(maxlen=64))
@@ -116,7 +122,10 @@ def _address(tensor: Any) -> int:
 
 
 def _is_buffer(key: str, value: Any, planner: Any) -> bool:
-    """One part of a name, such as `weight`, says too little. It must be a whole key of its dict, or the very tensor."""
+    """Returns whether the value is a buffer that `note_buffers` has recorded.
+
+    A last part such as `weight` is too weak a match, unless it is the whole key in its dict or the address matches too.
+    """
     if not _has_a_shape(value):
         return False
     is_named = any((*_end(str(each)), value.shape) in buffers for each in (key, planner.mappings.get(key, [key])[-1]))
@@ -145,13 +154,13 @@ def publish(invocation: Invocation) -> Iterator[None]:
         return
     save.keys, found = {}, {}
     place, size = dist.get_rank(save.group), dist.get_world_size(save.group)
-    # In a large job: neighbours, and ranks that lie apart along each dimension of a mesh.
+    # Only some ranks of a large job publish digests: the first few, and some spread along each dimension of a mesh.
     is_heard = place < 8 or place & (place - 1) == 0 or place == size - 1 or planner.is_coordinator
     has_own_items = not upstream.inherits(planner, "DefaultSavePlanner", "create_local_plan", "lookup_object")
     try:
         items = planner.plan.items if is_heard and not has_own_items else []
         items = [item for item in items if _should_agree(item.index.fqn, planner)]
-        # Objects first, and an optimizer last.
+        # Only _MOST_KEYS items are compared, so put non-tensor objects first and optimizer state last.
         items.sort(key=lambda item: (".state." in item.index.fqn, item.tensor_data is not None))
         for item in items[:_MOST_KEYS]:
             short = f"{zlib.crc32(ascii((item.index.fqn, tuple(item.index.offset or ()))).encode()):x}"

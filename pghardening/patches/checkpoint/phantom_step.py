@@ -32,18 +32,20 @@ PATCH.probe(upstream.probe)
 
 
 class _Step(NamedTuple):
-    line: str  # that asked
-    groups: Any  # which load_state_dict replaces
-    integers: list[Any]  # among their settings, before the step
-    has_moved: bool  # the weights
+    line: str  # the job's line that asked for the state
+    groups: Any  # the optimizer's param_groups list, which load_state_dict replaces
+    integers: list[Any]  # the integers among the groups' settings, before the step
+    has_moved: bool  # the step changed the weights
 
 
 class _State:
     def __init__(self) -> None:
-        # Optimizers that we spared the step, with the parameters that no load has filled, once that is known.
+        # Optimizers that got their starting state without a step. Each maps to its parameters that no load has filled,
+        # or to None until that is known.
         self.spared: WeakKeyDictionary[Any, list[Any] | None] = WeakKeyDictionary()
-        self.stepped: WeakKeyDictionary[Any, _Step] = WeakKeyDictionary()  # those that took it
-        self.given: WeakKeyDictionary[Any, ref[Any]] = WeakKeyDictionary()  # a tensor of what each has handed out
+        self.stepped: WeakKeyDictionary[Any, _Step] = WeakKeyDictionary()  # optimizers that took upstream's step
+        # One tensor from each optimizer's latest state dict, by which we recognise that dict when it is saved.
+        self.given: WeakKeyDictionary[Any, ref[Any]] = WeakKeyDictionary()
 
 
 state = PATCH.keeps(_State)
@@ -54,7 +56,7 @@ def make_state(invocation: Invocation) -> Iterator[None] | None:
     optimizer = invocation["optim"]
     if not upstream.is_fresh(optimizer):
         return None
-    # A replica that was spared would part from an unpatched peer's.
+    # If only some ranks skipped the step, their replicas would diverge from those of unpatched peers.
     if not (starting_state.is_known(optimizer) and facts.is_on_everywhere(PATCH)):
         return _watch_the_step(steps.unwrapped(optimizer), invocation)
     trained = [each for each in steps.parameters(optimizer) if each.requires_grad]
@@ -68,7 +70,10 @@ def make_state(invocation: Invocation) -> Iterator[None] | None:
 
 
 def _is_changed_by_a_step(optimizer: Any, group: dict[str, Any]) -> bool:
-    """For torch's own. Most count their steps, and some only gather the weight decay."""
+    """Returns whether a step with zero gradients changes this group's state, for one of torch's own optimizers.
+
+    Most of them count their steps, and some only accumulate the weight decay.
+    """
     name = type(optimizer).__name__
     if name == "SGD":
         return bool(group["momentum"] and (group["weight_decay"] or group["dampening"]))
@@ -92,7 +97,10 @@ def _integers(groups: list[Any]) -> list[Any]:
 
 
 def _shows(optimizer: Any, step: _Step) -> bool:
-    """By a count, or weight decay in the state. Other values may just be where the optimizer starts."""
+    """Returns whether upstream's step has left a trace: moved weights, a step count, or weight decay in the state.
+
+    Other values don't count, since the optimizer may simply start with them.
+    """
     groups = optimizer.param_groups
     if step.has_moved or _integers(groups) != step.integers:
         return True
@@ -129,7 +137,7 @@ def warn_of_the_step(optimizer: Any) -> None:
     Target("torch.serialization", "save", "obj"),
 )
 def speak_at_a_save(invocation: Invocation) -> None:
-    """The job may end here, and take its next step in another process."""
+    """Reports when a fresh optimizer's state is saved, since its next step may be in another process."""
     if not (state.stepped or state.spared):
         return
     saved = set(map(id, _tensors(invocation["obj"] if invocation["self"] is None else invocation["self"].state_dict)))
@@ -169,7 +177,7 @@ def _warn(optimizer: Any, consequence: str) -> None:
 
 
 @PATCH.on(steps.BEFORE_STEP)
-@PATCH.on(steps.AFTER_STEP)  # a closure makes the gradients in between
+@PATCH.on(steps.AFTER_STEP)  # with a closure, the gradients exist only after the step has begun
 def announce(optimizer: Any) -> None:
     unfilled = state.spared.pop(optimizer, []) if state.spared else []
     unfilled = _unfilled(optimizer) if unfilled is None else unfilled
@@ -195,13 +203,14 @@ def speak_before_a_compiled_step() -> None:
 
 
 def _unfilled(optimizer: Any) -> list[Any]:
-    """The parameters that still have their starting state, where upstream's step would have left another."""
+    """Returns the parameters that still have their starting state, where upstream's step would have changed it."""
     groups = [group for group in optimizer.param_groups if _is_changed_by_a_step(optimizer, group)]
     every = [each for group in groups for each in group["params"] if optimizer.state.get(each)]
     witnesses = [starting_state.witness(optimizer.state[each]) for each in every]
     found = [each for each, has_stepped in zip(every, any_nonzero(witnesses)) if not has_stepped]
     if isinstance(optimizer, torch.optim.SGD):  # a weight of zero leaves no decay in the momentum
         return [each for each, is_nonzero in zip(found, any_nonzero(found)) if is_nonzero]
-    for count in witnesses:  # a job that takes upstream's step back by itself would now divide by zero
+    # A job that undoes upstream's step itself has made the count negative, and would now divide by zero.
+    for count in witnesses:
         count.clamp_(min=0)
     return found

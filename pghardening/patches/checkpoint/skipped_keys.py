@@ -62,7 +62,10 @@ def find(invocation: Invocation) -> None:
 
 
 def _is_lazy(root: Any, path: tuple[Any, ...], objects: set[str], shapes: dict[int, Any]) -> bool:
-    """Whether the key is missing from a plain record. A job that leaves out a whole model or optimizer means to."""
+    """Returns whether the saved key is missing from an object's plain data, as `_is_record` defines it.
+
+    A job that leaves out a whole model or optimizer is taken to do so on purpose.
+    """
     outer, node, depth = None, root, 0
     while depth < len(path) and path[depth] in _children(node):
         outer, node, depth = node, _children(node)[path[depth]], depth + 1
@@ -77,7 +80,7 @@ def _is_lazy(root: Any, path: tuple[Any, ...], objects: set[str], shapes: dict[i
     record = node if _children(node) or depth == 1 else outer
     if id(record) not in shapes:
         shapes[id(record)] = {_shape(key) for key in _children(record)} if _is_record(record) else None
-    # 'rank3' beside 'rank0' belongs to a rank that this job does not have.
+    # A saved 'rank3' where the object has 'rank0' belongs to a rank that this job does not have, so it is ignored.
     return shapes[id(record)] is not None and _shape(path[depth]) not in shapes[id(record)]
 
 
@@ -96,7 +99,7 @@ def _is_optimizer(node: Any, path: tuple[Any, ...]) -> bool:
 
 
 def _is_record(node: Any) -> bool:
-    """Not weights, nor an optimizer, nor what holds one of them."""
+    """Returns whether the node is plain data: not weights, not an optimizer's state dict, and containing neither."""
     children = _children(node)
     if hasattr(node, "_metadata") or any("." in str(key) or key == "param_groups" for key in children):
         return False

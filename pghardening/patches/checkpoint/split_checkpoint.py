@@ -25,7 +25,7 @@ PATCH = Patch(
 PATCH.uses(lifetime.meeting)
 PATCH.probe(upstream.probe)
 
-_thread = threading.local()  # `save`: the group, and the stray folders by rank
+_thread = threading.local()  # `save`: the group, and by rank the folders that differ from the coordinator's
 
 
 def _folder(writer: Any) -> str | None:
@@ -62,7 +62,10 @@ def report(invocation: Invocation) -> Iterator[None]:
 
 @PATCH.guard(Target(f"{upstream.PACKAGE}.filesystem", "_FileSystemWriter.finish", "self metadata results"))
 def look_for_the_files(invocation: Invocation) -> None:
-    """Runs on the coordinator, when all have written and none has gone on."""
+    """Finds ranks whose files are missing from the coordinator's folder.
+
+    It runs on the coordinator, after every rank has written and before any has left the save.
+    """
     save, writer = getattr(_thread, "save", None), invocation["self"]
     if not save:
         return
@@ -76,11 +79,11 @@ def look_for_the_files(invocation: Invocation) -> None:
 
 
 def _is_here(writer: Any, folder: str, name: str) -> bool:
-    """Two names may lead to one folder, through a link or a mount."""
+    """Returns whether a rank's file is in the coordinator's folder. A link or mount may give one folder two names."""
     here, there = writer.fs.concat_path(writer.path, name), os.path.join(folder, name)
     if not writer.fs.exists(here):
         return False
     if not (os.path.exists(here) and os.path.exists(there)):
         return True
-    ours, theirs = os.stat(here), os.stat(there)  # ours may be left from an earlier save
+    ours, theirs = os.stat(here), os.stat(there)  # the file here may be left from an earlier save
     return (ours.st_size, ours.st_mtime_ns) == (theirs.st_size, theirs.st_mtime_ns)

@@ -63,7 +63,8 @@ def ask_for_less(load: Load) -> None:
 
 def _are_listed(load: Load, template: Template, names: list[str]) -> bool:
     listed = _saved_names(load, template)
-    # State under a name that no saved group lists may be theirs, after a job has renamed only half of it.
+    # State under a name that no saved group lists may belong to these parameters, if the job has renamed them in only
+    # the groups or only the state.
     has_strays = any(key.startswith("state.") and not templates.owner(key, listed) for key in template.saved)
     return set(names) <= listed and not has_strays
 
@@ -97,7 +98,10 @@ def _have_starting_state(members: list[Member]) -> bool:
 
 @PATCH.guard(upstream.SPLIT)
 def split_for_plain_sgd(invocation: Invocation) -> Iterator[None]:
-    """Beside another optimizer it is refused for lack of state. Beside its like it gets the groups of both."""
+    """Lets plain SGD, which has no state, load from a state dict that it shares with other optimizers.
+
+    Upstream refuses it for lack of state or, if the others are plain SGD too, gives it the groups of all of them.
+    """
     optimizer, given, info = invocation["optim"], invocation["optim_state_dict"], invocation["info"]
     is_plain_sgd = type(optimizer) is torch.optim.SGD and not optimizer.state
     if not is_plain_sgd or len(given["param_groups"]) == len(optimizer.param_groups):
@@ -120,7 +124,10 @@ def split_for_plain_sgd(invocation: Invocation) -> Iterator[None]:
 
 @PATCH.guard(upstream.UNFLATTEN)
 def name_what_a_flat_dict_lacks(invocation: Invocation) -> Iterator[None]:
-    """Before torch 2.16, upstream puts an empty dict in place of each missing tensor, and fails on that later."""
+    """Names the parameters whose state a flattened dict lacks, or skips them under strict=False.
+
+    Before torch 2.16, upstream puts an empty dict in place of each missing tensor, and fails on that later.
+    """
     yield
     state, info = invocation.result["state"] if invocation.result else {}, invocation["info"]
     empty = [name for name, entry in state.items() if entry and all(type(v) is dict and not v for v in entry.values())]

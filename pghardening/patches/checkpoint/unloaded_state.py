@@ -38,7 +38,10 @@ frozen: WeakKeyDictionary[Any, dict[Any, Any]] = PATCH.keeps(WeakKeyDictionary)
 
 
 def _can_repair(optimizer: Any) -> bool:
-    """State that only some ranks have would part the replicas, and hang the next gather of a full state dict."""
+    """Returns whether we know the optimizer's starting state and every rank runs this patch.
+
+    State that only some ranks have would make the replicas diverge, and hang the next gather of a full state dict.
+    """
     return starting_state.is_known(optimizer) and facts.is_on_everywhere(PATCH)
 
 
@@ -60,7 +63,7 @@ def make_room(load: Load) -> None:
 
 
 def _add(load: Load, template: Template, member: Member, entry: dict[str, Any]) -> bool:
-    """Only if the checkpoint holds just these tensors."""
+    """Adds a parameter's state entry to the load and returns True, if the checkpoint holds exactly these tensors."""
     flat = {f"state.{member.offer.name}.{key}": value for key, value in entry.items()}
     stored = load.planner.metadata.state_dict_metadata
     if entry.keys() != member.saved or not all(torch.is_tensor(each) and not each.is_meta for each in entry.values()):
@@ -87,10 +90,11 @@ def report_what_was_not_read(load: Load) -> None:
 
 @PATCH.guard(upstream.SET)
 def keep_what_is_given(invocation: Invocation) -> Iterator[None]:
-    """From a flattened or a full dict, upstream takes only the state that the optimizer has already."""
+    """Creates missing state entries first, since from a flattened or full dict upstream loads only existing ones."""
     info, given, dropped = invocation["info"], invocation["state_dict"] or {}, []
     is_flat, is_sent = bool(given) and "state" not in given, info.broadcast_from_rank0 and dist.get_world_size() > 1
-    # Only rank 0 has the dict. But with `strict`, upstream raises unless it has state for all that is trained.
+    # In a broadcast only rank 0 has the dict. But with `strict`, upstream raises unless the dict has state for every
+    # trainable parameter, so the other ranks can assume that it does.
     has_all = is_sent and info.strict and not info.flatten_optimizer_state_dict
     for optimizer in invocation["optimizers"]:
         takes_all = upstream.is_fresh(optimizer) or not (is_flat or info.full_state_dict)
@@ -120,7 +124,7 @@ def _announce(optimizer: Any, names: list[Any]) -> None:
 
 
 def _report(lost: list[tuple[Any, Any, Any]], call: str) -> None:
-    """Each is an optimizer, a name and its parameter. A frozen one's state is not missed until it is trained."""
+    """Warns of lost state, given as (optimizer, name, parameter). A frozen parameter is reported only once trained."""
     names = []
     for optimizer, name, parameter in lost:
         if parameter is None or parameter.requires_grad:

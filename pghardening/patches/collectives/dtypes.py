@@ -39,23 +39,23 @@ _reductions: WeakKeyDictionary[Any, Call] = PATCH.keeps(WeakKeyDictionary)  # by
 
 @checks(PATCH)
 def check(call: Call) -> Guard | None:
-    if not call.views or call.backend not in KNOWN_BACKENDS or call.spec.is_p2p:  # these send bytes already
+    if not call.views or call.backend not in KNOWN_BACKENDS or call.spec.is_p2p:  # sends and recvs move raw bytes
         return None
     view = call.views[0]
     name = view.dtype_name
     is_usual = name in _EVERYWHERE or (name in ("bool", "bfloat16") and torch_release() >= (2, 4))
     if call.op:
         fits = call.op in ("SUM", "PRODUCT", "MIN", "MAX") or (call.op == "AVG" and view.dtype.is_floating_point)
-        # Releases and vendor builds differ, so upstream gets its try.
+        # Releases and vendor builds support different reductions, so let upstream try, and explain it if it fails.
         return (
             None if is_usual and fits and (call.op != "AVG" or torch_release() >= (2, 13)) else partial(_reduce, call)
         )
     if is_usual or call.backend != "gloo" or name.startswith("q") or view.strides is None:
         return None
-    if name.startswith("complex"):  # upstream passes these as pairs of reals, except here
+    if name.startswith("complex"):  # upstream passes complex tensors as pairs of reals, except in these calls
         is_lacking = call.kind == "gather" or (call.kind == "broadcast" and torch_release() < (2, 4))
     else:
-        is_lacking = torch_release() >= (1, 8)  # the first with Tensor.view(dtype)
+        is_lacking = torch_release() >= (1, 8)  # the first release with Tensor.view(dtype)
     return partial(_move, call) if is_lacking and all(each.dtype == view.dtype for each in call.views) else None
 
 

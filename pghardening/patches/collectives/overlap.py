@@ -29,7 +29,7 @@ PATCH = Patch(
 @checks(PATCH)
 def check(call: Call) -> Guard | None:
     outputs = call.output.views
-    if call.outer and "object" in call.name:  # upstream has made these tensors
+    if call.outer and "object" in call.name:  # inside an object collective, upstream has made the tensors itself
         return None
     if call.backend not in KNOWN_BACKENDS or not outputs or any(view.strides is None for view in call.views):
         return None
@@ -60,7 +60,10 @@ def _check_list(call: Call, longest: int, invocation: Invocation) -> None:
 
 
 def _without_spare_slots(starts: list[int], indices: list[int], outputs: int) -> list[int]:
-    """Slots that repeat one tensor beside slots of their own are for data that nobody wants. One stands for all."""
+    """Returns the indices, keeping only the first of any output slots that share a scratch tensor.
+
+    Repeats are taken for unwanted data and allowed, unless the call has no output slot with a tensor of its own.
+    """
     slots = Counter(starts[index] for index in indices if index < outputs)
     if 1 not in slots.values() and sum(slots.values()) == outputs:
         return indices
@@ -68,10 +71,10 @@ def _without_spare_slots(starts: list[int], indices: list[int], outputs: int) ->
 
 
 def _check_neighbours(call: Call, starts: list[int]) -> None:
-    """`starts` holds the address of each output, and then of each input if those count."""
+    """Refuses tensors that overlap. `starts` holds each output's address, then each input's if inputs are checked."""
     outputs, views = len(call.output.views), (call.output.views + call.input.views)[: len(starts)]
-    # In order of address, each tensor need only be compared with the one before that reaches furthest.
-    furthest: dict[bool, int] = {}  # among the outputs, and among the inputs
+    # Going in order of address, each tensor need only be compared with the earlier tensor that ends last.
+    furthest: dict[bool, int] = {}  # the index of that tensor among the outputs (True) and among the inputs (False)
     previous = None
     filled = [each for each in range(len(views)) if views[each].numel]
     for index in sorted(_without_spare_slots(starts, filled, outputs), key=starts.__getitem__):
@@ -106,7 +109,7 @@ def _check_exchange(call: Call, invocation: Invocation) -> None:
     sent, expected = call.shares(splits)
     stays_here = sent == expected and sum(sent) == sum(sent[call.group.index :][:1])
     if distance or not stays_here:
-        may_work = call.backend != "gloo" and not distance and sent == expected  # NCCL does not promise it
+        may_work = call.backend != "gloo" and not distance and sent == expected  # NCCL does not promise this
         (PATCH.doubt if may_work else PATCH.refuse)(
             f"{call.where}: `output` and `input` overlap in memory, so rows {'may' if may_work else 'would'} be "
             "overwritten before they are sent",

@@ -54,7 +54,7 @@ def _check_peer(where: str, group: groups.Group, name: str, peer: int | None, gr
 
 @PATCH.guard(Target(C10D, "P2POp.__init__", "self op tensor peer group | tag group_peer", optional=True))
 def check_operation(invocation: Invocation) -> Iterator[None]:
-    """Recent releases reject some peers here, before any call."""
+    """Explains a bad peer that P2POp's constructor has rejected, as recent releases do before any call is made."""
     yield
     group = isinstance(invocation.error, ValueError) and groups.find(invocation["group"])
     if group:

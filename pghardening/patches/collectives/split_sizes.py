@@ -101,5 +101,5 @@ def _doubt(call: Call, problem: str, fix: str) -> None:
 
 
 def _refuse(call: Call, problem: str, fix: str) -> None:
-    # Upstream's class depends on the release and the backend.
+    # The class of upstream's exception depends on the release and the backend.
     PATCH.refuse(f"{call.where}: {problem}", fix, like=ValueError)

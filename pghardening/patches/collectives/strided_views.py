@@ -26,7 +26,7 @@ PATCH = Patch(
 
 
 def _misread(call: Call) -> set[tuple[str, int]]:
-    """The tensors that Gloo would get wrong, each as its argument's name and its index there."""
+    """Returns the tensors that Gloo would get wrong, each as (argument name, index in that argument)."""
     kind, source, target = call.kind, call.input, call.output
     lead = (target.views or source.views)[0]
 
@@ -58,7 +58,7 @@ def _order_after(view: View) -> tuple[int, ...]:
 
 
 def _rows_are_alike(views: list[View]) -> bool:
-    """Whether both sides are channels-last, the one other order that all_to_all_single takes."""
+    """Returns whether all the views are channels-last, the only non-contiguous layout that all_to_all_single takes."""
     return all(
         len(view.shape) in (4, 5) and view._replace(shape=_last(view.shape), strides=_last(view.strides)).is_contiguous
         for view in views
@@ -79,13 +79,14 @@ def check(call: Call) -> Guard | None:
 
 
 def _pack(call: Call, misread: set[tuple[str, int]], invocation: Invocation) -> Iterator[None] | None:
-    if call.kind == "all_to_all_single":  # a side without rows is in any order
+    if call.kind == "all_to_all_single":  # an empty input or output fits any memory order
         sides = [each.views[0] for each in (call.input, call.output) if invocation[each.name].numel()]
         if _rows_are_alike(sides):
             return None
     output = invocation[call.output.name] if call.kind in ("scatter", "reduce_scatter") else None
 
-    if misread and call.group.size > 1 and call.kind not in ("send", "recv", "all_to_all_single"):  # those would raise
+    # Announce only where Gloo would be silently wrong. For send, recv and all_to_all_single it would raise.
+    if misread and call.group.size > 1 and call.kind not in ("send", "recv", "all_to_all_single"):
         PATCH.announce(
             f"{call.where}: Gloo would ignore the strides of `{min(misread)[0]}`, and give wrong numbers. Such views "
             "now travel as packed copies."
@@ -93,7 +94,8 @@ def _pack(call: Call, misread: set[tuple[str, int]], invocation: Invocation) -> 
 
     def stand_in(name: str, index: int, tensor: Any) -> Any:
         is_output = name == call.output.name and name != call.input.name and not tensor.is_contiguous()
-        # Gloo fills the other outputs with copy_() on its own thread, which two kinds of tensor refuse.
+        # Gloo fills the other outputs with copy_() on its own thread. That fails for inference tensors, and for leaves
+        # that require grad and their views.
         if (name, index) in misread or (is_output and is_inference(tensor) and not _may_fill_inference_tensors()):
             PATCH.fired += 1
             with outside_inference_mode():

@@ -45,7 +45,7 @@ def check(invocation: Invocation) -> None:
     if not (dist.is_available() and dist.is_initialized() and hasattr(torch._C, "_cuda_hasPrimaryContext")):
         return
     own, local_rank = torch.cuda.current_device(), os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID"))
-    # Only where a rank has the GPU of its own number do we know that the lower ones are other ranks'.
+    # We know that lower-numbered GPUs belong to other ranks only if this rank's GPU number equals its local rank.
     has_its_own_number = str(own) == (local_rank or str(own_rank() % torch.cuda.device_count()))
     if has_its_own_number and int(number) < own and not torch._C._cuda_hasPrimaryContext(int(number)):
         PATCH.doubt(

@@ -37,13 +37,15 @@ def check_that_it_is_whole(spelling: str, invocation: Invocation) -> Iterator[No
     tensor = invocation["self"]
     mesh = tensor.device_mesh
     pending = [each for dim, each in enumerate(tensor.placements) if each.is_partial() and mesh.size(dim) > 1]
-    # Users can't change what torch does by itself, as in nn.init. These two files only convert a value for them.
+    # Skip torch's own calls, as in nn.init, which users can't change. Calls from these two files do count, since they
+    # only convert a value on the user's behalf.
     if not pending or callsite.calling_file_of_torch() not in ("", "_tensor.py", "lr_scheduler.py"):
         return
     yield
     if invocation.error or type(invocation.result) not in (bool, int, float, complex):  # symbolic while compiling
         return
-    # Each rank may assert `x.all()` or `not x.any()` of its own shard. Ranks can differ only if one finds otherwise.
+    # Each rank may assert `x.all()` or `not x.any()` of its own shard. Stay silent while that holds, since the ranks
+    # can only disagree if it fails on one of them.
     if tensor.dtype == torch.bool and bool(invocation.result) == (pending[0].reduce_op in ("product", "min")):
         return
     PATCH.doubt(

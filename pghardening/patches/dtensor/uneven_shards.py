@@ -25,11 +25,11 @@ PATCH = Patch(
 _WITH_OWN_OFFSETS = {"torch", "megatron", "megatron_fsdp", "torchrec"}
 
 
-# Not from_local itself, which Dynamo knows by its identity.
+# from_local itself is not wrapped, because Dynamo recognises that function by its identity.
 @PATCH.guard(Target(MODULE, "_FromTorchTensor.forward", "ctx input device_mesh placements run_check shape"))
 def check_the_shard(invocation: Invocation) -> None:
     shape, shard = invocation["shape"], invocation["input"]
-    # An empty or meta tensor may only hold a place.
+    # An empty or meta tensor may be just a placeholder.
     if not shape or type(shard) not in (torch.Tensor, torch.nn.Parameter) or shard.is_meta or not shard.numel():
         return
     mesh, placements = invocation["device_mesh"], invocation["placements"]
@@ -47,7 +47,7 @@ def check_the_shard(invocation: Invocation) -> None:
 
 
 def _chunk_sizes(shape: Any, mesh: Any, placements: Any) -> list[int] | None:
-    """The shape of this rank's shard. None if that is not for torch.chunk to say."""
+    """Returns the shape that torch.chunk would give this rank's shard, or None if that rule does not apply."""
     coordinate = mesh.get_coordinate()
     if coordinate is None or len(placements) != len(coordinate):
         return None

@@ -16,7 +16,7 @@ CONNECT = Target(
     C10D, "_new_process_group_helper", "group_size group_rank global_ranks_in_group backend store group_name"
 )
 
-# By default group: the store that second_init has moved it to, in which its subgroups meet too.
+# For each default group that second_init has moved: its new store, in which its subgroups connect too.
 moved_stores: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
@@ -25,20 +25,24 @@ def default_store() -> Any:
 
 
 def check_release() -> None:
-    # Before 2.4.0, and so in vendors' 2.4.0a0, compare_set makes its result without the interpreter lock.
+    # Before 2.4.0, and so in vendors' 2.4.0a0, the store's compare_set builds its result without holding the GIL.
     if torch_release() < (2, 4) or torch.__version__.startswith("2.4.0a"):
         raise Unsupported("the patch needs torch 2.4 or later")
 
 
 def own_keys(store: Any, patch_name: str) -> Any:
-    """A patch's own keys. None for a store that may not be shared, or may lack the operations."""
+    """Returns the store under a patch's own prefix, or None if it may be unshared or lack the operations we need."""
     if type(base_of(store)) not in (dist.TCPStore, dist.FileStore):
         return None
     return dist.PrefixStore(f"pghardening/{patch_name}/1", store)
 
 
 def has_hashed_names() -> bool:
-    """If so when a patch first looks, it came too late to count as its peers do, and must act as an unpatched rank."""
+    """Returns whether any subgroup has a hashed name, as groups with local synchronisation do.
+
+    A patch that finds one at its first look has started too late to count groups as its peers do, and must act as an
+    unpatched rank.
+    """
     return any(not name.isdigit() for group, name in c10d._world.pg_names.items() if group is not dist.group.WORLD)
 
 
@@ -48,24 +52,26 @@ def sign(keys: Any, rank: int) -> None:
 
 
 def common_name(patch_name: str, ranks: Sequence[int], number: int, name: str) -> str:
-    """The name that the first member to get here chose. `number` is the same on each member; `name` is upstream's.
+    """Returns the group name that the first member to get here chose, without waiting for any other member.
 
-    Nobody waits. Where upstream gives all members one name that is free, this is that name, so unpatched ranks fit in.
+    `number` is the same on each member, and `name` is upstream's choice. Where upstream gives all members the same
+    unused name, that name is kept, so that unpatched ranks fit in.
     """
     keys, rank = own_keys(default_store(), patch_name), dist.get_rank()
     if keys is None:
         return name
     group = sha256(f"{patch_name} {number} {list(map(int, ranks))}".encode()).hexdigest()[:40]
-    if rank not in ranks:  # upstream checks that the name is free even here, and this rank may have taken it over
+    # Upstream checks that the name is free even on a non-member, and this rank may have adopted it for another group.
+    if rank not in ranks:
         return group if name in c10d._world.pg_names.values() else name
     try:
         sign(keys, rank)
-        if keys.add(f"{group}/asked/{rank}", 1) > 1:  # the answer there is for an earlier run or a failed attempt
+        if keys.add(f"{group}/asked/{rank}", 1) > 1:  # the stored name is from an earlier run or a failed attempt
             return name
         is_taken = keys.compare_set(f"owner/{name}", "", str(number)) != str(number).encode()
         can_rename = is_taken and keys.check([f"patched/{each}" for each in ranks])
         chosen: str = keys.compare_set(f"{group}/name", "", group if can_rename else name).decode()
-    except RuntimeError:  # upstream reports a store that is down, if it needs it
+    except RuntimeError:  # the store is down; upstream will report that itself if it needs the store
         return name
-    # Upstream refuses a name that is in use on this rank, and an unpatched member may have left no other.
+    # Upstream refuses a name that this rank already uses. Such a name can be chosen if a member is unpatched.
     return name if chosen in c10d._world.pg_names.values() else chosen

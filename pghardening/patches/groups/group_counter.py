@@ -22,7 +22,7 @@ PATCH = Patch(
     link="https://github.com/pytorch/pytorch/pull/189073",
 )
 
-# By default group: how much of the counter is due to calls that not every rank makes, if that is known.
+# For each default group: how much of torch's group counter comes from calls that not every rank makes, if known.
 _surplus: WeakKeyDictionary[Any, int | None] = PATCH.keeps(WeakKeyDictionary)
 
 
@@ -55,7 +55,7 @@ def agree_on_the_name(invocation: Invocation) -> Iterator[None]:
 
 @PATCH.guard(names.CONNECT)
 def sign_at_the_start(invocation: Invocation) -> None:
-    """A peer may have to replace a name before this rank has asked for any."""
+    """Marks this rank as patched at start-up, since a peer may have to replace a name before this rank asks for any."""
     if not invocation["global_ranks_in_group"] and invocation["store"] is not None:
         keys = names.own_keys(dist.PrefixStore(f"{invocation['group_name']}/", invocation["store"]), PATCH.name)
         if keys is not None:

@@ -23,9 +23,10 @@ PATCH = Patch(
     link="https://github.com/pytorch/pytorch/issues/173608",
 )
 
-# By default group: how many local groups each list of ranks has made, if that is known.
+# For each default group: how many local groups each list of ranks has made, if that is known.
 _made: WeakKeyDictionary[Any, Counter[tuple[int, ...]] | None] = PATCH.keeps(WeakKeyDictionary)
-_thread = threading.local()  # split_group asks for hashed names too, with ranks that are not global
+# Tells whether we are inside new_group, since split_group asks for hashed names too, with ranks that are not global.
+_thread = threading.local()
 
 
 @PATCH.probe

@@ -46,7 +46,7 @@ def leave_old_addresses_behind(invocation: Invocation) -> Iterator[None]:
     PATCH.fired += 1
     invocation["store"] = dist.PrefixStore(startup.meeting.run, store)
     yield
-    if not invocation.error:  # only the groups move: the job must find its own keys where it left them
+    if not invocation.error:  # only the groups use the new prefix: the job must find its own keys where it left them
         group, names.moved_stores[invocation.result[0]] = invocation.result
         _set_store(group, dist.PrefixStore(f"{invocation['group_name']}/", store))
 
@@ -58,6 +58,6 @@ def _set_store(group: Any, store: Any) -> None:
 
 @PATCH.on(STOPPING)
 def leave_the_move_to_upstream() -> None:
-    """After disable(), this rank's new groups must still meet its peers'."""
+    """Hands the moved stores to upstream, so that after disable() this rank's new groups still meet its peers'."""
     while names.moved_stores:
         _set_store(*names.moved_stores.popitem())

@@ -28,7 +28,7 @@ def probe(module: Any) -> None:
 
 
 def _timeout_of(group: Any) -> timedelta | None:
-    """None for backends that don't tell."""
+    """Returns the group's timeout, or None if its backends don't expose one."""
     for device in group._device_types:
         with suppress(AttributeError, RuntimeError, TypeError):
             backend = group._get_backend(device)
@@ -39,7 +39,10 @@ def _timeout_of(group: Any) -> timedelta | None:
 
 
 def _default(backend: str) -> Any:
-    """Upstream's own function warns about NCCL in a build without it, and would then do so twice."""
+    """Returns the backend's default timeout.
+
+    In a build without NCCL we avoid upstream's function, which would repeat its warning about NCCL.
+    """
     return c10d._get_default_timeout(backend.lower()) if dist.is_nccl_available() else c10d.default_pg_timeout
 
 
@@ -59,7 +62,7 @@ def _lengthen(invocation: Invocation, parent: Any, options: Any) -> None:
 
 @PATCH.guard(names.NEW_GROUP)
 def lengthen_for_a_new_group(invocation: Invocation) -> None:
-    options = invocation.args[3] if len(invocation.args) > 3 else None  # releases differ on its name
+    options = invocation.args[3] if len(invocation.args) > 3 else None  # releases name this argument differently
     _lengthen(invocation, dist.group.WORLD, options)
 
 

@@ -43,7 +43,10 @@ def _identifier(group: Group) -> list[Any]:
 
 
 def _plain(group: Group) -> Group:
-    """Leaves out tensors, since to compare them is a host sync. A checkpoint may have turned tuples into lists."""
+    """Returns a group's fixed settings in a form that can be compared.
+
+    Tensors are left out, since comparing them is a host sync. Tuples become lists, as they may have in a checkpoint.
+    """
     values = {key: list(value) if isinstance(value, tuple) else value for key, value in group.items()}
     return {key: value for key, value in values.items() if key not in _NOT_SETTINGS and _is_plain(value)}
 
@@ -58,20 +61,22 @@ def _differences(one: Group, other: Group) -> list[str]:
 
 
 def _mix_ups(current: Sequence[Group], saved: Sequence[Group], has_state: bool) -> dict[int, tuple[Group, Group]]:
-    """By a current group's place: its own saved group, and the one that upstream takes for it."""
+    """Maps the index of each group that upstream would mix up to (its own saved group, the one upstream picks)."""
     found: dict[int, tuple[Group, Group]] = {}
     unclear = []
     for at, group in enumerate(current):
         candidates = [each for each in saved if _identifier(each) == _identifier(group)]
         matches = [each for each in candidates if not _differences(group, each)]
-        matches = [each for each in matches if _plain(each) == _plain(group)] or matches  # one may have more settings
+        # Prefer exact matches, since one saved group may have more settings than another.
+        matches = [each for each in matches if _plain(each) == _plain(group)] or matches
         free = [each for each in matches if not any(each is own for own, _ in found.values())]
-        if free and _are_alike(matches):  # then it makes no difference which
+        if free and _are_alike(matches):  # the matches are identical, so any of them will do
             found[at] = free[0], candidates[-1]
         elif not _are_alike(candidates):
             unclear.append(at)
     found = {at: pair for at, pair in found.items() if pair[0] is not pair[1]}
-    # State goes by position, whatever the settings. And a repair on some ranks would part the replicas.
+    # Optimizer state is paired by position whatever the settings, so groups that have moved can't be repaired. A repair
+    # on only some ranks would make the replicas diverge.
     has_moved = has_state and any(at >= len(saved) or own is not saved[at] for at, (own, _) in found.items())
     if unclear or has_moved or (found and not facts.is_on_everywhere(PATCH)):
         PATCH.doubt(
@@ -98,7 +103,7 @@ def _announce(at: int, what: str) -> None:
 
 @PATCH.guard(Target(SHARDED, "DistributedOptimizer.load_state_dict", "self state_dict"))
 def pair_sharded_groups(invocation: Invocation) -> Iterator[None]:
-    """The lookup is inline here, so the groups are put right afterwards."""
+    """Corrects the groups after the load, because DistributedOptimizer looks them up inline."""
     optimizer, state = invocation["self"].optimizer, invocation["state_dict"].get("optimizer") or {}
     mix_ups = (
         _mix_ups(optimizer.param_groups, state["param_groups"], has_state=False)
@@ -128,7 +133,8 @@ def pair_groups(invocation: Invocation) -> Iterator[None]:
         return
     invocation["state_dict_groups"] = [dict(group) for group in saved]  # upstream overwrites their "params"
     yield
-    if not invocation.error and len(invocation.result) <= len(saved):  # else upstream has split a group, and its ids
+    # A longer result means that upstream has split a group, and its parameter ids with it.
+    if not invocation.error and len(invocation.result) <= len(saved):
         groups = [mix_ups[at][0] if at in mix_ups else group for at, group in enumerate(invocation.result)]
         invocation.result = [{**group, "params": ids} for group, ids in zip(groups, params)]
         for at, (own, taken) in mix_ups.items():

@@ -35,7 +35,7 @@ def probe(module: Any) -> None:
         "get_tensor_model_parallel_group": object,
     }
     is_fixed = False
-    with suppress(Exception):  # other code may be right or wrong, and the repair harms neither
+    with suppress(Exception):  # if the probe fails, patch anyway: the repair is harmless where the code is right
         code = inspect.unwrap(module._reduce).__code__
         is_fixed = [FunctionType(code, names)(*(tensor, group)[: code.co_argcount])] == reduced
     if is_fixed:

@@ -36,7 +36,7 @@ def probe(module: Any) -> None:
 
 
 class _Printable:
-    """Takes a field's place, so that upstream still lays out the text."""
+    """Stands in for a field and returns ready-made text from size(), so that upstream still lays out the repr."""
 
     def __init__(self, text: str) -> None:
         self._text = text

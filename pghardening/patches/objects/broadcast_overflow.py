@@ -30,7 +30,7 @@ def probe(module: Any) -> None:
 
 
 class _Total(int):
-    """What `torch.sum(sizes).int().item()` meets in place of a tensor."""
+    """Stands in for the summed tensor in upstream's `torch.sum(sizes).int().item()`, and keeps all 64 bits."""
 
     def int(self) -> _Total:
         return self
@@ -42,7 +42,7 @@ class _Total(int):
 @lru_cache(maxsize=None)
 def _wide_sizes() -> type:
     class WideSizes(torch.Tensor):  # type: ignore[misc]
-        """The sizes, until the next thing that upstream does with them: their sum."""
+        """The sizes tensor's class for one operation, upstream's torch.sum, which it makes return a `_Total`."""
 
         @classmethod
         def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -59,7 +59,7 @@ def check(call: Call) -> Guard | None:
 
 
 def _watch_sizes(invocation: Invocation) -> None:
-    # First in the list, so last to see the sizes.
+    # Steps finish in reverse order, so going first makes this the last step to see the received sizes.
     threads.current_scope().size_steps.insert(0, ([PATCH], _widen))
 
 

@@ -29,7 +29,7 @@ _LARGE, _CHUNK = 1 << 16, 1 << 20
 
 @lru_cache(maxsize=8)
 def _is_upstreams_own(function: Any, parameters: int) -> bool:
-    """False under another library's wrapper, and for a release whose helper takes an argument that we don't know."""
+    """Returns whether this is c10d's own helper, with no other library's wrapper and no argument unknown to us."""
     if getattr(function, "__globals__", {}).get("__name__") != C10D or hasattr(function, "__wrapped__"):
         return False
     return bool(function.__code__.co_argcount + function.__code__.co_kwonlyargcount <= parameters)
@@ -37,7 +37,7 @@ def _is_upstreams_own(function: Any, parameters: int) -> bool:
 
 @lru_cache(maxsize=None)
 def _special_modes() -> list[Callable[[], Any]]:
-    """Tests for what upstream's helpers do besides copying: hashes in NCCL's debug log, and fake tensors."""
+    """Returns tests for the modes in which upstream's helpers do more than copy: NCCL's debug log and fake tensors."""
     tests = [torch._C._len_torch_dispatch_stack] if hasattr(torch._C, "_len_torch_dispatch_stack") else []
     if hasattr(c10d, "get_debug_level") and c10d.is_nccl_available():
         tests.append(lambda: c10d.get_debug_level() == c10d.DebugLevel.DETAIL)
@@ -92,7 +92,10 @@ def _to_tensor(obj: Any, device: Any = "cpu", *args: Any, **kwargs: Any) -> tupl
 
 
 def _copy_of(memory: Any) -> Any:
-    """Upstream resizes the tensor that it gets, which one over a buffer forbids. So this is only copied from."""
+    """Returns the bytes as a tensor that callers must copy from, and not hand to upstream.
+
+    Upstream resizes the tensor that it gets, and a tensor over a buffer can't be resized.
+    """
     return torch.frombuffer(bytearray(memory), dtype=torch.uint8)
 
 

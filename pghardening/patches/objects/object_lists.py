@@ -42,7 +42,10 @@ def check(call: Call) -> Guard | None:
 
 @PATCH.guard(PICKLE)
 def set_apart(invocation: Invocation) -> Iterator[None] | None:
-    """A call that an object makes while pickled is no exchange of sizes. object_pickling does this too."""
+    """Keeps a collective that an object makes while being pickled from being taken for the exchange of sizes.
+
+    object_pickling does the same, so this acts only when that patch is off.
+    """
     return _outside_the_call() if object_pickling.PATCH.mode == "off" else None
 
 
@@ -65,7 +68,7 @@ def _check_lists(call: Call, check_sizes: Step, invocation: Invocation) -> None:
         _check_length(call, call.spec.writes, invocation, IndexError)
     elif kind == "scatter_object_list" and call.is_root:
         _check_length(call, call.spec.reads, invocation, ValueError)
-    # In a batch the sizes arrive later: Gloo returns a handle that bears no second wait, and NCCL only queues.
+    # With use_batch the sizes arrive too late to check: Gloo's handle can't be waited for twice, and NCCL only queues.
     if kind != "recv_object_list" or not invocation["use_batch"]:
         threads.current_scope().size_steps.append(check_sizes)
 
@@ -79,12 +82,12 @@ def _check_length(call: Call, name: str, invocation: Invocation, like: type[Exce
         fix = "give it one entry for each rank of the group."
         if len(given) > size and name == call.spec.writes:
             PATCH.doubt(problem, fix)
-        else:  # upstream tests an empty list of gather_object with a ValueError
+        else:  # upstream raises ValueError for an empty list in gather_object
             PATCH.refuse(problem, fix, like=ValueError if call.kind == "gather_object" and not given else like)
 
 
 def _send_nothing(call: Call, place: Any, is_batched: bool, *args: Any, **kwargs: Any) -> None:
-    """The two empty messages that upstream's receivers of an empty list wait for. `kwargs` may hold `device`."""
+    """Sends the two empty messages that upstream's receivers of an empty list wait for. `kwargs` may hold `device`."""
     device = place or ("cpu" if "cpu" in call.group.backends else next(iter(call.group.backends)))
     send = c10d.send if call.spec.is_p2p else c10d.broadcast
     for dtype in (torch.int64, torch.uint8):
@@ -102,7 +105,7 @@ def _most_bytes() -> int:
 
 def _check_sizes(call: Call, is_list: bool, invocation: Invocation) -> Iterator[None]:
     received = invocation.args[0] if invocation.args else invocation[next(iter(invocation.places))]
-    if is_list:  # so that slots which the sender doesn't fill can be told
+    if is_list:  # mark the slots, so that we can tell which ones the sender doesn't fill
         received.fill_(_UNWRITTEN)
     yield
     if invocation.error:

@@ -58,7 +58,7 @@ def _fail_together(call: Call, invocation: Invocation) -> Iterator[None]:
 
 @PATCH.guard(PICKLE)
 def pickle(invocation: Invocation) -> Iterator[None]:
-    scope = threads.swap_scope(None)  # a call that the object makes now is no part of this one
+    scope = threads.swap_scope(None)  # a collective made during pickling is not part of this object call
     yield
     threads.swap_scope(scope)
     progress, error = scope and scope.notes.get(PATCH), invocation.error
@@ -75,7 +75,7 @@ def pickle(invocation: Invocation) -> Iterator[None]:
     if invocation.error is None:
         progress.pickled.append(invocation.result)
     if progress.failure:
-        # In every slot, so that all receivers of a scatter fail, and no bytes travel in vain.
+        # Replace every object with the marker, so that all receivers of a scatter fail and no bytes travel in vain.
         marker = list(_MARKER + text.cause(progress.failure).encode(errors="replace"))
         for data, size in progress.pickled:
             data.set_(data.new_tensor(marker))

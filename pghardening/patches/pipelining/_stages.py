@@ -22,7 +22,7 @@ def stages_of(schedule: Any) -> list[Any]:
 
 
 def sharded_parameters(root: Any) -> list[Any]:
-    """FSDP2 keeps the gradients on these, and hides them from parameters() while a module is unsharded."""
+    """Returns FSDP2's sharded parameters, which hold the gradients but are not in parameters() while unsharded."""
     modules = (module for module in root.modules() if hasattr(module, "_get_fsdp_state"))
     return [
         each.sharded_param

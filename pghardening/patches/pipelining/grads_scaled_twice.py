@@ -24,23 +24,25 @@ PATCH = Patch(
 )
 
 _FIX = "make the schedule with `scale_grads=False`, and divide the loss by the number of microbatches in `loss_fn`."
-_MOST_LOOKS = 3  # at the values of a module's gradients, each of which is a host sync
+_MOST_LOOKS = 3  # how many times a module's gradient values may be read, since each read is a host sync
 
 
 class _Division:
     """What the latest training step has done to a module's gradients."""
 
     def __init__(self) -> None:
-        self.is_due = True  # to be divided again: not left undivided for a later step, nor applied by an optimizer
-        self.versions: dict[int, tuple[int, int]] = {}  # by parameter: its gradient's id and version afterwards
-        self.in_eval = 0  # by how much eval() has divided them since
+        # Whether another division would be one too many. False if the gradients were left undivided for a later step,
+        # or if an optimizer has applied them.
+        self.is_due = True
+        self.versions: dict[int, tuple[int, int]] = {}  # by parameter id: its gradient's id and version after the step
+        self.in_eval = 0  # the factor by which eval() has divided the gradients since that step
         self.looks = 0
 
 
 class _State:
     def __init__(self) -> None:
         self.divisions: WeakKeyDictionary[Any, _Division] = WeakKeyDictionary()  # by module
-        self.divided: set[int] | None = None  # during a step: the parameters whose gradients it has divided
+        self.divided: set[int] | None = None  # during a step: ids of the parameters whose gradients it has divided
 
 
 state = PATCH.keeps(_State)
@@ -76,7 +78,7 @@ def look_for_earlier_gradients(invocation: Invocation) -> Iterator[None]:
         # A subclass may never divide.
         is_known = not is_new or (type(schedule).__module__, type(stage).__module__) == (SCHEDULES, STAGE)
         if count > 1 and is_known and division.is_due:
-            # The job has changed a gradient that has another version, by zeroing it or by making up for this.
+            # Skip gradients whose version has changed: the job has zeroed them, or made up for the division itself.
             found = _with_gradients(stage.submod)
             earlier = [each for each in found if division.versions.get(id(each)) in (None, _version(each))]
             if _hold_values(division, earlier):

@@ -26,7 +26,7 @@ _FIX = (
     "give every batch the same shape and dtype, with rows that divide by n_microbatches, for example by padding or "
     "with drop_last=True. For another shape, build another stage and schedule."
 )
-_batches: WeakKeyDictionary[Any, str] = PATCH.keeps(WeakKeyDictionary)  # by stage, words for the step's batch
+_batches: WeakKeyDictionary[Any, str] = PATCH.keeps(WeakKeyDictionary)  # by stage: its batch, described for messages
 
 
 @PATCH.probe

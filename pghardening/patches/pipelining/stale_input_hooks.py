@@ -62,16 +62,16 @@ def remove_repeated_hooks(invocation: Invocation) -> None:
 
 
 def _code(hook: Any) -> Any:
-    """What two registrations of one lambda, method or partial have in common."""
+    """Returns a value that is equal for two registrations of the same lambda, method or partial."""
     while isinstance(hook, partial):
         hook = hook.args[1] if hook.func is _run else hook.func
     return getattr(hook, "__code__", None) or getattr(hook, "__qualname__", type(hook))
 
 
 def _run(stage_index: int, hook: Any, gradient: Any) -> Any:
-    """A hook that only looks at the gradient has changed no number by running too often."""
+    """Runs the hook, and announces the repair unless the hook only read the gradient, which is harmless to repeat."""
     version, result = gradient._version, hook(gradient)
-    is_given_the_input = gradient.is_leaf and gradient.requires_grad  # after its gradient was accumulated
+    is_given_the_input = gradient.is_leaf and gradient.requires_grad  # as a post-accumulate-grad hook is
     if is_given_the_input or gradient._version != version or (result is not None and result is not gradient):
         PATCH.announce(
             f"on rank {own_rank()}, the hooks that stage {stage_index} put on its input in earlier steps no longer "

@@ -28,7 +28,7 @@ _STATISTIC = re.compile(
     r"(^|_)(running|moving|ema|avg|average|mean|count|counts|counter|(min|max)_val|updates|steps?|batches|seen|total)($|_)"
 )
 
-# By a stage's module: the statistics that its trial has changed, with the version that it left of each.
+# By a stage's module: the statistics buffers that its trial forward has changed, each with its id and version then.
 changed: WeakKeyDictionary[Any, dict[str, Any]] = PATCH.keeps(WeakKeyDictionary)
 
 
@@ -50,9 +50,9 @@ def around_the_trial_of_older_releases(invocation: Invocation) -> Iterator[None]
 
 
 def _keep_statistics(stage: Any, root: Any) -> Iterator[None]:
-    is_restored = hasattr(stage, "_pre_metadata_inference_backup")  # what changes in place, by upstream
+    is_restored = hasattr(stage, "_pre_metadata_inference_backup")  # upstream undoes in-place changes itself
     norms = [each for each in root.modules() if _is_tracking(each) and not is_restored]
-    before, held = _statistics(root), list(root.buffers())  # held, so that no new buffer takes an old one's id
+    before, held = _statistics(root), list(root.buffers())  # `held` keeps new buffers from reusing the old ones' ids
     # InstanceNorm updates any buffers that it has, so it gets scratch ones.
     own = {each: (each.running_mean, each.running_var) for each in norms if "Instance" in type(each).__name__}
     for each in norms:
@@ -97,7 +97,7 @@ def _is_tracked(buffer: Any) -> bool:
 
 @PATCH.guard(*STEPS)
 def report_statistics(invocation: Invocation) -> Iterator[None]:
-    """A cache would have stayed as the trial left it."""
+    """Warns of buffers that changed in the trial and again in the real step. A cache would not have changed again."""
     yield
     for stage in stages_of(invocation["self"]) if changed else ():
         left, now = changed.pop(stage.submod, {}), _statistics(stage.submod)

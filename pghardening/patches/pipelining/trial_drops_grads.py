@@ -28,8 +28,8 @@ _PARAMETERS = "self stages args kwargs target fwd_initialized bwd_initialized"
 
 class _State:
     def __init__(self) -> None:
-        self.are_applied = False  # the gradients of the latest training step
-        self.versions: dict[int, int] = {}  # of the weights then, for a job that updates them without an optimizer
+        self.are_applied = False  # an optimizer has applied the gradients of the latest training step
+        self.versions: dict[int, int] = {}  # weight versions after that step, to detect updates without an optimizer
         self.dropped: set[int] = set()  # the parameters whose gradients eval() has dropped before they were applied
 
 
@@ -58,7 +58,7 @@ def see_what_the_trial_drops(invocation: Invocation) -> Iterator[None]:
     parameters = _parameters(schedule)
     if state.are_applied or _are_updated(parameters):
         return
-    # Only their flags are kept, since the trial may need the gradients' memory.
+    # Remember only which parameters have non-zero gradients, since the trial may need the gradients' memory.
     found = [each for each in parameters if each.grad is not None]
     found = [each for each, has_values in zip(found, any_nonzero([each.grad for each in found])) if has_values]
     yield
@@ -86,7 +86,7 @@ def check_an_optimizer_step(optimizer: Any) -> None:
         _check(steps.parameters(optimizer))
 
 
-# By way of this module, so that a job without pipelines keeps these two unwrapped.
+# These targets go through the schedules module, so that zero_grad stays unwrapped in a job without pipelines.
 @PATCH.guard(Target(SCHEDULES, "torch.nn.Module.zero_grad"), Target(SCHEDULES, "torch.optim.Optimizer.zero_grad"))
 def forget_what_is_not_wanted(invocation: Invocation) -> None:
     state.dropped.clear()

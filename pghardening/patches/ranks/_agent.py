@@ -15,7 +15,7 @@ AGENT = "torch.distributed.elastic.agent.server.local_elastic_agent"
 
 @contextmanager
 def job_of(workers: Any) -> Iterator[tuple[RankState, Driver]]:
-    """Raises StoreDown if there is none to ask."""
+    """Yields the state of the workers' job and a driver that can query it. Raises StoreDown if no job is found."""
     host = getattr(workers, "master_addr", None) or workers.spec.master_addr
     port = getattr(workers, "master_port", None) or workers.spec.master_port
     found = outside.find_job((host, port)) if host and port else None

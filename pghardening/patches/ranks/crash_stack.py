@@ -30,7 +30,10 @@ state = PATCH.keeps(_State)
 
 
 def _are_unhandled() -> bool:
-    """Python doesn't know of native code's handlers. A Java runtime, for one, meets SIGSEGV in its normal work."""
+    """Returns whether none of the crash signals has a handler.
+
+    It reads /proc, since Python doesn't know of native handlers. A Java runtime, for one, handles SIGSEGV routinely.
+    """
     with suppress(OSError), open("/proc/self/status") as lines:
         caught = next((int(line.split()[1], 16) for line in lines if line.startswith("SigCgt:")), -1)
         return not any(caught >> getattr(signal, name) - 1 & 1 for name in _SIGNALS)

@@ -35,9 +35,10 @@ PATCH.uses(lifetime.launches_and_waits, lifetime.speaking_of(FAILURE))
 _ERROR_FILE = "TORCHELASTIC_ERROR_FILE"
 _DEVICE_ERROR = re.compile(r"(CUDA|HIP) error")
 _MOST_CAUSES = 2
-_pid = os.getpid()  # a forked child is no rank
+_pid = os.getpid()  # lets us recognise a forked child, which is not a rank
 
-_told: dict[int, Failure] = PATCH.keeps(dict)  # by the id of the error that this rank has announced: the job's first
+# Maps the id of the error that this rank has announced to the job's first failure, which may be another rank's.
+_told: dict[int, Failure] = PATCH.keeps(dict)
 
 
 def _fingerprint(error: BaseException) -> str:
@@ -48,7 +49,7 @@ def _describe(error: BaseException, rank: int, is_uncaught: bool) -> Finding:
     host, cause, suspects = text.printable(socket.gethostname()), error.__cause__, [rank]
     how = "failed first" if is_uncaught else "left the job first, while handling an error"
     words, fix = text.cause(error), f"mend that error. The log of rank {rank} has its whole traceback."
-    if isinstance(error, HardeningError):  # which has its own fix, and may blame another rank
+    if isinstance(error, HardeningError):  # our own errors have their own fix, and may blame another rank
         own, _, rest = str(error).partition("\nFix: ")
         words, fix, cause = (
             text.printable(own.partition("]: ")[2].partition("\n")[0], 400),
@@ -89,7 +90,8 @@ def tell(error: BaseException | None, is_uncaught: bool) -> None:
         if is_first:  # its own traceback says it all
             _record(_describe(error, rank, True))
         elif first.fingerprint == _fingerprint(error):
-            if not (isinstance(error, HardeningError) and error.suspects):  # else its own evidence stands
+            # An error of ours that names suspects has its own evidence, so that blame stands.
+            if not (isinstance(error, HardeningError) and error.suspects):
                 same = f"\n  Rank {rank} raised the same error at the same line, so no one rank is to blame."
                 _record(replace(first.finding, problem=first.finding.problem + same, suspects=[], is_correction=True))
         else:
@@ -106,7 +108,7 @@ def _record(finding: Finding) -> None:
 
 
 def _is_torchruns_worker(path: str) -> bool:
-    """A worker's own children inherit the variable."""
+    """Returns whether this is torchrun's worker and not a child of it, which inherits the error file's variable."""
     with suppress(OSError):
         inherited = Path(f"/proc/{os.getppid()}/environ").read_bytes()
         return reports.rank is not None or os.fsencode(f"{_ERROR_FILE}={path}") not in inherited
@@ -117,7 +119,7 @@ def _write_error_file(error: BaseException, is_first: bool) -> None:
     path = os.environ.get(_ERROR_FILE)
     if not path or os.getpid() != _pid or not _is_torchruns_worker(path):
         return
-    # torchrun takes the earliest whole second for the root cause.
+    # torchrun blames the error with the earliest timestamp, in whole seconds, so later failures add a second below.
     whole = "".join(traceback.format_exception(type(error), error, error.__traceback__))
     if isinstance(error, HardeningError):  # the rank has just printed all of it
         whole = "\n".join(
@@ -128,7 +130,7 @@ def _write_error_file(error: BaseException, is_first: bool) -> None:
         "timestamp": str(int(time.time()) + (not is_first)),
     }
     with suppress(OSError):
-        if not (os.path.exists(path) and os.path.getsize(path)):  # as under @record
+        if not (os.path.exists(path) and os.path.getsize(path)):  # @record may have written the file already
             Path(f"{path}.tmp").write_text(
                 json.dumps({"message": {"message": text.cause(error), "extraInfo": details}})
             )

@@ -24,12 +24,12 @@ PATCH = Patch(
     link="https://docs.pytorch.org/docs/stable/elastic/errors.html",
 )
 
-_STOPPING = "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT"  # as torchrun sends to the ranks that are left
+_STOPPING = "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT"  # the signals that torchrun sends to stop the remaining ranks
 
 
 class _State:
     def __init__(self) -> None:
-        self.oom_kills = 0  # the kernel's count when the workers started
+        self.oom_kills = 0  # the kernel's count of out-of-memory kills when the workers started
 
 
 state = PATCH.keeps(_State)
@@ -56,7 +56,7 @@ def explain_signals(invocation: Invocation) -> Iterator[None]:
         lines = [f"rank {rank} ({host}, pid {failure.pid}) was killed by {name}"]
         lines += [f"  It was last known to reach {text.printable(last)}"] if last else []
         fix = _advise(name, lines, kills)
-        # NCCL's watchdog aborts the ranks that wait, and a SIGKILL may be anybody's. Neither says that a host is bad.
+        # NCCL's watchdog aborts the ranks that wait, and anybody may send a SIGKILL. Neither shows that a host is bad.
         suspects = [] if name == "SIGABRT" or (name == "SIGKILL" and not kills) else [rank]
         facts = {"identity": rank, "ranks": text.runs([rank]), "suspects": suspects, "hosts": {str(rank): host}}
         PATCH.log(Finding("\n".join(lines), fix, "kill", run=run, **facts))
@@ -78,7 +78,7 @@ def _advise(name: str, lines: list[str], kills: int) -> str:
 
 
 def _last_known(workers: Any, rank: int, pid: int) -> tuple[str, str]:
-    """The rank's run and its latest call, if it has published them."""
+    """Returns the rank's run and its latest call, or empty strings if it has not published them."""
     with suppress(StoreDown), job_of(workers) as (job, driver):
         driver.run(job.read_peers([rank]))
         if rank in job.peers and job.peers[rank].process.pid == pid:

@@ -43,12 +43,15 @@ def note_the_wait(invocation: Invocation) -> Iterator[None]:
 
 @PATCH.guard(Target("torch.utils.data._utils.worker", "_worker_loop"))
 def note_stacks(invocation: Invocation) -> None:
-    if "RANK" in os.environ or reports.rank is not None:  # a spawned worker has only the former
+    if "RANK" in os.environ or reports.rank is not None:  # a spawned worker has only the environment variable
         background.start(partial(_keep_noting, threading.get_ident()))
 
 
 def _keep_noting(worker: int) -> None:
-    """Into a file that has no name on any disk, and ends with the process. A signal could disturb the worker."""
+    """Writes the worker's stack once a second to an in-memory file, which ends with the process.
+
+    Asking for the stack with a signal could disturb the worker.
+    """
     with suppress(OSError, AttributeError, KeyError):
         file = os.memfd_create(_FILE_NAME)
         while True:

@@ -33,9 +33,9 @@ def compare() -> None:
     if not PATCH.is_active(C10D):
         return
     files = os.environ.get("NCCL_CONF_FILE", ""), os.path.expanduser("~/.nccl.conf"), "/etc/nccl.conf"
-    unset = _UNKNOWN if any(map(os.path.exists, files)) else "unset"  # a file may set it
+    unset = _UNKNOWN if any(map(os.path.exists, files)) else "unset"  # a config file may set the variable
     values = [text.printable(os.environ.get(name, "")).lower() or unset for name in _VARIABLES]
-    # A job on Gloo may make NCCL groups later, or never, so that even `strict` only warns it.
+    # A job on Gloo may or may not make NCCL groups later, so it gets only a warning, even in `strict`.
     is_error = PATCH.mode == "strict" and "nccl" in str(dist.get_backend_config())
     facts.Series(PATCH, None, "nccl", _diagnose).add(values, 0, {"is_logged": True, "is_error": is_error})
 

@@ -36,7 +36,7 @@ _DELAY_SECONDS, _CERTAIN_SECONDS = 0.5, 5
 
 
 class _RollCall:
-    """Has this rank attend the meeting's roll call, and speaks of what that finds."""
+    """Registers this rank in the store in the background, and reports ranks that are missing or in conflict."""
 
     def __init__(self, address: tuple[str, int], rank: int, world: int) -> None:
         startup, store = lifetime.startup_of(rank, world), TcpStore(ROLL, address, torch_release())

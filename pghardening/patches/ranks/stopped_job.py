@@ -34,7 +34,8 @@ _ASKING_SECONDS, _MOST_SECONDS = 0.3, 0.5
 @PATCH.guard(Target(AGENT, "LocalElasticAgent._shutdown", "self"))
 def record_where_the_ranks_are(invocation: Invocation) -> None:
     if getattr(sys.exc_info()[1], "sigval", None) == signal.SIGTERM:
-        is_done = threading.Event()  # the store may be frozen, and the ranks' time to save is short
+        # Ask on another thread with a time limit: the store may be frozen, and the ranks have little time left to save.
+        is_done = threading.Event()
         background.start(partial(contained, [PATCH], _ask, invocation["self"]._worker_group, is_done))
         is_done.wait(_MOST_SECONDS)
 

@@ -23,7 +23,7 @@ def _cause(earliest: Sequence[CallRecord], latest: Sequence[CallRecord]) -> tupl
         )
     if details["outside"] and earliest[0].position:
         return "no FSDP module holds them, so nothing reduces them", "call `fully_shard` on the root module too."
-    if details["outside"]:  # these differ from the start, and may be each rank's own
+    if details["outside"]:  # these parameters differed from the start, so each rank may be meant to have its own
         return "", ""
     if details.get("hidden_in") and not details["was_reduced"]:
         return (

@@ -1,4 +1,4 @@
-"""The optimizers of torch.optim that are alive. They only add to a diagnosis, so a job need have none."""
+"""Tracks the live torch.optim optimizers. They only add detail to a diagnosis, so a job need not have any."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _MOST_STEPPERS = 256
 
 _alive: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
-steps: Counter[int] = Counter()  # by the id of an optimizer, or of a model whose weights were seen to change
+steps: Counter[int] = Counter()  # step counts, by the id of an optimizer or of a Replicas whose weights changed
 
 
 def watched(patch: Patch) -> None:
@@ -41,12 +41,12 @@ def alive() -> list[Any]:
 
 
 def of(parameter: Any) -> Any:
-    """The latest that steps it, or None."""
+    """Returns the most recently created optimizer that holds the parameter, or None."""
     groups = ((each, group) for each in reversed(alive()) for group in each.param_groups)
     return next((each for each, group in groups if any(parameter is own for own in group["params"])), None)
 
 
 def rates(optimizer: Any) -> list[float]:
-    """Reading one that is on a device would wait for it."""
+    """Returns the learning rates of the first four groups, except those on a device, whose reading is a host sync."""
     given = (group.get("lr") for group in optimizer.param_groups[:4])
     return [float(each) for each in given if isinstance(each, (int, float)) or getattr(each, "is_cpu", False)]

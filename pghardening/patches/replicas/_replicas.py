@@ -16,17 +16,20 @@ from .._tensors import Slot, is_dtensor
 from . import _optimizers
 from ._diagnosis import diagnose
 
-_EACH_STEP = 32  # parameters. The others are sampled in a few steps in a row, the more seldom the more they are.
+# How many parameters are sampled in every step. The rest are sampled in bursts of a few consecutive steps, which are
+# rarer the more parameters there are.
+_EACH_STEP = 32
 _LONGEST_PERIOD = 90
-# A difference that passes sooner is meant, such as a perturbation. Local steps between averages look like a forgotten
-# wrapper until the first average comes, so those are given longer, unless they last for the stall time.
+# How many steps a difference must last. A shorter one is taken as deliberate, such as a perturbation. Local steps
+# between averages look like a bypassed DDP wrapper until the first average comes, so unreduced steps get
+# _MOST_LOCAL_STEPS, or only _UNREDUCED_STEPS once the stall time has passed or the job ends.
 _STEPS_IN_A_ROW, _UNREDUCED_STEPS, _MOST_LOCAL_STEPS = 3, 8, 512
 _FIRST_STEPS = 10
 _PROBES = 8
 
 
 def _is_compiled(wrapper: Any) -> bool:
-    """Then its forward may run without our guard."""
+    """Returns whether DDP is set up for torch.compile, in which case its forward may run without our guard."""
     return bool(getattr(wrapper, "_use_python_reducer", False))
 
 
@@ -40,7 +43,7 @@ class _Track:
 class _Reading(NamedTuple):
     track: _Track
     sample: Sample
-    details: dict[str, Any] | None  # None under no_sync, of which ranks may take different numbers
+    details: dict[str, Any] | None  # None under no_sync, where ranks may take different numbers of passes
 
 
 class Replicas:
@@ -55,22 +58,22 @@ class Replicas:
         self._tracks += [_Track(patch, group, slots, where, key)] if len(slots) > _EACH_STEP else []
         self._period = min(_LONGEST_PERIOD, max(len(slots) // 8, 4))
         self._probes = evenly(slots, _PROBES)
-        self.wrapper = weakref.ref(wrapper) if wrapper is not None else None  # DDP's
-        self.has_entered_no_sync = False  # since the last backward pass
+        self.wrapper = weakref.ref(wrapper) if wrapper is not None else None  # the DDP wrapper, if there is one
+        self.has_entered_no_sync = False  # no_sync was entered since the last backward pass
         self._stall_seconds, self._are_dtensors = patch.settings.stall_seconds, is_dtensor(slots[0].get())
         self._size = sum(readable(slot.get()).nbytes for slot in slots)
         self._moved = 0  # the bytes that the group had moved by the last step
-        self.was_loaded = False  # since the last step
+        self.was_loaded = False  # load_state_dict has run since the last step
         self._optimizer: weakref.ref[Any] | None = None
         self._before: tuple[list[int | None], int] = [], 0
         self._steps = self._updates = 0
-        self._details: dict[str, Any] = {"was_reduced": True, "rates": []}  # of the step that made these weights
-        self._latest: list[_Reading] = []  # until the optimizer steps
-        self._wanted: list[tuple[_Track, dict[str, Any] | None]] = []  # and left to the optimizer's step to take
+        self._details: dict[str, Any] = {"was_reduced": True, "rates": []}  # describes the step that made these weights
+        self._latest: list[_Reading] = []  # the newest samples, held back until the optimizer steps
+        self._wanted: list[tuple[_Track, dict[str, Any] | None]] = []  # samples to take at the optimizer's step
         self._expects_a_step = False
         self._pending: deque[_Reading] = deque()
         self._digests: list[int] = []
-        self._has_synced = True  # since the weights last changed
+        self._has_synced = True  # a pass outside no_sync has run since the weights last changed
 
     @property
     def is_watched(self) -> bool:
@@ -85,14 +88,22 @@ class Replicas:
         return any(slot.module() is module for slot in self._probes)
 
     def finish(self) -> None:
-        """Weights that were loaded or averaged since the last step may well be equal again."""
+        """Submits the last samples when the job ends.
+
+        If the weights were loaded or averaged since the last step they may be equal again, so it adds an entry that
+        agrees.
+        """
         self.enter_samples()
         if self.was_loaded or self._bytes_moved() - self._moved >= self._size:
             for track in self._tracks:
                 track.series.add([], 0, {})
 
     def _bytes_moved(self) -> int:
-        """Parameters outside the wrapper are few, so that any object call would pass for their average."""
+        """Returns how many bytes the group's calls have moved, which hints at whether the weights were averaged.
+
+        Parameters outside the wrapper are so few that any object call would pass for an average, so for them only
+        reductions count.
+        """
         return self._tracks[0].series.bytes_moved(only_reduced=bool(self._outside))
 
     def _progress(self) -> tuple[list[int | None], int]:
@@ -106,7 +117,7 @@ class Replicas:
 
     def after_backward(self) -> None:
         (gradients, launches), wrapper = self._progress(), self.wrapper and self.wrapper()
-        if gradients == self._before[0]:  # it was another model's
+        if gradients == self._before[0]:  # the backward pass was another model's
             return
         if self._are_dtensors and not is_dtensor(self._probes[0].get()):  # FSDP accumulates, and has not resharded
             return
@@ -129,20 +140,23 @@ class Replicas:
         self._expects_a_step = False
         for track in tracks:
             track.step = self._steps
-        # Another model's reduction is a launch too.
+        # A new launch may be another model's reduction, so also require that this wrapper's forward has run.
         was_reduced = not wrapper or (launches > self._before[1] and (self.output is not None or _is_compiled(wrapper)))
         hidden = self.output if wrapper and wrapper.static_graph else None
         self._details, self.output = {"was_reduced": was_reduced, "rates": self._rates(), "hidden_in": hidden}, None
 
     def may_be_stepped_by(self, optimizer: Any) -> bool:
-        """One that steps copies of the weights can't be told from another model's."""
+        """Returns whether the optimizer may update these parameters.
+
+        If we know of none that holds them, any may: one that steps copies of the weights looks like another model's.
+        """
         own = self._optimizer() if self._optimizer else None
         if own is None or own is optimizer:
             return True
         return not {id(slot.get()) for slot in self._probes}.isdisjoint(map(id, parameters(optimizer)))
 
     def before_step(self) -> None:
-        """Weights that were perturbed for the passes have been put back by now."""
+        """Samples just before the optimizer's step, by which time weights perturbed for the passes are restored."""
         self._wanted = self._wanted or [(reading.track, reading.details) for reading in self._latest]
         self._expects_a_step |= bool(self._wanted)
         self.enter_samples()

@@ -30,13 +30,14 @@ PATCH.uses(lifetime.meeting)
 PATCH.probe(facts.require_audit)
 
 _DDP = "torch.nn.parallel.distributed"
-_MOST_ASKED = 64  # of a group's ranks
+_MOST_ASKED = 64  # the most ranks of a group that are asked
 _ASKING_SECONDS = 1.0
 
 
 class _State:
     def __init__(self) -> None:
-        self.names: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()  # by wrapper, in the reducer's order
+        # By DDP wrapper: its parameters' names, in the reducer's order.
+        self.names: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()
 
 
 state = PATCH.keeps(_State)
@@ -95,7 +96,10 @@ def explain_unused_parameters(invocation: Invocation) -> Iterator[None]:
 
 
 def _ranks_that_lack(group: Any, names: str) -> tuple[list[int], int]:
-    """With the number that were asked. A rank that has all its gradients is still in that backward pass."""
+    """Returns the ranks that lack the same gradients, and how many ranks were asked.
+
+    A rank that has all its gradients does not answer, because it is still in that backward pass.
+    """
     asked, deadline = min(dist.get_world_size(group), _MOST_ASKED), time.monotonic() + _ASKING_SECONDS
     facts.publish(group, "unused", names)
     heard = {own_rank(): names}

@@ -34,7 +34,7 @@ PATCH.probe(facts.require_audit)
 PATCH.uses(_optimizers.watched)
 
 _DDP = "torch.nn.parallel.distributed"
-# These leave every rank with the same gradients. Of any other hook we can't tell.
+# These communication hooks leave every rank with the same gradients. For any other hook we can't tell.
 _REDUCING_HOOKS = (
     "allreduce_hook",
     "fp16_compress_hook",
@@ -47,8 +47,9 @@ _REDUCING_HOOKS = (
 class _State:
     def __init__(self) -> None:
         self.watched: list[Replicas] = []
-        self.with_dtensors: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # not yet watched
-        self.known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # modules
+        # Modules that may hold DTensors, and are not yet watched.
+        self.with_dtensors: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # modules already examined
         self.hook: Any = None
         self.backward_passes = 0
         self.is_in_backward = False
@@ -58,7 +59,7 @@ state = PATCH.keeps(_State)
 
 
 def _slots(root: Any) -> list[Slot]:
-    """Those that are trained, each once."""
+    """Returns a slot for each trainable parameter that can be sampled, counting a shared parameter once."""
     found: dict[int, Slot] = {}
     for path, module in root.named_modules():
         for name, parameter in module._parameters.items():
@@ -68,7 +69,7 @@ def _slots(root: Any) -> list[Slot]:
 
 
 def _slots_of_ddp(wrapper: Any) -> list[Slot]:
-    ignored = set(wrapper.parameters_to_ignore)  # the reducer spells the root's own with a dot
+    ignored = set(wrapper.parameters_to_ignore)  # DDP's reducer puts a dot before the root's own parameters
     return [each for each in _slots(wrapper.module) if ignored.isdisjoint((each.name, f".{each.name}"))]
 
 
@@ -84,14 +85,14 @@ def _watch_what_ddp_does_not_know() -> None:
 
 
 def _watch_what_fsdp_does_not_hold(sharded: list[Any]) -> None:
-    """Parameters of the model round those modules, which an optimizer steps beside their shards."""
+    """Watches plain parameters outside the sharded modules, if an optimizer steps them together with the shards."""
     held = {id(each) for module in sharded for each in module.parameters()}
     stepped = [parameters(optimizer) for optimizer in _optimizers.alive()]
     plain = {
         id(each) for own in stepped if not held.isdisjoint(map(id, own)) for each in own if not is_dtensor(each)
     } - held
     meshes = {each.device_mesh for module in sharded for each in module.parameters() if is_dtensor(each)}
-    # Experts that tokens are sent to are each rank's own, and may have started as copies.
+    # In a mixture of experts, seen by its all-to-alls, each rank has its own experts, which may have started as copies.
     has_experts = session.current and any(each.has_splits for each in list(session.current.state.channels.values()))
     if not plain or has_experts or len(meshes) != 1 or next(iter(meshes)).ndim != 1:
         return

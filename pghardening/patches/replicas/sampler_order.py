@@ -43,14 +43,16 @@ _MOST_ORDERS = 64
 
 class _State:
     def __init__(self) -> None:
-        self.backward_passes = self.batches = 0  # of all models, and of all loaders
+        self.backward_passes = self.batches = 0  # counted over all models and all loaders
         self.evaluations = 0  # how often a model was put into eval mode
         self.series: facts.Series | None = None
         self.passes: WeakKeyDictionary[Any, _Pass] = (
             WeakKeyDictionary()
-        )  # by iterator, until it is seen to feed training
-        self.told_their_epoch: WeakSet[Any] = WeakSet()  # samplers, since their last pass
-        self.last_orders: dict[tuple[int, str], tuple[list[Any], set[int]]] = {}  # by dataset and line, with trainers
+        )  # by iterator, until its pass is seen to feed training
+        self.told_their_epoch: WeakSet[Any] = WeakSet()  # samplers that have had set_epoch since their last pass
+        # By dataset and line of code: the last pass's length, seed and epoch, and the optimizers and models that it
+        # fed.
+        self.last_orders: dict[tuple[int, str], tuple[list[Any], set[int]]] = {}
 
 
 state = PATCH.keeps(_State)
@@ -74,7 +76,10 @@ class _Pass:
         )
 
     def trainers(self) -> set[int]:
-        """The optimizers and models that its batches have fed. None if it is validation, or another loader's turn."""
+        """Returns the ids of the optimizers and models that this pass's batches have trained.
+
+        The set is empty if the pass is validation, or if another loader has given batches meanwhile.
+        """
         is_alone = state.batches - self._batches == self.batches
         is_fed = self.batches / 2 <= state.backward_passes - self._backward_passes <= 4 * self.batches
         return set(_optimizers.steps - self._steps) if is_alone and is_fed else set()
@@ -119,7 +124,7 @@ def watch_batches(invocation: Invocation) -> None:
 def _check(sampler: Any, current: _Pass, trainers: set[int]) -> None:
     own = session.current and session.current.state
     # With fewer replicas than ranks, we don't know which ranks share a dataset.
-    is_together = own and own.last is not current.last_launch  # unlike the members of an ensemble
+    is_together = own and own.last is not current.last_launch  # an ensemble's members make no calls in a pass
     if own and state.series and is_together and (sampler.num_replicas, sampler.rank) == (own.world, own.rank):
         state.series.add(current.values, current.offset, {}, is_urgent=True)
     key = id(sampler.dataset), callsite.user_line()
@@ -128,7 +133,8 @@ def _check(sampler: Any, current: _Pass, trainers: set[int]) -> None:
     if len(state.last_orders) >= _MOST_ORDERS:
         state.last_orders.clear()
     state.last_orders[key] = current.values, trainers
-    # One batch of validation in each training step comes between the same passes and steps as a batch of training.
+    # A loader that gives one validation batch in each training step sees the same backward passes and steps as the
+    # training loader, so the counts can't tell them apart.
     may_be_validation = state.evaluations != current.evaluations or not _is_in_a_for_loop()
     if (
         is_repeat
@@ -144,7 +150,7 @@ def _check(sampler: Any, current: _Pass, trainers: set[int]) -> None:
 
 
 def _is_in_a_for_loop() -> bool:
-    """Whether the job's own line goes through the loader, and does not just take its next() batch."""
+    """Returns whether the job's own line loops over the loader with `for`, rather than calling next() on it."""
     frame = callsite.user_frame()
     return dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("FOR_ITER", "EXTENDED_ARG")
 

@@ -1,4 +1,4 @@
-"""What several of these patches watch, and when they speak."""
+"""The upstream functions that several set-up patches guard, and the tests for when those patches should report."""
 
 from __future__ import annotations
 
@@ -16,5 +16,5 @@ def is_distributed() -> bool:
 
 
 def speaks(patch: Patch) -> bool:
-    """For a mistake that every rank makes, and that needs only one warning."""
+    """Returns whether this rank should report a mistake that every rank makes: only rank 0 does, except in `strict`."""
     return not own_rank() or patch.mode == "strict"

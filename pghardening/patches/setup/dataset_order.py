@@ -39,7 +39,7 @@ state = PATCH.keeps(_State)
 
 
 def _indices(dataset: Any) -> list[int]:
-    """Some from all over each Subset in it."""
+    """Returns evenly spaced indices from each Subset inside the dataset."""
     if isinstance(dataset, torch.utils.data.ConcatDataset):
         return [index for part in dataset.datasets[:16] for index in _indices(part)]
     indices = getattr(dataset, "indices", None) if isinstance(dataset, torch.utils.data.Subset) else None
@@ -63,7 +63,7 @@ def compare(invocation: Invocation) -> None:
     indices = _indices(sampler.dataset) if (sampler.num_replicas, sampler.rank) == (own.world, own.rank) else []
     if indices:
         state.count += 1
-        # Only samplers of one length, at one line, belong together. A rank may read others alone.
+        # Compare only samplers with the same dataset length and line of code, since a rank may read others on its own.
         name = f"subset-{len(sampler.dataset)}-{zlib.crc32(callsite.user_line().encode()):x}"
         facts.Series(PATCH, None, name, _diagnose, "subsets").add([zlib.crc32(repr(indices).encode())], 0, {}, True)
 

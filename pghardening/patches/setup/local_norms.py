@@ -23,14 +23,14 @@ PATCH = Patch(
 )
 PATCH.probe(facts.require_audit)
 
-_FIRST_CALLS = 8  # after each new model
-_NO_LIMIT = 1e6  # from which the call only measures
+_FIRST_CALLS = 8  # how many calls are checked after each new model
+_NO_LIMIT = 1e6  # with a max_norm this large, the call only measures the norm
 
 
 class _State:
     def __init__(self) -> None:
-        self.handles: WeakSet[Any] = WeakSet()  # FSDP1's
-        self.stages: WeakValueDictionary[int, Any] = WeakValueDictionary()  # their modules
+        self.handles: WeakSet[Any] = WeakSet()  # FSDP1's FlatParamHandles
+        self.stages: WeakValueDictionary[int, Any] = WeakValueDictionary()  # the pipeline stages' modules
         self.calls_left = 0
 
 
@@ -52,7 +52,7 @@ def note_the_stage(invocation: Invocation) -> Iterator[None]:
 
 
 def _part_of_the_model(given: list[Any]) -> str:
-    """Which kind of part these parameters are, if they are one."""
+    """Returns "shards" for FSDP1's shards, "stage" for a pipeline stage's parameters, and otherwise ""."""
     state.calls_left -= 1
     ids = set(map(id, given))
     for handle in list(state.handles):
@@ -72,7 +72,7 @@ def check_the_clipping(invocation: Invocation) -> None:
         return
     if isinstance(given, GeneratorType):
         given = list(given)
-        invocation["parameters"] = (each for each in given)  # of the same kind, which upstream looks at
+        invocation["parameters"] = (each for each in given)  # still a generator, since upstream checks for one
     part = _part_of_the_model(list(given) if isinstance(given, (list, tuple)) else [given])
     fixes = {
         "shards": "call FSDP's own `model.clip_grad_norm_(limit)`.",
@@ -90,7 +90,7 @@ def check_the_clipping(invocation: Invocation) -> None:
 @PATCH.guard(Target("torch.amp.grad_scaler", "GradScaler.step", "self optimizer", optional=True))
 def check_the_scaler(invocation: Invocation) -> None:
     scaler, optimizer = invocation["self"], invocation["optimizer"]
-    # A subclass may ask its peers.
+    # A subclass may share its overflows with the other ranks, so only torch's own GradScaler is checked.
     is_plain = (
         state.calls_left > 0 and type(scaler).__module__.startswith("torch.") and type(scaler).__name__ == "GradScaler"
     )

@@ -26,11 +26,12 @@ PATCH = Patch(
 PATCH.probe(facts.require_audit)
 
 _MOST_CALLS = 64
-_NEVER_EVEN = re.compile(r"freq|rope|rotary|position_ids|(^|_)(cos|sin)(_|$)")  # tables of positions
+# Position tables, whose elements are never all equal once they have been filled.
+_NEVER_EVEN = re.compile(r"freq|rope|rotary|position_ids|(^|_)(cos|sin)(_|$)")
 
 
 def _stamp(slot: Slot) -> tuple[int, ...] | None:
-    """It changes when the tensor is replaced, and at any write that autograd sees."""
+    """Returns a value that changes when the tensor is replaced, and at any write that autograd sees."""
     tensor, part = slot.get(), readable(slot.get())
     if part is None or part.is_inference() or not part.numel():
         return None
@@ -38,7 +39,7 @@ def _stamp(slot: Slot) -> tuple[int, ...] | None:
 
 
 class _Emptied:
-    """One call's tensors."""
+    """The tensors that one to_empty call has left uninitialised."""
 
     def __init__(self, slots: list[Slot], ties: list[list[Slot]]) -> None:
         self.where, self.ties = f"to_empty at {callsite.user_line()}", ties
@@ -48,14 +49,14 @@ class _Emptied:
         self._excused: set[tuple[str, tuple[int, ...] | None]] = set()
         self._before = self._sample()
         self._after: Sample | None = None
-        self._indices: list[int] = []  # among the first sample's, of those in the second
+        self._indices: list[int] = []  # for each tensor of the second sample, its index in the first
 
     def _sample(self) -> Sample | None:
         tensors = [readable(slot.get()) for slot in self._stamps]
         return Sample(tensors) if len({each.device for each in tensors}) == 1 else None
 
     def excuse(self, keys: set[str]) -> Iterator[None]:
-        """Round a call that copies tensors onto themselves, except for those with these names."""
+        """Wraps a call that copies tensors onto themselves, so that it counts as filling only those named in `keys`."""
         untouched = [slot for slot in self._stamps if slot.name not in keys and self._is_untouched(slot)]
         yield
         self._excused.update((slot.name, _stamp(slot)) for slot in untouched)
@@ -65,7 +66,7 @@ class _Emptied:
         return stamp is not None and (stamp == self._stamps[slot] or (slot.name, stamp) in self._excused)
 
     def is_trained_by(self, optimizer: Any) -> bool:
-        """Another model, such as an average, may be filled later."""
+        """Returns whether the optimizer holds any of these tensors. Another model, like an EMA, may be filled later."""
         return not {id(slot.get()) for slot in self._slots}.isdisjoint(map(id, parameters(optimizer)))
 
     def look_again(self) -> None:
@@ -74,7 +75,7 @@ class _Emptied:
         self._after = self._sample() if self._before else None
 
     def unfilled(self) -> list[str] | None:
-        """None while the samples are on their way from the device."""
+        """Returns the names of the tensors that were never filled, or None until the samples have reached the host."""
         if not (self._before and self._after):
             return []
         if not self._after.is_ready:
@@ -83,7 +84,8 @@ class _Emptied:
             self._before.digests(),
             zip(self._stamps, self._indices, self._after.digests(), self._after.are_even()),
         )
-        # A write through .data shows only in the values, and one of zeros or ones may have changed none.
+        # A write through .data shows only in the values. A constant tensor is excused, since filling it with zeros or
+        # ones may have changed no value.
         return [
             slot.name
             for slot, at, now, is_even in found
@@ -95,7 +97,8 @@ class _State:
     def __init__(self) -> None:
         self.emptied: list[_Emptied] = []
         self.broadcasts = 0
-        self.has_stepped = False  # a later model may get the memory of an earlier one, with the very values it needs
+        # Models emptied after the first step are not checked: they may reuse memory that already has the right values.
+        self.has_stepped = False
 
 
 state = PATCH.keeps(_State)
@@ -128,7 +131,7 @@ def note_a_load(invocation: Invocation) -> Iterator[None] | None:
 
 @PATCH.guard(Target("torch.distributed", "_broadcast_coalesced", optional=True))
 def note_ddps_broadcast(invocation: Invocation) -> Iterator[None] | None:
-    state.broadcasts += 1  # a job that never steps makes one in each forward pass
+    state.broadcasts += 1  # DDP broadcasts in each forward pass, so limit this for a job that never steps
     is_early = state.emptied and not state.has_stepped and state.broadcasts <= _MOST_CALLS
     return state.emptied[-1].excuse(set()) if is_early else None
 

@@ -31,16 +31,17 @@ PATCH.uses(lifetime.launches_and_waits)
 PATCH.probe(facts.require_audit)
 
 _FIRST_SAVES = 16
-_MOST_LEAVES = 1024  # of a saved dict, that are searched for shards
-_PEERS_SECONDS = 600  # in which the others may still save their shards
+_MOST_LEAVES = 1024  # how many values of a saved dict are searched for shards
+_PEERS_SECONDS = 600  # how long the other ranks get to save their shards after rank 0
 
 
 class _State:
     def __init__(self) -> None:
         self.paths: facts.Ranking | None = None
         self.shards: facts.Ranking | None = None
-        self.saves: list[dict[str, Any]] = []  # the first few, by this host's clock
-        self.lone_save: tuple[int, dict[str, Any]] | None = None  # on rank 0: its calls until then, and the facts
+        self.saves: list[dict[str, Any]] = []  # the first few saves, timed by this host's clock
+        # On rank 0, after it has saved shards: how many calls it had made before that save, and the save's details.
+        self.lone_save: tuple[int, dict[str, Any]] | None = None
         self.lone_since = 0.0
 
 
@@ -93,8 +94,8 @@ def note_the_save(invocation: Invocation) -> Iterator[None]:
     if path and len(state.saves) < _FIRST_SAVES and machine.pid_space():
         file = f"{machine.pid_space()} {os.stat(path).st_dev} {details['path']}"
         state.saves.append({**details, "file": file, "began": began, "ended": time.monotonic()})
-        state.paths.post(-own_rank(), {"saves": list(state.saves)})  # so that the first host's ranks come out on top
-    if has_shards:  # a peer may save into a buffer, and send that away
+        state.paths.post(-own_rank(), {"saves": list(state.saves)})  # negated, so the first host's ranks score highest
+    if has_shards:  # post even without a path, since a peer may save into a buffer and send that elsewhere
         state.shards.post(0, details)
         if path and not own_rank() and facts.is_on_everywhere(PATCH):
             state.lone_save = calls, details

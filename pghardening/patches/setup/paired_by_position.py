@@ -32,7 +32,7 @@ _MOST_ORDERS, _MOST_NAMES = 8, 2048
 
 class _State:
     def __init__(self) -> None:
-        self.gathered: dict[Any, dict[str, None]] = {}  # by process group: FSDP2's modules, in their first order
+        self.gathered: dict[Any, dict[str, None]] = {}  # by process group: FSDP2's modules in order of first use
         self.has_backward, self.orders = False, 0
 
 
@@ -40,7 +40,7 @@ state = PATCH.keeps(_State)
 
 
 def _compare(group: Any, names: list[str], problem: str, fix: str) -> None:
-    """Ranks with other names are in another series, and are not compared."""
+    """Compares the order of the names between the ranks. Ranks with a different set of names are not compared."""
     if len(names) > 1 and state.orders < _MOST_ORDERS:
         state.orders += 1
         members, order = (zlib.crc32(repr(each).encode()) for each in (sorted(names), names))

@@ -33,14 +33,15 @@ PATCH = Patch(
 PATCH.uses(lifetime.launches_and_waits)
 PATCH.probe(facts.require_audit)
 
-_WINDOW, _FIRST_WINDOWS = 8, 3  # in steps. After those, the windows whose number is a power of two are watched.
+# A window is _WINDOW steps. The first _FIRST_WINDOWS are watched, and then those whose number is a power of two.
+_WINDOW, _FIRST_WINDOWS = 8, 3
 _MOST_READINGS, _MOST_LOADERS = 512, 16
 
 
 class _Step(NamedTuple):
     number: int
     inputs: Sample
-    gradients: dict[Channel, Sample]  # this rank's own, by the group that reduces them
+    gradients: dict[Channel, Sample]  # this rank's gradient sums before reduction, by the group that reduces them
 
 
 class _State:
@@ -50,8 +51,9 @@ class _State:
         self.sums: dict[Channel, list[Any]] = {}
         self.bytes: dict[Channel, int] = {}
         self.window: deque[_Step] = deque(maxlen=_WINDOW)
-        self.whole_windows: deque[list[_Step]] = deque(maxlen=_FIRST_WINDOWS)  # on a GPU their samples come later
-        self.first_batches: WeakKeyDictionary[Any, list[int]] = WeakKeyDictionary()  # by iterator
+        # Finished windows wait here until their samples have arrived from the GPU.
+        self.whole_windows: deque[list[_Step]] = deque(maxlen=_FIRST_WINDOWS)
+        self.first_batches: WeakKeyDictionary[Any, list[int]] = WeakKeyDictionary()  # batch digests, by iterator
         self.loaders = 0
 
 
@@ -79,7 +81,7 @@ def _leaves(value: Any, depth: int = 0) -> list[Any]:
     ),
 )
 def note_the_batch(invocation: Invocation) -> None:
-    """A benchmark on one constant batch has equal gradients too, and means to."""
+    """Samples the model's inputs, to rule out a benchmark on one constant batch, whose equal gradients are meant."""
     if not state.inputs and _is_watched() and torch.is_grad_enabled():
         found = (readable(each, of_any_dtype=True) for each in _leaves([*invocation.args[1:], invocation.kwargs]))
         tensors = [each for each in found if each is not None]
@@ -106,7 +108,7 @@ def note_the_gradients(argument: Any, channel: Channel) -> None:
 def end_the_step(optimizer: Any) -> None:
     stop_watching()
     if state.inputs and state.sums and _is_watched():
-        # Data-parallel peers reduce about as many bytes as they train.
+        # Keep only data-parallel groups, which reduce about as many bytes as the trained parameters hold.
         trained = sum(each.nbytes for each in map(readable, parameters(optimizer)) if each is not None)
         large = {key: each for key, each in state.sums.items() if state.bytes[key] > trained / 5}
         samples = {key: Sample(each) for key, each in large.items() if len({one.device for one in each}) == 1}
@@ -133,7 +135,7 @@ def _post(steps: list[_Step]) -> None:
         return
     for channel in set(steps[0].gradients).intersection(*(step.gradients for step in steps)):
         gradients = [tuple(step.gradients[channel].digests()) for step in steps]
-        if len(set(gradients)) == _WINDOW:  # unlike zeros, or NaN
+        if len(set(gradients)) == _WINDOW:  # the gradients change in every step, so they are not just zeros or NaN
             score = steps[0].number // _WINDOW * 2**32 + zlib.crc32(repr((inputs, gradients)).encode())
             facts.Ranking(PATCH, channel, _decide, is_once=True).post(
                 score, {"step": steps[0].number + 1, "line": state.line}

@@ -27,7 +27,7 @@ class _State:
     def __init__(self) -> None:
         # By the id of an optimizer, and then of a parameter: its name, and the call that has replaced it.
         self.replaced: dict[int, dict[int, tuple[str, str]]] = {}
-        self.has_backward = False  # since then
+        self.has_backward = False  # a backward pass has run since the last replacement
 
 
 state = PATCH.keeps(_State)
@@ -79,7 +79,10 @@ def note_backward(invocation: Invocation) -> None:
 
 @PATCH.on(BEFORE_STEP)
 def spare_master_copies(optimizer: Any) -> None:
-    """The job gives those their gradients, before the step or in its closure, and keeps them in step itself."""
+    """Forgets replaced parameters that have a gradient, since those are master copies.
+
+    The job gives them gradients, before the step or in its closure, and keeps them in sync with the model itself.
+    """
     replaced = state.replaced.get(id(optimizer))
     for each in parameters(optimizer) if replaced else ():
         if replaced and each.grad is not None:

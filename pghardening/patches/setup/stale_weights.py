@@ -28,8 +28,8 @@ _ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
 
 class _State:
     def __init__(self) -> None:
-        self.versions: WeakKeyDictionary[Any, list[int]] = WeakKeyDictionary()  # of the shards, when they were gathered
-        self.steps: dict[int, int] = {}  # by the id of a ZeRO optimizer: since its state was consolidated
+        self.versions: WeakKeyDictionary[Any, list[int]] = WeakKeyDictionary()  # shard versions at the last gather
+        self.steps: dict[int, int] = {}  # by the id of a ZeRO optimizer: steps since its state was consolidated
 
 
 state = PATCH.keeps(_State)
@@ -52,7 +52,7 @@ def _check(owner: Any, shards: list[Any], is_reused: bool, name: str, fix: str) 
 @PATCH.guard(FSDP2_UNSHARD)
 def check_fsdp2(invocation: Invocation) -> None:
     group = invocation["self"]
-    if group._all_gather_result is None:  # else it is being gathered
+    if group._all_gather_result is None:  # otherwise an all-gather is in progress
         shards = [each.sharded_param for each in (*group.fsdp_params[:1], *group.fsdp_params[-1:])]
         name = f"`{text.printable(group._module_fqn)}`" if group._module_fqn else "the root module"
         fix = (
@@ -71,7 +71,7 @@ def check_fsdp1(invocation: Invocation) -> None:
 
 @PATCH.guard(Target("torch.distributed.fsdp._flat_param", "FlatParamHandle.reshard", "self", optional=True))
 def excuse_writes_to_the_gathered_copy(invocation: Invocation) -> None:
-    """Until now FSDP1's parameter was that copy, as during a load."""
+    """Accepts writes that were made while FSDP1's flat parameter was the gathered copy itself, as during a load."""
     handle = invocation["self"]
     if handle in state.versions and not handle.is_sharded(handle.flat_param):
         _check(handle, [handle.flat_param], False, "", "")

@@ -32,7 +32,7 @@ _DEFAULTS = {_CTRAN: "false", _TRACE: "", _NEW_TRACE: "true"}
 class _Ncclx:
     def __init__(self) -> None:
         self.was_loaded_before_us = False
-        self.has_started_safely = False  # it reads its settings once, so later changes don't matter
+        self.has_started_safely = False  # NCCLX reads its settings once, so later changes don't matter
 
 
 ncclx = PATCH.keeps(_Ncclx)
@@ -55,7 +55,10 @@ def probe(module: Any) -> None:
 
 
 def _user_conf() -> list[str]:
-    """NCCLX asks the password database, not $HOME. It reads NCCL_CONF_FILE too late for these settings."""
+    """Returns the path of the user's .nccl.conf, which NCCLX finds through the password database and not $HOME.
+
+    NCCL_CONF_FILE is ignored, because NCCLX reads it too late for these settings.
+    """
     import pwd
 
     try:

@@ -19,7 +19,7 @@ DO_NOT_SKIP = "Don't catch this and skip the batch on one rank: its next batch w
 
 
 def is_real_batch(batch: Any) -> bool:
-    """False for fx proxies, TensorDicts, and batches of fake or meta tensors."""
+    """Returns whether this is a KeyedJaggedTensor with real data: no fx proxy, TensorDict, or fake or meta batch."""
     if not issubclass(type(batch), sys.modules["torchrec.sparse.jagged_tensor"].KeyedJaggedTensor):
         return False
     return type(batch.values()) is torch.Tensor and not batch.values().is_meta

@@ -61,7 +61,7 @@ def keep_ids_with_their_features(invocation: Invocation) -> Iterator[None]:
 
 
 def _modules(collection: Any, index: int, counts: list[int]) -> list[Any]:
-    """Each feature's collision module."""
+    """Returns each feature's managed-collision module."""
     if not hasattr(collection, "_sharding_tables"):
         return [None] * sum(counts)
     tables = zip(collection._sharding_tables[index], counts)
@@ -77,10 +77,10 @@ def _has_lifetimes(module: Any) -> bool:
 
 
 def _regrouped(batch: Any, distinct: Any, reverse: Any, read_only: list[bool]) -> tuple[Any, Any]:
-    """The distinct ids sorted by feature, and the way back to the batch's. No step waits for the device."""
+    """Returns the distinct ids sorted by feature, and indices that map them back to the batch, with no host sync."""
     features, ids, offsets = len(read_only), distinct.values(), batch.offsets().long()
     size = (len(offsets) - 1) // features
-    claims = torch.arange(features, device=ids.device)  # the lowest claim on an id wins
+    claims = torch.arange(features, device=ids.device)  # each id goes to the feature with the lowest claim on it
     for feature in range(features):
         if read_only[feature]:
             claims[feature].add_(features)

@@ -25,7 +25,7 @@ PATCH = Patch(
 
 
 def _call_of(module: str, name: str) -> Target:
-    """TorchScript can't compile a wrapped `forward`, and never looks at `_call_impl`."""
+    """Targets `_call_impl`, which TorchScript never looks at, because it can't compile a wrapped `forward`."""
     return Target(f"torchrec.modules.{module}", f"{name}._call_impl", "self features", optional=True)
 
 
@@ -73,7 +73,10 @@ def keep_the_layout(invocation: Invocation) -> Iterator[None]:
 
 @PATCH.guard(_call_of("fp_embedding_modules", "FeatureProcessedEmbeddingBagCollection"))
 def report_a_dict_of_processors(invocation: Invocation) -> Iterator[None]:
-    """For those, later releases build the batch inline, where no wrapper can reach it."""
+    """Warns if a dict of processors loses the inverse indices.
+
+    Later releases build that batch inline, where no wrapper can repair it.
+    """
     batch, processors = invocation["features"], invocation["self"]._feature_processors
     inverse = batch.inverse_indices_or_none() if _is_variable(batch) else None
     if inverse is None or not isinstance(processors, torch.nn.ModuleDict):
@@ -83,7 +86,7 @@ def report_a_dict_of_processors(invocation: Invocation) -> Iterator[None]:
     if invocation.error or PATCH.fired != repairs:
         return
     rows, indices = len(invocation.result.values()), inverse[1]
-    # On a device, to look for a mere permutation would be a host sync.
+    # On a GPU only the row count is checked, since looking for a permutation would be a host sync.
     if rows != indices.shape[-1] or (indices.is_cpu and (indices != torch.arange(rows)).any()):
         PATCH.doubt(
             f"rank {own_rank()}: with a dict of feature processors, FeatureProcessedEmbeddingBagCollection ignores the "

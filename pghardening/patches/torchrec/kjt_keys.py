@@ -23,9 +23,9 @@ PATCH = Patch(
 
 
 class _State:
-    def __init__(self) -> None:  # both by collection
-        self.good_keys: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()  # that are known to be in order
-        self.inverse_keys: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()  # as in the first inverse indices
+    def __init__(self) -> None:  # both tables are keyed by collection
+        self.good_keys: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()  # keys known to be in the right order
+        self.inverse_keys: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()  # keys of the first inverse indices
 
 
 state = PATCH.keeps(_State)
@@ -48,12 +48,12 @@ def check_keys(invocation: Invocation) -> None:
             "are now put back in that order, since TorchRec would give them each other's tables."
         )
         invocation["features"] = batch = batch.permute(order)
-        if inverse:  # permute() drops them
+        if inverse:  # permute() drops the inverse indices
             batch._inverse_indices = inverse
 
 
 def _order(collection: Any, batch: Any, keys: list[str]) -> list[int] | None:
-    """The permutation that puts each needed key where the collection will look, or None for none."""
+    """Returns the permutation that puts each needed key where the collection will look, or None if none is needed."""
     shardings = getattr(collection, "_embedding_shardings", None) or collection._sharding_type_to_sharding.values()
     needed = [name for sharding in shardings for name in sharding.feature_names()]
     counts = Counter(keys)
@@ -77,7 +77,10 @@ def _order(collection: Any, batch: Any, keys: list[str]) -> list[int] | None:
 
 
 def _copies_agree(batch: Any, keys: list[str], key: str) -> bool:
-    """Upstream uses the first copy, which is right if they are equal. Comparing on CUDA would be a host sync."""
+    """Returns whether all copies of a repeated key are equal, so that upstream is right to use the first.
+
+    On a GPU they are assumed to be equal, since comparing them would be a host sync.
+    """
     if batch.device().type != "cpu":
         return True
     first, *others = (batch.permute([at]) for at, each in enumerate(keys) if each == key)

@@ -17,7 +17,7 @@ PATCH = Patch(
     "one negative length among a key's others is found only in `strict`, which adds a host sync.",
     affected="Sharded embedding and embedding-bag collections in every TorchRec release.",
     link="https://github.com/meta-pytorch/torchrec/blob/main/torchrec/sparse/jagged_tensor.py",
-    phase=Phase.ARGUMENTS,  # kjt_keys may hand the batch to native code
+    phase=Phase.ARGUMENTS,  # run before kjt_keys, which may hand the batch to native code
 )
 
 
@@ -39,7 +39,7 @@ def check_lengths(invocation: Invocation) -> Iterator[None]:
 
 
 def _problem(batch: Any) -> tuple[str, bool]:
-    """With whether there are only more values than the lengths use."""
+    """Returns what is wrong with the batch, or "", and whether its only fault is more values than the lengths use."""
     keys, values, weights = batch.keys(), len(batch.values()), batch.weights_or_none()
     if weights is not None and len(weights) != values:
         return f"there are {len(weights)} weights for {values} values", False
@@ -53,7 +53,7 @@ def _problem(batch: Any) -> tuple[str, bool]:
             False,
         )
 
-    # Upstream brings these sums to the host as well, and the batch keeps them.
+    # This adds no host sync: upstream brings these sums to the host as well, and the batch caches them.
     sums = batch.length_per_key()
     totals = {sum(sums)}
     negative = next(((key, total) for key, total in zip(keys, sums) if total < 0), None)

@@ -25,7 +25,7 @@ PATCH = Patch(
 )
 
 _PRUNED = -1
-_MODES = ("FATAL", "WARNING", "IGNORE", "NONE", "IGNORE", "WARNING", "FATAL")  # FBGEMM's, then its V2 ones
+_MODES = ("FATAL", "WARNING", "IGNORE", "NONE", "IGNORE", "WARNING", "FATAL")  # FBGEMM's modes, then its V2 modes
 
 
 @PATCH.probe
@@ -42,7 +42,7 @@ def check_ids(invocation: Invocation) -> None:
     buffers = [f"_hash_size_cumsum_tensor_{index}" for index in range(len(batches))]
     measured = [getattr(collection, name) for name in buffers]
     measured += [each for batch in batches for each in _extremes(batch)]
-    # One transfer for all of it: on CUDA, each is a host sync.
+    # Copy all these numbers to the host at once, since on CUDA each transfer is a host sync.
     numbers = iter(torch.cat([each.to(batches[0].device(), torch.int64) for each in measured]).tolist())
     starts = [[next(numbers) for _ in range(len(batch.keys()) + 1)] for batch in batches]
 
@@ -51,7 +51,7 @@ def check_ids(invocation: Invocation) -> None:
         tables = [table for table in sharding.embedding_tables() for _ in table.feature_names]
         batch = batches[index]
         repaired: list[Any] = []
-        last_ids, pruned_ids = set(), set()  # as the operator keys them
+        last_ids, pruned_ids = set(), set()  # each stored as table start + id, as the dedup operator does
         for feature, (table, rows) in enumerate(zip(tables, _rows(starts[index]))):
             lowest, highest = next(numbers), next(numbers)
             last_ids.add(starts[index][feature] + highest)
@@ -73,7 +73,7 @@ def check_ids(invocation: Invocation) -> None:
             batches[index]._values, batches[index]._jt_dict = torch.cat(repaired), None
     invocation["input_feature_splits"] = batches
 
-    if spread:  # on a copy, since another thread may be using the collection
+    if spread:  # change a copy of the collection, since another thread may be using it
         invocation["self"] = view = object.__new__(type(collection))
         vars(view).update(vars(collection), _buffers={**collection._buffers, **spread})
 
@@ -84,10 +84,10 @@ def _by_feature(batch: Any, ids: Any) -> list[Any]:
 
 
 def _extremes(batch: Any) -> list[Any]:
-    """Tensors that hold, for each feature, its lowest id (or 0 if none is negative) and its highest."""
+    """Returns tensors that hold each feature's lowest and highest id. The lowest may be 0 if no id is negative."""
     ids = batch.values()
     if ids.device.type == "cpu" and ids.dtype == torch.int64:
-        # Read as unsigned, a negative id is huge. So one pass in NumPy does, with no tensor for each feature.
+        # Read as unsigned, a negative id is huge. So one NumPy pass checks both ends, with no tensor for each feature.
         highest = [int(each.max(initial=0)) for each in _by_feature(batch, ids.numpy().view("uint64"))]
         if max(highest, default=0) < 2**63:
             return [ids.new_tensor([number for each in highest for number in (0, each)])]
@@ -95,19 +95,19 @@ def _extremes(batch: Any) -> list[Any]:
 
 
 def _rows(starts: list[int]) -> list[int]:
-    """The features of one table share a start, so its size is the gap to the next larger one."""
+    """Returns each feature's table size. A table's features share a start, so that is the gap to the next start."""
     distinct = sorted(set(starts))
     gaps = {start: end - start for start, end in zip(distinct, distinct[1:])}
     return [gaps.get(start, 0) for start in starts[:-1]]
 
 
 def _can_prune(ids: Any) -> bool:
-    """FBGEMM's CUDA kernels skip the id -1. Its CPU kernels fail on it."""
+    """Returns whether -1 may mark a pruned id: FBGEMM's CUDA kernels skip it, but its CPU kernels fail on it."""
     return bool(ids.is_cuda)
 
 
 def _spread(starts: list[int], like: Any) -> Any:
-    """Starts with a free key before each table, so that a pruned id collides with nothing."""
+    """Returns the tables' starts, shifted to leave a free key before each table so that a pruned id hits no row."""
     shifts = {start: count for count, start in enumerate(sorted(set(starts)), 1)}
     return like.new_tensor([start + shifts[start] for start in starts])
 
