@@ -1,4 +1,4 @@
-"""The blocks of `pghardening.expected_wait`."""
+"""Tracks the `with pghardening.expected_wait()` blocks, in which the job expects a long wait."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from time import monotonic
 from typing import Iterator, Sequence
 
-_deadlines: list[float] = []  # of those that are open
-_latest = [0.0, 0.0, 0.0]  # of the last that has ended: its beginning, its end and its deadline
+_deadlines: list[float] = []  # the deadlines of the open blocks
+_latest = [0.0, 0.0, 0.0]  # the start, the end and the deadline of the last block that has ended
 
 
 @contextmanager
@@ -26,6 +26,9 @@ def block(seconds: float | None) -> Iterator[None]:
 
 
 def covers(launched_at: Sequence[float]) -> bool:
-    """Whether a block is open, or has launched one of the calls that the device still waits in."""
+    """Returns whether a block within its deadline is open, or has launched a call that is still being waited for.
+
+    `launched_at` holds the launch times of those calls. Of the blocks that have ended, only the last one counts.
+    """
     (began, ended, deadline), now = _latest, monotonic()
     return now < max(_deadlines, default=0) or (now < deadline and any(began <= each <= ended for each in launched_at))

@@ -1,4 +1,4 @@
-"""How a patch compares facts of its own between ranks, with no collective. It declares `uses(lifetime.meeting)`."""
+"""Lets a patch compare its own facts between ranks, with no collective. The patch declares `uses(lifetime.meeting)`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .protocol.records import CallRecord, Description, Standing
 
 
 def _channels_of(handle: Any) -> list[Channel]:
-    """One for each backend of the group."""
+    """Returns the group's channels of collectives, one for each of its backends."""
     group = groups.look_up(groups.default() if handle is None else handle)
     return session.current.routes.of_group(group) if session.current and group else []
 
@@ -35,7 +35,7 @@ def publish(handle: Any, topic: str, value: Any) -> None:
 
 
 def collect(handle: Any, topic: str, most: int | None = None) -> dict[int, Any]:
-    """By global rank, the values that match this rank's last `publish`, as far as they are there by now."""
+    """Returns, by global rank, the values that match this rank's last `publish` and have arrived by now."""
     current, channels = session.current, _channels_of(handle)
     return (
         current.attempt(current.machine.collect_notes(channels[0], topic, most)) if current and channels else {}
@@ -44,7 +44,7 @@ def collect(handle: Any, topic: str, most: int | None = None) -> dict[int, Any]:
 
 @contextmanager
 def label(text: str, fix: str) -> Iterator[None]:
-    """Says what this thread's launches are for. Two that meet under different labels are a mismatch."""
+    """Labels this thread's launches with their purpose. Calls that meet under different labels are a mismatch."""
     before, threads.state.label = threads.state.label, (text, fix)
     try:
         yield
@@ -61,7 +61,7 @@ def is_on_everywhere(patch: Patch, handle: Any = None) -> bool:
         return False
     if channels[0].common_patches is None:
         current.attempt(current.machine.agree_on_patches(channels[0]))
-    # A rank that has just lost the store must not part from peers that have their answer, which is nearly always yes.
+    # If the store was just lost, assume yes: peers may have their answer already, and it is nearly always yes.
     return channels[0].common_patches is None or patch.name in channels[0].common_patches
 
 
@@ -73,15 +73,15 @@ def require_audit(module: Any) -> None:
 class Series:
     """Values that should be equal on a group's ranks, entry by entry. The audit compares them in the background.
 
-    They must differ in as many entries in a row as the detail "persistence" says. At the end of the job, or once they
-    have differed for the detail "seconds", "at_the_end" entries will do. Series with one `cause` draw one warning,
-    which the detail "is_logged" sends to the log at once.
+    An entry's `details` control the report. A difference counts once it has lasted for "persistence" entries in a row.
+    At the end of the job, or once it has lasted for "seconds", "at_the_end" entries are enough. Series with the same
+    `cause` draw one warning between them, and "is_logged" sends that warning to the log at once.
     """
 
     def __init__(self, patch: Patch, handle: Any, name: str, diagnose: Diagnosis, cause: str = "") -> None:
         self._patch, self._diagnose, self._session = patch, diagnose, session.current
         self._groups = _channels_of(handle)
-        self._channel: Channel | None = None  # from the first entry, so that unused series crowd out no others
+        self._channel: Channel | None = None  # opened at the first entry, so unused series crowd out no others
         self._is_closed = not self._groups
         if self._session and self._groups:
             with self._session.lock:
@@ -102,7 +102,7 @@ class Series:
 
     @property
     def launches(self) -> int:
-        """On the group so far. As an entry's `offset`, it shows whether the ranks' entries are of one moment."""
+        """The group's launch count. As an entry's `offset`, it shows whether the ranks' entries belong together."""
         return sum(each.position for each in self._groups)
 
     def bytes_moved(self, only_reduced: bool) -> int:
@@ -124,7 +124,7 @@ class Series:
                 current.audit_soon()
 
     def close(self) -> None:
-        """For values that turn out to differ on purpose."""
+        """Stops comparing the series, for values that turn out to differ on purpose."""
         self._is_closed = True
         if self._session and self._channel:
             with self._session.lock:
@@ -132,9 +132,9 @@ class Series:
 
 
 class Ranking:
-    """Scores of a group's ranks. In each round of the audit, its first member decides on the highest and the typical.
+    """Scores of a group's ranks. In each round of the audit, the first member passes their standing to `decide`.
 
-    See `Judge` for the flags. `strict` makes a finding that comes only once an error on every member.
+    See `Judge` for the flags. In the mode `strict`, a finding with `is_once` is an error on every member.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Tells the machine of each launch, and has the gate compare it first where it must."""
+"""Tells the state machine of each launch, and has the gate compare the call first where it must."""
 
 from __future__ import annotations
 
@@ -20,14 +20,15 @@ from .routes import Route
 from .session import Session
 
 _SUMS = "SUM", "AVG", "PREMUL_SUM", "?"
-_EVERY_CALLER_ASKS = 64  # up to this world size. Beyond it, only a new group's members compare their calls.
+# Up to this world size every rank compares its new_group calls. Beyond it, only the new group's members do.
+_EVERY_CALLER_ASKS = 64
 
 REJECTED = Event()  # listeners get the error that a launch has raised
 REDUCING = Event(is_frequent=True)  # listeners get the tensors that are about to be summed or averaged, and the channel
 
 
 def check(call: Call) -> Guard | None:
-    """For the functions of torch.distributed. Where the operators show their launches, little is left to do."""
+    """Returns the guard, if any, for a call of a torch.distributed function. The operator hooks do most of the work."""
     if not session.current or call.spec.carries_objects or "multigpu" in call.kind:
         return None
     if call.views and call.views[0].device.type == "meta" and not call.backend:
@@ -38,7 +39,7 @@ def check(call: Call) -> Guard | None:
 
 
 def launch(call: Call, operator: Callable[..., Any], args: Sequence[Any]) -> Any:
-    """The dispatcher's kernel calls this for every launch of the job, so it is written for speed."""
+    """Checks, records and makes a launch. The dispatcher's hook calls this every time, so it is written for speed."""
     current = session.current
     try:
         route = current and (call.route or _route(current, call))
@@ -83,7 +84,7 @@ def _route(current: Session, call: Call) -> Route | None:
 
 
 def _signature(current: Session, route: Route, call: Call, args: Sequence[Any], is_captured: bool) -> Signature:
-    if is_captured:  # nothing counts a graph's replays, which a peer may meet with calls
+    if is_captured:  # nothing counts a graph's replays, and a peer may match them with ordinary calls
         with current.lock:
             current.machine.channel_lost_sight(route.channel, f"a CUDA graph holds calls of {route.channel.label}")
     if route.parent and call.backend == "nccl" and call.group.handle in groups.registry("pg_coalesce_state"):
@@ -137,11 +138,11 @@ def _conclude(current: Session, route: Route, entry: Entry, error: BaseException
         current.note_first_launch(entry.channel)
 
 
-# Launches that only a wrapper sees: new_group, and all before torch 2.4
+# Launches that only a wrapper sees: new_group, and every call before torch 2.4
 
 
 def _guard_launch(current: Session, route: Route, signature: Signature, invocation: Invocation) -> Iterator[None]:
-    """Without the route's lock, since upstream's call includes its wait."""
+    """Checks and records a wrapped launch. It does not take the route's lock, since torch's call includes the wait."""
     entry = _admit(current, route, signature, bool(thread.call and thread.call.is_async))
     yield
     _conclude(current, route, entry, invocation.error)
@@ -158,7 +159,10 @@ def _add_wrapped_launch(call: Call, invocation: Invocation) -> None:
 
 
 def on_new_group(invocation: Invocation) -> Iterator[None]:
-    """Ordinary groups are numbered by our own count: from torch 2.14, local ones advance upstream's on some ranks."""
+    """Compares the ranks' new_group calls, except those that use local synchronisation.
+
+    We count the calls ourselves, because from torch 2.14 a local group advances torch's count on only some ranks.
+    """
     current, ranks = session.current, invocation["ranks"]
     if not current or invocation["use_local_synchronization"]:
         return
@@ -175,7 +179,7 @@ def on_new_group(invocation: Invocation) -> Iterator[None]:
 
 
 def _note_meta(call: Call, invocation: Invocation) -> None:
-    """A meta tensor on one rank only may be a dry run, so it is only mentioned once something goes wrong."""
+    """Notes a call on a meta tensor. It may be one rank's dry run, so it is mentioned only if things go wrong."""
     current, note = (
         session.current,
         f"(its earlier {call.name} at {callsite.user_line()} was on a meta tensor, and did nothing)",
@@ -187,7 +191,7 @@ def _note_meta(call: Call, invocation: Invocation) -> None:
 
 
 def on_estimate(invocation: Invocation) -> None:
-    """NCCL only simulates these calls, and one rank may do that alone."""
+    """Stops comparing the group's NCCL calls: the time estimator only simulates calls, perhaps on one rank alone."""
     current, group = session.current, groups.find(invocation["group"])
     if current and group:
         with current.lock:

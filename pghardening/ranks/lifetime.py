@@ -1,4 +1,4 @@
-"""Where the session attaches to upstream: it starts with the default group, follows its groups, and ends with it."""
+"""Hooks the session into torch: it starts with the default group, follows the other groups, and ends with it."""
 
 from __future__ import annotations
 
@@ -23,19 +23,19 @@ from .protocol.records import MISMATCH
 from .session import Session
 from .startup import Startup
 
-# These processes end without the interpreter's exit hooks.
+# Processes that multiprocessing starts end without running the interpreter's exit hooks.
 _CHILD = Target("multiprocessing.process", "BaseProcess.run", "self", optional=True)
 _SPAWNED = Target("torch.multiprocessing.spawn", "_wrap", "fn", optional=True)
 RESTART = "restart"  # the topic of the patch that waits for all ranks on a used store
 
-# The session is about to end. Listeners get the exception that is on its way, if any, and whether it is uncaught.
+# The session is about to end. Listeners get the exception that is propagating, if any, and whether it is uncaught.
 ENDING = Event()
 OPENED = Event()  # the session has just begun
 
 
 class _Process:
-    startup: Startup | None = None  # from init_process_group to the end of the session
-    left = 0  # the number of the last run that it was in
+    startup: Startup | None = None  # kept from init_process_group to the end of the session
+    left = 0  # the number of the last run that this process was in
     why_no_session = ""
 
 
@@ -44,7 +44,7 @@ _watchers: list[Patch] = []
 
 
 def meeting(patch: Patch) -> None:
-    """For `uses`, as is the next: the patch needs a session. Whichever such patches are on, these guards run once."""
+    """Pass this to `Patch.uses` if the patch needs a session. Its guards run once, however many patches use it."""
     session.users.append(patch)
     session.speakers[patch.name] = patch
     patch.on(STARTED)(_start)
@@ -61,7 +61,7 @@ def meeting(patch: Patch) -> None:
 
 
 def launches_and_waits(patch: Patch) -> None:
-    """The patch needs the session to see those too."""
+    """Pass this to `Patch.uses` if the patch needs a session that also sees every launch and wait."""
     patch.uses(meeting)
     _watchers.append(patch)
     patch.probe(require_store)
@@ -69,7 +69,7 @@ def launches_and_waits(patch: Patch) -> None:
     patch.guard(NEW_GROUP)(launches.on_new_group)
     patch.guard(WAIT)(waits.on_wait)
     patch.guard(BACKWARD)(waits.on_backward)
-    for name in ("_broadcast_coalesced", "_verify_params_across_processes"):  # DDP's
+    for name in ("_broadcast_coalesced", "_verify_params_across_processes"):  # DDP launches and waits in these
         patch.guard(Target("torch.distributed", name, optional=True))(waits.on_hidden_wait)
     patch.guard(Target("torch.cuda.graphs", "CUDAGraph.capture_begin", "self", optional=True))(streams.on_capture_begin)
     patch.guard(Target("torch.cuda.graphs", "CUDAGraph.capture_end", "self", optional=True))(streams.on_capture_end)
@@ -77,7 +77,7 @@ def launches_and_waits(patch: Patch) -> None:
 
 
 def speaking_of(topic: str) -> Callable[[Patch], None]:
-    """For `uses`: the session looks for such findings while the patch is on, and the patch says them."""
+    """Returns a service for `Patch.uses`: while the patch is on, findings on `topic` are sought and it reports them."""
     return lambda patch: session.speakers.update({topic: patch})
 
 
@@ -103,7 +103,7 @@ def _unchecked() -> str:
 
 
 def startup_of(rank: int, world: int) -> Startup:
-    """That of the init_process_group that is under way."""
+    """Returns the Startup of the init_process_group call that is under way, creating it if necessary."""
     known_one = _process.startup
     if not known_one or (known_one.meeting.rank, known_one.meeting.process.world) != (rank, world):
         names = [patch.name for patch in session.active_users()]
@@ -112,9 +112,9 @@ def startup_of(rank: int, world: int) -> Startup:
 
 
 def _on_init(invocation: Invocation) -> Iterator[None]:
-    if dist.is_initialized():  # upstream will refuse
+    if dist.is_initialized():  # torch will refuse a second default group
         return
-    _stop("has made its default group anew")  # if the last one went away behind our back
+    _stop("has made its default group anew")  # in case the last default group went away without our noticing
     _process.startup, _process.why_no_session = None, ""
     yield
     if invocation.error is None:
@@ -126,7 +126,7 @@ def _on_init(invocation: Invocation) -> Iterator[None]:
 
 
 def _on_connect(invocation: Invocation) -> None:
-    """Before the backend connects, so that a rank that has met its peers knows that they have all been counted."""
+    """Joins the meeting before the backend connects, so that a rank that has met its peers knows all are counted."""
     world, rank, _, backend, store = invocation.args[:5]
     # The ranks of a fake or a reconfigurable group don't start together.
     is_alone = world < 2 or "fake" in str(backend) or invocation["enable_reconfigure"]
@@ -145,7 +145,7 @@ def _join(startup: Startup, store: Any, given: Any) -> None:
 
 
 def _start(given_store: Any = None) -> None:
-    """Also for a job that has made its default group before it enables pghardening."""
+    """Opens the session and installs the operator hooks, also if pghardening is enabled after init_process_group."""
     if not session.active_users() or torch_release() < (1, 10):
         return
     group = None if session.current else groups.look_up(groups.default())
@@ -205,7 +205,7 @@ def _on_split(invocation: Invocation) -> Iterator[None]:
 def _on_destroy(invocation: Invocation) -> Iterator[None]:
     current, group, passing = session.current, invocation["group"], sys.exc_info()[1]
     is_last = group is None or group is groups.default()
-    if current and is_last:  # now, since upstream may block behind a call that never completes
+    if current and is_last:  # emit first, since torch may block behind a call that never completes
         ENDING.emit(passing if isinstance(passing, Exception) else None, False)
     yield
     if current and is_last:
@@ -225,7 +225,7 @@ def _before_destroy(invocation: Invocation) -> None:
         current.attempt(current.machine.group_is_ending(current.routes.with_messages(group)))
     elif current.streams.devices:
         current.attempt(current.machine.group_is_ending(list(state.channels.values())))
-    # After a mismatch a call may never complete, and upstream would hold the GPUs until the timeout.
+    # After a mismatch a call may never complete, and torch would hold the GPUs until the timeout.
     verdicts = [each for each in (state.unmended, *state.undelivered) if each and each.is_error and each.finding]
     if current.streams.devices and any(each.finding and each.finding.topic == MISMATCH for each in verdicts):
         if not sys.exc_info()[1]:
@@ -255,7 +255,7 @@ def _tear_down() -> None:
 
 
 def _end(how: str, passing: BaseException | None, is_uncaught: bool) -> None:
-    """Raises if the last audit finds a mismatch, unless that would hide the job's own error."""
+    """Ends the session. Raises if the last audit finds a mismatch, unless that would hide the job's own error."""
     error = passing if isinstance(passing, Exception) else None
     how += f" while handling {text.cause(error)}" if error and not is_uncaught else ""
     ended = _stop(how, has_last_audit=not (error and is_uncaught))
@@ -288,7 +288,7 @@ def _on_child(invocation: Invocation) -> Iterator[None]:
 
 
 def _on_spawned(invocation: Invocation) -> None:
-    """torch.multiprocessing.spawn catches the error before the process ends."""
+    """Wraps the function to see its error, which torch.multiprocessing.spawn catches before the process ends."""
     function = invocation["fn"]
 
     def run(*args: Any) -> None:
@@ -306,7 +306,7 @@ def _at_exit() -> None:
     error = callsite.uncaught_error()
     try:
         _end_with_the_process(error)
-    except (HardeningError, HardeningWarning) as verdict:  # the latter under `-W error`
+    except (HardeningError, HardeningWarning) as verdict:  # a warning is raised under `-W error`
         exit_status.reason = str(verdict)
     finally:
         operators.uninstall()  # Gloo's threads must not come back into an interpreter that is ending

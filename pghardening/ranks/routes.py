@@ -1,4 +1,4 @@
-"""Which channel a launch belongs to."""
+"""Finds the channel that a launch belongs to."""
 
 from __future__ import annotations
 
@@ -13,31 +13,33 @@ from ..calls.groups import Group
 from .protocol.channel import COLLECTIVES, MESSAGES, UNNUMBERED, Channel
 from .protocol.machine import RankMachine
 
-_MOST_GLOO_STREAMS = 1024  # as when every message has a new tag
+_MOST_GLOO_STREAMS = 1024  # a limit for jobs that give every message a new tag
 
 
 class Route:
-    """A channel, with what its launches need beside the protocol."""
+    """A channel, with the state that its launches need outside the protocol."""
 
     def __init__(self, channel: Channel, parent: Route | None = None) -> None:
         self.channel, self.parent = channel, parent
         self.lock = threading.RLock()
-        self.backend: Any = None  # upstream's object, where a watchdog keeps its timeout
-        self.any_source_tags: set[int | None] = set()  # None stands for all, once there are too many
-        self.counter: Callable[[], int] | None = None  # the backend's own, which shows launches that we miss
-        # It may or may not count messages, so it tells nothing across one, or while another thread launches one.
+        self.backend: Any = None  # torch's backend object, which holds the watchdog's timeout
+        self.any_source_tags: set[int | None] = set()  # tags received from any rank; None means all, once too many
+        self.counter: Callable[[], int] | None = None  # the backend's count of launches, which shows any that we miss
+        # That counter may or may not count messages, so it is ignored across a message, or while another thread
+        # launches one.
         self.messages_begun = self.messages_ended = 0
-        self._counted: tuple[int, int] = 0, 0  # after our last launch, with the messages that had ended before
+        # The counter after our last launch, and `messages_ended` before it was read.
+        self._counted: tuple[int, int] = 0, 0
 
     def count_unseen(self) -> int:
-        """Before a launch: those since the last."""
+        """Returns how many launches we have missed since our last one. Call it before each launch."""
         if self.parent:
             self.parent.messages_begun += 1
         count = self.counter() if self.counter else 0
         return count - self._counted[0] if self.messages_begun == self._counted[1] else 0
 
     def note_launch(self) -> None:
-        """After one, made or not."""
+        """Updates the counts after a launch, whether it was made or refused."""
         if self.parent:
             self.parent.messages_ended += 1
         elif self.counter:
@@ -54,16 +56,20 @@ def _counter(backend: Any) -> Callable[[], int] | None:
 
 
 class Routes:
-    """Only for groups of this job. One that spans two jobs numbers its ranks in its own way."""
+    """Holds the routes of this job's groups. A group that spans two jobs has none: it has its own rank numbers."""
 
     def __init__(self, machine: RankMachine) -> None:
         self._machine, self._rank = machine, machine.state.rank
-        self._routes: dict[tuple[Any, ...], Route] = {}  # by the group's handle, the backend, and for messages more
+        # By group handle and backend; messages add sender, receiver, tag.
+        self._routes: dict[tuple[Any, ...], Route] = {}
         self._incarnations: Counter[str] = Counter()  # a destroyed group's name can come again
         self._gloo_streams = 0
 
     def name_of_split(self, parent: Any) -> str:
-        """Its members may know a split group by different names, but all ranks of the parent count the same splits."""
+        """Returns a name for a split group that all its members share, though torch's names for it may differ.
+
+        The name counts the parent's splits, which is the same on all ranks of the parent.
+        """
         group = groups.look_up(groups.resolve(parent))
         name = next((f"split-{each.name}" for each in (self.of_group(group) if group else ())), "")
         self._incarnations[name] += 1
@@ -102,7 +108,7 @@ class Routes:
             route.counter = route.backend = None
 
     def with_messages(self, group: Group) -> list[Channel]:
-        """The group's channels that have had a call."""
+        """Returns the group's channels that have had a call, including its channels of messages."""
         return [
             route.channel
             for key, route in list(self._routes.items())
@@ -117,7 +123,7 @@ class Routes:
         route = self._routes.get((call.group.handle, call.backend))
         if not route or (call.spec.peer and call.peer is None and not call.spec.is_p2p):
             return None
-        if call.kind == "monitored_barrier":  # it is made of messages, more on rank 0 than on others
+        if call.kind == "monitored_barrier":  # this barrier is made of messages, more on rank 0 than on others
             return self._unnumbered(route, call.group.label, call.group.members)
         if call.spec.is_p2p:
             return self._of_message(call, route)
@@ -151,7 +157,7 @@ class Routes:
             channel = self._machine.channel_opened(name, MESSAGES, label, ends, call.backend, parent.channel)
             self._routes[key] = Route(channel, parent)
             self._gloo_streams += call.backend == "gloo"
-        if call.tag and call.backend not in groups.KNOWN_BACKENDS:  # we don't know whether it pairs messages by tag
+        if call.tag and call.backend not in groups.KNOWN_BACKENDS:  # such a backend may or may not pair messages by tag
             why = f"messages on the backend {call.backend} have tags"
             self._machine.channel_lost_sight(self._routes[key].channel, why)
         return self._routes[key]

@@ -1,4 +1,4 @@
-"""A rank's part in the protocol, from the default group's creation to its end: gives the machine its inputs."""
+"""The *session* is a rank's part in the protocol while the default group lives. It drives the state machine."""
 
 from __future__ import annotations
 
@@ -39,11 +39,11 @@ DEVICE_ERROR_FIX = (
 
 # A listener gets the id of the thread whose stack goes into a report, and may return lines to follow that stack.
 OBSERVED = Event()
-POLLED = Event()  # a few times a second, on our own thread
+POLLED = Event()  # emitted a few times a second, on our own thread
 MEASURED = Event()  # a listener may return numbers for `metrics()`, by name
 
 users: list[Patch] = []  # the patches that need a session
-speakers: dict[str, Patch] = {}  # by the topic of a finding
+speakers: dict[str, Patch] = {}  # by topic: the patch that reports such findings
 current: Session | None = None
 
 
@@ -76,23 +76,23 @@ class Session:
         meeting, origin = startup.meeting, f"init_process_group at {callsite.user_line()}"
         self.startup = startup
         self.machine = RankMachine(meeting.run, meeting.rank, meeting.process, _checks(store), time.monotonic(), origin)
-        self.state = self.machine.state  # only to be read
+        self.state = self.machine.state  # the session only reads this
         self.driver = Driver(self.machine.resume, store)
         self.driver.observe, self.driver.log, self.driver.on_answer = self._observe, self._log, self._note_latency
         self.lock, self.attempt = self.driver.lock, self.driver.attempt
         self.routes = Routes(self.machine)
         self.creations = Route(self.machine.channel_opened("new_group", CREATIONS, "the job", range(self.state.world)))
-        self.handles: WeakKeyDictionary[Any, Entry] = WeakKeyDictionary()  # of async calls
+        self.handles: WeakKeyDictionary[Any, Entry] = WeakKeyDictionary()  # the entry of each async call's handle
         self.streams = streams.Streams()
-        self.last_async: Entry | None = None  # the latest launch that something else is to wait for
-        self.expects_a_final_wait = False  # at the end of the backward pass that is running
+        self.last_async: Entry | None = None  # the latest async launch, which other code will wait for
+        self.expects_a_final_wait = False  # a wait is due at the end of the running backward pass
         self.has_met_all = False  # the backend has connected this rank with every other
-        self.thread = threading.get_ident()  # the latest of the job's to launch a call
-        self.backward_site = ""  # while one runs: autograd's threads have no line of their own
+        self.thread = threading.get_ident()  # the job's thread that last launched a call
+        self.backward_site = ""  # the line of the running backward(), as autograd's threads have none of their own
         self._early_audits = 0
         self._oom_kills = machine.oom_kills()
-        self._job_store = c10d._get_default_store()  # if this process hosts it, it lasts until we have left
-        # After a late enable there may be groups already. torch numbers or hashes the names of those of the job.
+        self._job_store = c10d._get_default_store()  # keeps a store that this process hosts alive until we have left
+        # After a late enable there may be groups already. torch names the job's own groups with a number or a hash.
         self.machine.channel_shifted(self.creations.channel, getattr(getattr(c10d, "_world", None), "group_count", 0))
         for handle in list(groups.registry("pg_map")):
             if set(str(groups.registry("pg_names").get(handle))) <= set("0123456789abcdef"):
@@ -120,14 +120,14 @@ class Session:
             yield [put(LATEST_RUN, records.encode("", LatestRun(run, self.state.world)))]
 
     def note_first_launch(self, channel: Channel) -> None:
-        """It has waited for the channel's other members, so they have all been to the meeting."""
+        """Confirms the run after a channel's first launch, which shows that all its members have joined the meeting."""
         self.has_met_all = len(channel.members) == self.state.world
         if not self.driver.store.down and self.startup.confirm(self.has_met_all):
             self._enter_the_run()
         self.driver.store.keeps_connection = self.startup.meeting.is_complete
 
     def audit_soon(self, is_for_a_new_line: bool = False) -> None:
-        """Where the store can bear that."""
+        """Brings the next round of the audit forward, unless that would overload the store."""
         self._early_audits += is_for_a_new_line
         if self.state.world <= _FEW_RANKS and not (is_for_a_new_line and self._early_audits > _FEW_RANKS):
             self.driver.wake()
@@ -138,7 +138,7 @@ class Session:
                 self.machine.store_answered(seconds)
 
     def identify_the_log(self) -> None:
-        """Before a rank may raise, since a job can redirect its output at any time."""
+        """Notes where standard error goes. Call it before a rank may raise, since a job can redirect it at any time."""
         with self.lock:
             self.machine.log_identified(machine.log_identity())
 
@@ -160,7 +160,7 @@ class Session:
             POLLED.emit()
 
     def _tell_of_the_devices_failure(self, error: RuntimeError) -> Procedure[None]:
-        """At once, since NCCL's watchdog meets the same error, and may end the process before Python raises it."""
+        """Reports the device's error at once, since NCCL's watchdog may end the process before Python raises it."""
         if self.state.checks.tells_failures and "captur" not in str(error) and True not in self.state.failures:
             rank, host, gpu = self.state.rank, self.state.process.host, self.state.gpu
             problem = f"rank {rank} ({host}) failed first, on its device {gpu}: {text.cause(error)}"
@@ -172,7 +172,7 @@ class Session:
 
     def _observe(self, action: Observe) -> Observation:
         frames, main = background.current_frames(), threading.main_thread().ident or 0
-        # Training may run on another thread. One that saves in the background has none of the user's code.
+        # Training may run off the main thread. Ignore a thread with no user code, such as one saving in the background.
         thread = self.thread if self.thread in frames and callsite.has_user_code(frames[self.thread]) else main
         absentees, own_space = self.startup.meeting.absentees, self.state.process.pid_space
         return Observation(
@@ -193,7 +193,7 @@ class Session:
             patch.log(finding)
 
     def deliver_verdicts(self) -> None:
-        """Raises or warns, on the job's own thread, of those that have come in."""
+        """Raises or warns of the verdicts that have come in. It runs on the job's own thread."""
         while self.state.undelivered:
             with self.lock:
                 verdict = self.machine.take_verdict()
@@ -225,7 +225,7 @@ def _after_fork() -> None:
     exit_status.reason = ""
     if current:
         current.driver.store.abandon()
-        groups.inherited.append(current)  # freeing it would free groups, whose threads are not here to join
+        groups.inherited.append(current)  # freeing the session would free groups whose threads the child can't join
         current = None
 
 

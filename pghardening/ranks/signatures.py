@@ -24,9 +24,9 @@ _FAMILIES = {
     "send": "message",
     "recv": "message",
 }
-# These hand memory to the backend as it lies, so its order must agree.
+# These calls hand a tensor's memory to the backend as it is laid out, so the ranks' layouts must agree.
 _RAW = ("broadcast", "all_reduce", "reduce", "scatter", "reduce_scatter", "reduce_scatter_single", "all_to_all_single")
-_REALS = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}  # as upstream sends them
+_REALS = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}  # torch sends them as reals
 _MOST_LABELS = 16
 
 
@@ -46,7 +46,7 @@ def of_new_group(ranks: Sequence[int]) -> Signature:
 
 
 def _alike(call: Call) -> list[View]:
-    """The tensors that are alike on every rank."""
+    """Returns the call's tensors that should be alike on every rank."""
     if "barrier" in call.kind:
         return []
     if call.kind == "all_gather" and len({view.numel for view in call.output.views}) > 1:
@@ -74,7 +74,7 @@ def _describe(call: Call, splits: Splits | None) -> Description:
     view, words = views[0], [", ".join(map(str, views[:3])) + (", ..." if len(views) > 3 else "")]
     what.dtype, what.sparse = _REALS.get(view.dtype_name, view.dtype_name), view.strides is None
     what.bytes = sum(each.numel * each.itemsize for each in views)
-    # NCCL makes a call of each tensor that is coalesced, where Gloo joins them.
+    # NCCL makes a separate call for each coalesced tensor, whereas Gloo joins the tensors.
     if len(views) > 1 and (
         call.kind in ("all_gather", "reduce_scatter") or (call.backend == "nccl" and what.family != "all_to_all")
     ):
@@ -103,7 +103,7 @@ def _describe(call: Call, splits: Splits | None) -> Description:
 
 
 def _layout(call: Call, view: View, splits: Splits | None) -> tuple[list[int], list[int]]:
-    """The order of the dimensions in memory, unless it is the usual one, and their sizes."""
+    """Returns the order of the dimensions in memory (empty for the usual order), and their sizes other than 1."""
     laid_out = call.views[0] if call.kind in ("reduce_scatter_single", "all_to_all_single") else view
     if splits and laid_out.strides:  # the number of rows differs by rank, so it is a row's layout that must agree
         laid_out = laid_out._replace(shape=laid_out.shape[1:], strides=laid_out.strides[1:])

@@ -22,7 +22,7 @@ class Startup:
         self._driver: Driver | None = None
 
     def join(self, store: Any, given: Any, left: int) -> None:
-        """Counts this rank in, once. `store` is the default group's, and `given` the one that the job passed."""
+        """Counts this rank in, once. `store` is the default group's store, and `given` is the one the job passed."""
         if not self._driver:
             self._driver = Driver(self.meeting.resume, rendezvous.counters(store, given), self.lock)
             self._driver.run(self.meeting.join(left))

@@ -1,4 +1,4 @@
-"""Follows how far the device has come, by an event before and after each launch and each wait.
+"""Follows how far the device has come, by a *marker* (a CUDA event) before and after each launch and each wait.
 
 The job's threads only record events, and our own thread only queries them. Nothing here waits for the device.
 """
@@ -18,12 +18,12 @@ from ..core.upstream import torch
 from .protocol.channel import Entry
 from .protocol.state import Marker, StreamProgress
 
-_MOST_MARKERS = 4096  # of a stream. A host blocks once it is about 1,000 launches ahead.
+_MOST_MARKERS = 4096  # per stream; a host blocks once it is about 1,000 launches ahead
 _MOST_STREAMS = _MOST_STEPS = 256
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 _capture_lock = threading.Lock()  # so that no capture begins between our look at `_captures` and our query
-_captures: set[int] = set()  # the ids of the graphs
+_captures: set[int] = set()  # the ids of the CUDA graphs that are being captured
 
 
 def on_capture_begin(invocation: Invocation) -> Iterator[None]:
@@ -45,14 +45,14 @@ def is_capturing() -> bool:
 
 
 def _allow_queries_during_captures() -> None:
-    """On this thread, for captures that another library makes. ROCm has no such driver, and no such mode."""
+    """Lets this thread query events while another library captures a graph. ROCm has no such driver or mode."""
     with suppress(OSError, AttributeError):
         ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED)))
 
 
 @lru_cache(maxsize=None)
 def describe(device: Any) -> str:
-    """With the UUID, since the number depends on what the process can see."""
+    """Returns the device's name with its UUID, since its index depends on which devices the process can see."""
     uuid = getattr(getattr(torch, device.type).get_device_properties(device), "uuid", None)
     return text.printable(f"{device} ({'GPU-' * (device.type == 'cuda')}{uuid})" if uuid else str(device))
 
@@ -66,11 +66,11 @@ class Stream:
     def __init__(self, device: Any) -> None:
         self.device, self._module = device, getattr(torch, device.type)
         self.handle = self._module.current_stream(device)
-        self._record = self._module.Event.__base__.record  # without torch's Python around it
+        self._record = self._module.Event.__base__.record  # the C++ method, without torch's Python wrapper
         self.markers: deque[Marker] = deque(maxlen=_MOST_MARKERS)
         self._spare_events: deque[Any] = deque(maxlen=_MOST_MARKERS)
-        self.has_work = False  # of its own, at the last poll
-        self.timing: list[Marker] | None = None  # those of the step so far, if it is timed
+        self.has_work = False  # at the last poll, the stream was busy with its own work and not waiting for a call
+        self.timing: list[Marker] | None = None  # the markers of the current step so far, if it is timed
         self._timed_steps: deque[tuple[Any, list[Marker]]] = deque(maxlen=_MOST_STEPS)
 
     def mark(self, entry: Entry | None, is_end: bool) -> None:
@@ -82,7 +82,7 @@ class Stream:
                 event = self._module.Event(enable_timing=True)
                 event.is_timed = True
             self._record(event, self.handle)
-        except (RuntimeError, IndexError):  # the device has failed, of which the job's own call is to tell
+        except (RuntimeError, IndexError):  # the device has failed; leave that to the job's own call to report
             return
         self.markers.append((entry, is_end, event))
         if timing is not None:
@@ -98,7 +98,7 @@ class Stream:
         self.timing = timing[-1:] if times_the_next else None
 
     def read_steps(self) -> list[tuple[Any, float, float]]:
-        """Those that the device has finished, each with its seconds, and those of them in which the stream waited."""
+        """Returns each timed step that the device has finished, as (step, total seconds, seconds spent waiting)."""
         found = []
         with _capture_lock, suppress(RuntimeError):  # the device has failed
             while self._timed_steps and not _captures and self._is_done(self._timed_steps[0][1][-1]):
@@ -113,14 +113,14 @@ class Stream:
             return bool(marker[2].query())
 
     def poll(self) -> StreamProgress:
-        """The device passes the markers in order, so a few queries find those that it has."""
+        """Returns the passed and the pending markers. The device passes them in order, so a binary search suffices."""
         markers = list(self.markers)
         passed, first_pending = 0, len(markers)
         while passed < first_pending:
             middle = first_pending - 1 if first_pending == len(markers) else (passed + first_pending) // 2
             passed, first_pending = (middle + 1, first_pending) if self._is_done(markers[middle]) else (passed, middle)
         for marker in markers[:passed]:
-            # A full queue drops its oldest. An event with a time may be yet to be read.
+            # A full queue may have dropped this marker already. A timed event is not reused, as it may be unread.
             if self.markers[0] is marker and not hasattr(self.markers.popleft()[2], "is_timed"):
                 self._spare_events.append(marker[2])
         self.has_work = passed < len(markers) and not markers[passed][1]
@@ -128,7 +128,7 @@ class Stream:
 
 
 class Streams:
-    """Those that this rank has launched calls on."""
+    """The streams on which this rank has launched calls."""
 
     def __init__(self) -> None:
         self._streams: dict[Hashable, Stream] = {}
@@ -139,7 +139,7 @@ class Streams:
         return hasattr(torch._C, f"_{device.type}_getCurrentStream")
 
     def current(self, device: Any) -> Stream | None:
-        """The calling thread's on that device. The caller has made sure that it is not recording a graph."""
+        """Returns this thread's current stream on the device. The caller has ruled out a graph capture."""
         if _captures:
             return None
         key = _stream_getter(device)()
@@ -153,7 +153,7 @@ class Streams:
         return list(dict.fromkeys(each.device for each in list(self._streams.values())))
 
     def poll(self) -> dict[Hashable, StreamProgress]:
-        """For our own thread. Raises the device's error, if it has failed."""
+        """Returns each stream's progress, or raises a failed device's error. Only our own thread calls this."""
         if self._streams and not self._is_relaxed:
             self._is_relaxed = True
             _allow_queries_during_captures()

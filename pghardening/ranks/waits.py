@@ -1,4 +1,4 @@
-"""Tells the machine which call each thread waits for, and replaces a failed wait's error with its cause."""
+"""Tells the state machine which call each thread waits for, and replaces a failed wait's error with its cause."""
 
 from __future__ import annotations
 
@@ -44,14 +44,14 @@ def remember_handle(invocation: Invocation) -> Iterator[None]:
 
 
 def on_wait(invocation: Invocation) -> Iterator[None]:
-    """For a handle's wait(), and a functional collective's. One that we can't place is taken for the last launch's."""
+    """Tracks a wait on a handle or a functional collective. If its call is unknown, the last launch is assumed."""
     current, ident = session.current, get_ident()
     if not current:
         return
     state, handle = current.state, None if thread.is_in_call else invocation["self"]
     placed = thread.last if thread.is_in_call else None if handle is None else current.handles.get(handle)
     entry = placed or (thread.last if state.checks.sees_every_launch or handle is None else None)
-    entry = entry if entry and entry.time >= state.started_at else None  # not an earlier session's
+    entry = entry if entry and entry.time >= state.started_at else None  # ignore an earlier session's call
     is_outermost, began = entry and ident not in state.blocked, monotonic()
     if entry and is_outermost:
         with current.lock:
@@ -94,7 +94,10 @@ def on_backward(invocation: Invocation) -> Iterator[None]:
 
 
 def expect_a_final_wait(current: Session) -> None:
-    """For an async launch in a backward pass. DDP waits for its buckets in a callback that it queues after ours."""
+    """Arranges to track the wait at the end of a backward pass that has made an async launch.
+
+    DDP waits for its buckets in a callback that it queues after ours.
+    """
     if not current.expects_a_final_wait and torch._C._current_graph_task_id() != -1:
         current.expects_a_final_wait = True
         _queue(_begin_the_final_wait)
@@ -123,11 +126,11 @@ def _begin_the_final_wait(current: Session) -> None:
 
     if stream:
         stream.mark(None, False)
-    _queue(end)  # behind all that are queued by now
+    _queue(end)  # runs after every callback that is queued by now
 
 
 def on_hidden_wait(invocation: Invocation) -> Iterator[None]:
-    """For a function that only launches calls and waits for them, in C++."""
+    """Tracks a C++ function that only launches calls and waits for them, and counts all its time as waiting."""
     current, began = session.current, monotonic()
     if current:
         before = current.last_async
@@ -153,7 +156,7 @@ def _on_native_code(current: Session, invocation: Invocation) -> Iterator[None]:
 
 
 def failure_of(error: BaseException) -> str:
-    """How a wait has failed, for an error that came out of one. Empty if it has some other cause."""
+    """Returns how a wait has failed, given its error: LATE, LOST or ABORTED, or "" for any other cause."""
     original = error.__cause__ if isinstance(error, HardeningError) else error
     words = str(original) if isinstance(original, RuntimeError) else ""
     aborted = report.ABORTED if _ABORTED.search(words) else ""
@@ -161,7 +164,7 @@ def failure_of(error: BaseException) -> str:
 
 
 def is_consequence(error: BaseException | None) -> bool:
-    """Whether it comes of a failed wait or a verdict, and so is not where the job's trouble began."""
+    """Returns whether the error results from a failed wait or a verdict, and so is not the job's original problem."""
     chain: list[BaseException] = []
     while error and not any(error is each for each in chain):
         chain.append(error)
@@ -170,7 +173,10 @@ def is_consequence(error: BaseException | None) -> bool:
 
 
 def _is_from_the_ranks(error: BaseException) -> bool:
-    """The job's own code may well raise "Connection reset" too, so the words alone say nothing."""
+    """Returns whether the error is a mismatch or a failed wait.
+
+    Its text alone is not enough, since the job's own code may well raise "Connection reset" too.
+    """
     if isinstance(error, HardeningError):
         judge = session.speaker(MISMATCH)
         return bool(failure_of(error) or (judge and str(error).startswith(f"pghardening[{judge.name}]")))
@@ -179,7 +185,7 @@ def _is_from_the_ranks(error: BaseException) -> bool:
 
 
 def explain(current: Session, entry: Entry | None, error: BaseException) -> None:
-    """Without an entry, we don't know which call it was."""
+    """Replaces a failed wait's error with its cause, if one is found. `entry` is None if the call is unknown."""
     failure = "" if isinstance(error, HardeningError) else failure_of(error)
     current.identify_the_log()
     finding = current.driver.run(current.machine.wait_failed(entry, failure)) if failure else None

@@ -22,7 +22,7 @@ Resume = Callable[[Procedure[Any], Any, float], Action]
 class _Task:
     def __init__(self, start: Start) -> None:
         self.start, self.procedure = start, start()
-        self.resume_at, self.key = 0.0, ""  # when it goes on, or the key that it waits for
+        self.resume_at, self.key = 0.0, ""  # when the task resumes, or the key that it waits for
 
 
 class Driver:
@@ -38,7 +38,7 @@ class Driver:
         store.on_wake = self.wake
 
     def run(self, procedure: Procedure[Result]) -> Result:
-        """On the calling thread."""
+        """Runs the procedure to its end on the calling thread, and returns its result."""
         try:
             while True:
                 time.sleep(self._advance(procedure, in_background=False)[0])
@@ -47,14 +47,14 @@ class Driver:
             return result
 
     def attempt(self, procedure: Procedure[Result]) -> Result | None:
-        """The same, but None if the store is down."""
+        """Runs the procedure as `run` does, but returns None if the store is down."""
         try:
             return self.run(procedure)
         except StoreDown:
             return None
 
     def _advance(self, procedure: Procedure[Any], in_background: bool) -> tuple[float, str]:
-        """Runs it until it sleeps. Returns for how long, or until which key exists."""
+        """Runs the procedure until it sleeps. Returns the seconds to sleep, and the key that it waits for, if any."""
         answer: Any = None
         while True:
             with self.lock:
@@ -75,7 +75,7 @@ class Driver:
                 self.log(action.finding)
 
     def start(self, procedures: Sequence[Start], on_fault: Callable[[Exception], None]) -> None:
-        """The thread ends when one of them does, or at `stop`."""
+        """Runs the procedures on a background thread, which ends when any of them does, or at `stop`."""
         self._interrupt = socket.socketpair()
         self._interrupt[1].setblocking(False)
         tasks = list(map(_Task, procedures))

@@ -1,4 +1,4 @@
-"""The job's own FileStore, through its public methods."""
+"""A store client that uses the job's own FileStore, through its public methods."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from .store import PREFIX, Store
 from .tcp import await_readable
 
 _POLL_SECONDS = 0.01
-_SMALL_OBJECT = 512  # bytes, up to which Python's own allocator is used
+_SMALL_OBJECT = 512  # Python's own allocator serves objects of up to this many bytes
 
 
 class FileStore(Store):
@@ -20,8 +20,8 @@ class FileStore(Store):
     def __init__(self, store: Any, path: str, release: tuple[int, ...]) -> None:
         super().__init__("")
         self._store, self._path = store, path
-        # Before 2.4, and so in vendors' 2.4.0a0, a read makes its result without the interpreter lock. That corrupts
-        # Python's allocator, but not the system's, which serves larger values.
+        # Before torch 2.4, and so in vendors' 2.4.0a0, a read builds its result without the GIL. That corrupts Python's
+        # allocator but not the system's, so values are padded to a size that the system's serves.
         self._is_old = release < (2, 5)
         self._identity, self._size, self._size_when_awaited = os.stat(path).st_ino, 0, -1
 
@@ -34,7 +34,7 @@ class FileStore(Store):
     def _answer(self, name: str, key: str, arguments: Sequence[str]) -> Any:
         if name == "read_many":
             return [self._answer(*read(each)) for each in arguments]
-        # Any use of the store would make a removed file anew, on which torch can hang.
+        # Any use of the store would recreate a removed file, and torch can hang on the new file.
         status, store = os.stat(self._path), self._store
         if status.st_ino != self._identity or status.st_size < self._size or store is None:
             self._identity = -1
@@ -49,7 +49,7 @@ class FileStore(Store):
         return "" if value == "-" else value
 
     def wait(self, key: str, seconds: float, interrupt: Any) -> bool:
-        with suppress(OSError):  # the next request reports it
+        with suppress(OSError):  # the next request reports the error
             size = os.stat(self._path).st_size
             if size != self._size_when_awaited:
                 self._size_when_awaited = size

@@ -15,14 +15,17 @@ from .tcp import TcpStore
 
 
 def connect(address: tuple[str, int], run: str = "") -> TcpStore:
-    """Assumes that the job runs the torch that is installed here."""
+    """Returns a client for the store at that address, assuming that the job runs the torch that is installed here."""
     if is_tls_configured():
         raise StoreDown(TLS)
     return TcpStore(run, address, installed_release("torch"))
 
 
 def find_job(address: tuple[str, int]) -> tuple[RankState, Driver] | None:
-    """The latest run on that store, as by a rank that is none of its own. None if no rank 0 has told of one."""
+    """Returns a state and a driver for questioning the store's latest run, or None if no rank 0 has announced one.
+
+    The state has the rank -1, since this process is not a member of the job.
+    """
     store, latest = connect(address), None
     try:
         latest = records.decode("", store.request([read(LATEST_RUN)])[0], records.LatestRun)

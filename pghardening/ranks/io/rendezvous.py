@@ -25,7 +25,7 @@ def is_tls_configured() -> bool:
 
 
 def refuse_unknown_protocol(store: Any) -> None:
-    """`store` is the job's TCPStore, or None if it has none to show."""
+    """Raises StoreDown if our client can't speak to the store. `store` is the job's TCPStore, or None if unknown."""
     if torch_release() in ((2, 1), (2, 2)) and "a0" in torch.__version__:
         raise StoreDown("the TCPStore protocol changed while this build was in development")
     if store is not None:
@@ -33,7 +33,10 @@ def refuse_unknown_protocol(store: Any) -> None:
 
 
 def _refuse_tls(store: Any) -> None:
-    """torch doesn't say whether a TCPStore encrypts. But in the clear the answer to `add` is 8 bytes on its socket."""
+    """Raises StoreDown unless the store is known to be unencrypted.
+
+    torch doesn't say whether a TCPStore uses TLS. But without TLS, the answer to `add` is 8 bytes on its socket.
+    """
     if "tls_psk" not in (torch.distributed.TCPStore.__doc__ or "") or sys.platform != "linux":
         return
     descriptor = re.search(r"fd=(\d+)", repr(store))
@@ -63,7 +66,7 @@ def base_of(store: Any) -> Any:
 
 
 def tcp_address(base: Any, init_method: str | None) -> tuple[str, int] | None:
-    """`base` is the store under all prefixes, or None if it is not known."""
+    """Returns the TCPStore's host and port, or None. `base` is the store under all prefixes, or None if unknown."""
     url = urlparse(init_method or "")
     if base is not None:
         return (
@@ -77,7 +80,7 @@ def tcp_address(base: Any, init_method: str | None) -> tuple[str, int] | None:
 
 
 def _kind_of(store: Any, given: Any) -> Any:
-    """The store under all prefixes. Old releases don't show it, and then it is None unless the job has passed it."""
+    """Returns the store under all prefixes. Old releases hide it, and then it is None unless the job passed it in."""
     return next((each for each in (base_of(store), given) if each is not None and not _is_prefix(each)), None)
 
 
@@ -86,7 +89,7 @@ def _is_prefix(store: Any) -> bool:
 
 
 def counters(store: Any, given: Any) -> Store:
-    """Another kind of store may not be shared between the ranks."""
+    """Wraps the job's store for the meeting. Refuses all but a TCPStore or a FileStore, as others may not be shared."""
     base = _kind_of(store, given)
     if base is not None and not isinstance(base, (torch.distributed.TCPStore, torch.distributed.FileStore)):
         raise StoreDown(f"ranks are compared through a TCPStore or a FileStore, and this is a {type(base).__name__}")
@@ -94,7 +97,7 @@ def counters(store: Any, given: Any) -> Store:
 
 
 def rest_seconds(world: int) -> float:
-    """Between the connections of a rank that keeps none, so that the server gets at most 200 a second."""
+    """Returns the pause between a rank's brief connections, so that the server gets at most 200 a second."""
     return max(0.1, world / 200)
 
 

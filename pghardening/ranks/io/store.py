@@ -1,4 +1,4 @@
-"""What the driver needs of a store."""
+"""The interface of a store, as the driver uses it."""
 
 from __future__ import annotations
 
@@ -16,20 +16,20 @@ _CONTENTION_SECONDS = 0.03
 
 
 class Store:
-    grows = False  # with every write
+    grows = False  # whether the store gets larger with every write
 
     def __init__(self, run: str) -> None:
         self.run = run
-        self.down = ""  # why, while it is
+        self.down = ""  # why the store is down; empty while it is up
         self.requests = 0
-        self.seconds = 0.0  # that the last requests took
+        self.seconds = 0.0  # how long the last batch of requests took
         self.is_closed = False
         self.keeps_connection = True
-        self.on_wake: Callable[[], None] = lambda: None  # for a `wait` whose key another thread has heard of
+        self.on_wake: Callable[[], None] = lambda: None  # called when another thread hears of the key in a `wait`
         self._lock = threading.Lock()
 
     def request(self, requests: Sequence[Request], retry: bool = False) -> list[Any]:
-        """One answer a request. After a failure only `retry` tries again, so the job pays for it once."""
+        """Returns one answer per request. After a failure only a `retry` asks again, so the job waits only once."""
         if self.is_closed or (self.down and not retry):
             raise StoreDown(self.down or "the store is closed")
         if not self._lock.acquire(timeout=TIMEOUT):
@@ -52,11 +52,14 @@ class Store:
         raise NotImplementedError
 
     def wait(self, key: str, seconds: float, interrupt: Any) -> bool:
-        """Whether the key may exist by now. Returns early once the socket `interrupt` is readable. For one thread."""
+        """Waits for the key, and returns whether it may exist by now. Only one thread may call this.
+
+        It returns early once the socket `interrupt` is readable.
+        """
         raise NotImplementedError
 
     def rest_after(self, seconds: float) -> float:
-        """For how long a background procedure that wants to sleep that long is to sleep."""
+        """Returns how long a background procedure is to sleep when it has asked for `seconds`."""
         return seconds
 
     def change_run(self, run: str) -> None:
@@ -66,11 +69,11 @@ class Store:
         self.is_closed = True
 
     def abandon(self) -> None:
-        """Lets go in a forked child, without disturbing the parent."""
+        """Lets go of the store in a forked child, without disturbing the parent."""
 
 
 class Counters(Store):
-    """The job's own store object, for the meeting."""
+    """The job's own store object, which the meeting uses for its counters."""
 
     def __init__(self, store: Any) -> None:
         super().__init__("")

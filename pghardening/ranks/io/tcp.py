@@ -1,7 +1,7 @@
 """A client for torch's TCPStore, which waits for a key and makes requests on one connection.
 
-torch's own can't serve here: it waits for ever on a frozen server, it prints a warning each time a wait runs out or
-the server goes away, and a wait blocks every other use of it.
+torch's own client won't do: it waits for ever on a frozen server, it prints a warning each time a wait runs out or the
+server goes away, and a wait blocks every other use of it.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from ...core import background
 from ..protocol.actions import Request, read
 from .store import PREFIX, TIMEOUT, Store
 
-_BATCH = 256  # requests in flight, so that neither side's buffer fills up
+_BATCH = 256  # the most requests in flight, so that neither side's buffer fills up
 _HELLO = struct.pack("=BI", 0, 0x3C85F7CE)
 _NUMBER = struct.Struct("=q")
 _ABSENT = "-"
@@ -26,7 +26,7 @@ _LARGEST_VALUE = 1 << 23
 _WAKE = 0  # the byte that ends a wait
 _NAP_SECONDS, _LEAVING_SECONDS = 0.005, 0.05
 _LATE_SECONDS = 12  # the server stands still while it looks up a new client's name, for 5 s at each lost DNS query
-NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # which ends a job that has not left that signal ignored
+NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # SIGPIPE would end a job that no longer ignores it
 
 
 def _strings(*values: str) -> bytes:
@@ -34,7 +34,7 @@ def _strings(*values: str) -> bytes:
 
 
 def _padded(value: str) -> str:
-    """An answer starts with the low byte of its length, which must not look like the end of a wait."""
+    """Pads a value if its length's low byte, which starts an answer, would look like the byte that ends a wait."""
     return f"{value} " if value and len(value.encode()) % 256 == _WAKE else value
 
 
@@ -60,7 +60,7 @@ class _Connection:
         self.socket.sendall(data, NO_SIGPIPE)
 
     def take_leave(self, seconds: float) -> None:
-        """Lets the server hang up first, since it logs a warning if it can't write an answer."""
+        """Closes the connection after the server does, since the server logs a warning if it can't write an answer."""
         with suppress(OSError), self.socket:
             self.socket.shutdown(socket.SHUT_WR)
             while await_readable([self.socket], seconds) and self.socket.recv(1 << 16):
@@ -82,7 +82,7 @@ class _Connection:
         return data
 
     def take_wake(self, is_more_coming: bool = True) -> None:
-        """The byte that ends a wait may come before any answer."""
+        """Consumes the byte that ends a wait, if it is next. That byte may come before any answer."""
         if self.is_waiting and (is_more_coming or self._buffer):
             self._fill(1)
             if self._buffer[0] == _WAKE:
@@ -95,10 +95,12 @@ class _Connection:
 
 
 class TcpStore(Store):
-    """`proof` is a key that the job's own server holds. Without it, whatever took over the port is not our store.
+    """Our own connection to the job's TCPStore.
 
-    Until `keeps_connection`, it hangs up whenever it is idle, and comes back only after `rest_seconds`: the server may
-    need each of its descriptors for a rank that is yet to come.
+    `proof` is a key that this rank writes. If the key is gone after a reconnection, another store has taken the port.
+
+    Until `keeps_connection` is set, the client hangs up whenever it is idle, and comes back only after `rest_seconds`:
+    the server may need each of its descriptors for a rank that is yet to come.
     """
 
     def __init__(
@@ -106,7 +108,8 @@ class TcpStore(Store):
     ) -> None:
         super().__init__(run)
         self._address, self._proof, self._rest_seconds = address, proof, rest_seconds
-        # torch 2.1 dropped the query before delete_key and added multi_get, and 2.2 put a greeting before all.
+        # torch 2.1 removed the query numbered just before delete_key and added multi_get. 2.2 added a greeting as query
+        # 0, which shifted all the others.
         self._hello, self._has_multi_get = _HELLO if release >= (2, 2) else b"", release >= (2, 1)
         numbers = {"put": 0, "swap": 1, "add": 3, "wait": 5, "delete": 7 if release >= (2, 1) else 8, "read_many": 9}
         self._queries = {name: bytes([number + bool(self._hello)]) for name, number in numbers.items()}
@@ -143,7 +146,7 @@ class TcpStore(Store):
             answers = self._exchange(connection, requests)
         except BaseException as error:  # after an interrupt too, answers and requests no longer pair up
             self._hang_up(is_answer_late=isinstance(error, socket.timeout))
-            if is_old and isinstance(error, ConnectionError):  # every request bears repeating
+            if is_old and isinstance(error, ConnectionError):  # all requests but `add` are safe to repeat
                 return self._perform(requests)
             raise
         self._has_proof |= requests[0][:2] == ("put", self._proof)
@@ -162,7 +165,9 @@ class TcpStore(Store):
                 elif name in ("swap", "read"):
                     value = connection.take_string()
                     answers.append("" if value == _ABSENT else value)
-                else:  # these numbers end in a zero, which stands in for a wake that was taken for their first byte
+                else:
+                    # `add` and `delete` answer with 8 bytes, of which the last is zero. If the byte that ends a wait
+                    # comes first and is consumed here, that zero is left over and stands in for it.
                     connection.take(0 if name == "put" else 8)
                     answers.append("")
         connection.take_wake(is_more_coming=False)
@@ -196,7 +201,7 @@ class TcpStore(Store):
                 and connection.socket not in await_readable([connection.socket, interrupt], seconds)
             ):
                 return False
-            if not self._lock.acquire(blocking=False):  # it is the answer to another thread's request
+            if not self._lock.acquire(blocking=False):  # the readable data answers another thread's request
                 await_readable([interrupt], min(seconds, _NAP_SECONDS))
                 return False
             try:
@@ -218,7 +223,7 @@ class TcpStore(Store):
         return is_woken
 
     def rest_after(self, seconds: float) -> float:
-        if self.keeps_connection or seconds < 0.06:  # in the middle of an exchange with other ranks
+        if self.keeps_connection or seconds < 0.06:  # a short sleep means an exchange with peers is under way
             return seconds
         with self._lock:
             self._hang_up()
@@ -237,4 +242,4 @@ class TcpStore(Store):
 
     def abandon(self) -> None:
         self.is_closed, self.on_wake = True, lambda: None
-        self._hang_up()  # which shuts no connection down
+        self._hang_up()  # this only closes the child's descriptor, so the parent's connection stays up

@@ -10,7 +10,10 @@ from .records import Process
 
 
 def find(seats: Mapping[tuple[int, int], Process]) -> tuple[Finding, bool]:
-    """From who has signed the roll, by rank and seat. With whether the ranks contradict each other."""
+    """Returns a finding on who is absent or at odds with the others, and whether the ranks contradict each other.
+
+    `seats` holds the processes that have signed the roll, by rank and seat.
+    """
     by_world: dict[int, list[int]] = {}
     for (rank, _), each in sorted(seats.items()):
         by_world.setdefault(each.world, []).append(rank)

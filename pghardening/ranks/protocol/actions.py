@@ -1,4 +1,4 @@
-"""What a procedure can ask of whoever runs it."""
+"""The actions that a procedure can yield to the driver that runs it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from .records import Process
 
 
 class StoreDown(Exception):
-    """Thrown into a procedure when the store is slow or lost. Checks go without it."""
+    """Thrown into a procedure when the store is slow or lost. The checks then go on without the store."""
 
 
 class Request(NamedTuple):
@@ -25,7 +25,7 @@ def put(key: str, value: str) -> Request:
 
 
 def swap(key: str, expected: str, desired: str) -> Request:
-    """Answers with what the key holds afterwards. An empty `expected` matches a key that is absent."""
+    """Compares and sets, and answers with what the key then holds. An empty `expected` matches an absent key."""
     return Request("swap", key, (expected, desired))
 
 
@@ -35,12 +35,12 @@ def read(key: str) -> Request:
 
 
 def read_many(keys: Sequence[str]) -> Request:
-    """Answers with a list. The keys must exist: old servers hang up on one that doesn't."""
+    """Answers with a list of values. The keys must exist, because old servers hang up on an absent key."""
     return Request("read_many", "", keys)
 
 
 def add(key: str, amount: int = 1) -> Request:
-    """The job's own store answers with the sum, as a number. From ours the sum has to be `read`."""
+    """Adds to a counter. The job's own store object answers with the sum; with our client, `read` the key for it."""
     return Request("add", key, (str(int(amount)),))
 
 
@@ -59,13 +59,13 @@ class AwaitKey(NamedTuple):
 
 
 class Observe(NamedTuple):
-    """Is sent an Observation of the process, and of these others if they are on its host."""
+    """Asks for an Observation of this process, with the fates of those `others` that run on its host."""
 
     others: Mapping[str, Process]
 
 
 class Log(NamedTuple):
-    """Tells the operator at once, since the rank may never come back to raise."""
+    """Logs a finding at once, since the job's thread may never get the chance to raise it."""
 
     finding: Finding
 
@@ -76,7 +76,7 @@ Procedure = Generator[Action, Any, Result]
 
 
 class Clocked:
-    """State whose procedures know the time of their latest step."""
+    """A base for state whose `now` is the time at which one of its procedures was last resumed."""
 
     now = 0.0
 

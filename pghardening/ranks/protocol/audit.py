@@ -1,4 +1,4 @@
-"""Compares calls after their launch: each rank publishes its digests, and reads those of its neighbours."""
+"""The *audit* compares calls after their launch: each rank publishes its digests, and reads those of its neighbours."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from .channel import VALUES, Channel
 from .records import AskToPublish, LastCalls, Progress
 from .state import RankState
 
-_MOST_LAST_CALLS = 256  # of a channel
+_MOST_LAST_CALLS = 256  # the most calls of one channel that a departing rank leaves in the store
 _FEW_MEMBERS = 32
 
 
@@ -44,10 +44,11 @@ def audit(state: RankState) -> Procedure[None]:
     ]
     neighbours = {rank for each in active for rank in each.neighbours}
     children = {rank for each in state.channels.values() if each.judges for rank in each.children}
-    # Rank 0 may host the store, and once that is gone nobody can say where it was.
+    # Read rank 0's status early: it may host the store, and once the store is gone nobody can say where it was.
     yield from state.read_peers(sorted(neighbours | children | ({0} - set(state.peers)) - {state.rank}))
     yield from publish(state)
-    if neighbours <= set(state.peers) or state.now - state.started_at < state.answer_seconds:  # they may be joining
+    # Just after the start, neighbours without a status may still be joining.
+    if neighbours <= set(state.peers) or state.now - state.started_at < state.answer_seconds:
         state.unchecked.pop("absent", None)
     else:
         state.unchecked["absent"] = "some ranks run without pghardening"
@@ -65,7 +66,7 @@ def audit(state: RankState) -> Procedure[None]:
 
 
 def _moment(state: RankState, channel: Channel) -> object:
-    """A suspicion that has come to nothing needs no second look until this has changed."""
+    """Returns a value that must change before a suspicion that came to nothing is looked into again."""
     peers = [state.progress_of(channel, rank) for rank in channel.neighbours]
     return channel.position, peers, state.is_leaving, state.now // state.answer_seconds, len(channel.harmless)
 
@@ -78,7 +79,7 @@ def _suspects(state: RankState, channel: Channel) -> Sequence[int]:
 
 
 def finish(state: RankState, channels: Sequence[Channel]) -> Procedure[None]:
-    """Before these channels close: stays, for a bounded time, until the neighbours have made the last calls too."""
+    """Audits channels that are about to close until the neighbours have made the last calls too, or time runs out."""
     deadline, pause = state.now + state.answer_seconds, 0.0005
     while True:
         yield from audit(state)
@@ -88,16 +89,18 @@ def finish(state: RankState, channels: Sequence[Channel]) -> Procedure[None]:
         has_error = any(each.is_error for each in state.undelivered)
         if not (awaited or state.open_inquiries) or has_error or state.now > deadline:
             return
-        yield from questions.ask(state, awaited, AskToPublish(), state.answer_seconds / 30)  # one may be leaving
+        # The wait is short, since a neighbour may be leaving and never answer.
+        yield from questions.ask(state, awaited, AskToPublish(), state.answer_seconds / 30)
         yield Sleep(pause)
         pause = min(2 * pause, 0.1)
 
 
 def leave_last_calls(state: RankState) -> Procedure[None]:
-    """A neighbour that is behind, or has not compared yet, will need the records that this rank can't give it then."""
+    """Leaves this rank's last calls in the store, for neighbours that will compare them after it has gone."""
     last = LastCalls({}, {})
     for channel in (each for each in state.channels.values() if _is_audited(state, each) and each.kind != VALUES):
-        may_be_unbalanced = channel.has_splits and len(channel.members) <= _FEW_MEMBERS  # only the first can tell
+        # Only the group's first member can tell whether the splits balance.
+        may_be_unbalanced = channel.has_splits and len(channel.members) <= _FEW_MEMBERS
         if may_be_unbalanced or state.not_compared_yet(channel) or _suspects(state, channel):
             log = last.logs[channel.name] = channel.latest_calls(0, _MOST_LAST_CALLS)
             last.records[channel.name] = [channel.log[log.start + at].record(state.rank) for at in range(len(log.keys))]

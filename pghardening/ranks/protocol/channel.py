@@ -1,4 +1,9 @@
-"""A series of calls that its members make in one order, as one rank has made them so far."""
+"""One rank's view of a channel.
+
+A *channel* is a series of calls that its members make in the same order. A call's *position* is its number in the
+channel, from 0. The channel's *digest* is a running checksum of its calls. Its *balance* is a checksum of what this
+rank's all-to-alls send, less what they expect, so the members' balances sum to zero if the splits agree.
+"""
 
 from __future__ import annotations
 
@@ -11,34 +16,36 @@ from ...core.finding import Finding
 from .prediction import Predictor
 from .records import CallLog, CallRecord, Description, Score, Standing
 
-# A group's collectives on one backend; the messages from one rank to another under one tag; the calls of new_group;
-# values that should be equal, such as replicas' digests; a call that no peer could tell its counterpart of.
+# The kinds of channel, in order: a group's collectives on one backend; the messages from one rank to another under one
+# tag; the calls of new_group; values that should be equal, such as replicas' digests; and a single call that can't be
+# paired with a peer's by its position.
 COLLECTIVES, MESSAGES, CREATIONS, VALUES, UNNUMBERED = "collectives", "messages", "creations", "values", "unnumbered"
-HELD, LAUNCHING, LAUNCHED = "held", "launching", "launched"  # a call is held while it is compared
+HELD, LAUNCHING, LAUNCHED = "held", "launching", "launched"  # a call is held while the gate compares it
 
 MODULUS = 2**61 - 1
 LOG_LENGTH = 2048
-_SHORT_LOG_LENGTH = 256  # for channels that are many, or whose entries are large
+_SHORT_LOG_LENGTH = 256  # for channels of messages, which can be many, and of large values
 _MARK_STEPS = 8, 64, 512, 4096
 _KEPT_MARKS = 2048
 _FAN_OUT = 32
 
-# Given every rank's record where values began to differ and where they last did, and whether the former is exact.
+# Explains values that differ. It gets the ranks' records at the first and at the latest differing position, and whether
+# the first is exactly where the difference began.
 Diagnosis = Callable[[Sequence[CallRecord], Sequence[CallRecord], bool], Optional[Finding]]
 
 
 class Moment(NamedTuple):
     now: float
-    period: float  # of the audit
+    period: float  # the seconds between rounds of the audit
     members: int
     is_last: bool
 
 
 class Judge(NamedTuple):
-    """Of one topic's scores."""
+    """Decides whether the scores on one topic amount to a finding, and says how to report it."""
 
     decide: Callable[[Standing, Moment], Finding | None]
-    is_once: bool = False  # it has one finding at most, which is a warning unless it is awaited
+    is_once: bool = False  # there is at most one finding: a warning, or a log entry if `is_awaited`
     is_error: bool = False
     is_awaited: bool = False  # at the end, even after an error, the first member waits for the others' scores
 
@@ -48,19 +55,19 @@ def _checksum(value: object) -> int:
 
 
 def digest_of(*numbers: int) -> int:
-    """A channel's digest is the sum of these, so a difference that has been explained can be subtracted.
+    """Returns one term of a channel's digest. The digest is a sum, so an explained difference can be subtracted.
 
-    A tuple's own hash is nearly linear, so that two opposite differences would cancel.
+    The hash is squared because a tuple's own hash is nearly linear, so two opposite differences would cancel.
     """
     return hash(numbers) ** 2
 
 
 class Signature:
-    """What one rank says of a call. Calls that differ only in their tensors' contents share one."""
+    """A call's description and its checksums. Calls that differ only in their tensors' contents share a signature."""
 
     def __init__(self, what: Description, index: int = 0, op_is_always_seen: bool = True) -> None:
         self.what = what
-        self.device: Any = None  # on whose stream the call is queued. Only the session reads it.
+        self.device: Any = None  # the device on whose stream the call is queued; only the session reads this
         self.has_splits = what.family == "all_to_all"
         equal = [what.family, what.root, what.sparse, what.parts, what.label, what.values]
         equal += [] if self.has_splits else [what.bytes, what.order or None]
@@ -75,7 +82,7 @@ class Signature:
 
 
 class Entry:
-    """One call."""
+    """One call of this rank on a channel."""
 
     __slots__ = [
         "attempt",
@@ -96,7 +103,7 @@ class Entry:
         self.channel, self.signature, self.site, self.thread, self.time = channel, signature, site, thread, time
         self.position, self.offset, self.attempt = channel.position, channel.offset, channel.rejections
         self.stage, self.is_new_line = HELD, False
-        self.digest = self.balance = 0  # the channel's, after this call
+        self.digest = self.balance = 0  # the channel's digest and balance after this call
 
     def describe(self) -> str:
         return self.channel.describe(self.signature.what.call, self.position)
@@ -110,42 +117,44 @@ class Channel:
     def __init__(self, name: str, kind: str, label: str, members: Sequence[int], rank: int, backend: str = "") -> None:
         self.name, self.kind, self.label, self.members, self.backend = name, kind, label, members, backend
         self.index = members.index(rank)
-        self.position = 0  # of the next call
-        self.launched = 0  # the calls that upstream can no longer reject
-        self.completed = 0  # those that are known to need no peer any more
-        # What may have shifted the positions, such as launches that we didn't see. Ranks with different offsets can't
-        # tell which of their calls belong together.
+        self.position = 0  # the position of the next call
+        self.launched = 0  # how many calls torch can no longer reject
+        self.completed = 0  # how many calls are known to need no peer any more
+        # Counts what may have shifted the positions, such as launches that we didn't see. Ranks with different offsets
+        # can't tell which of their calls belong together.
         self.offset = 0
-        self.rejections = 0  # calls at this position that upstream has refused to launch
+        self.rejections = 0  # how many calls torch has refused to launch at this position
         self.held: Entry | None = None
         self.log: dict[int, Entry] = {}
         self.digest = self.balance = 0
         self.has_splits = False
         self.is_compared = kind != UNNUMBERED
-        # Gloo's messages may have any number of tags, and need never be received. The gate sees to those that are.
+        # Gloo's messages may have any number of tags and need never be received, so they are not audited. The gate
+        # compares those that are received.
         self.is_gloo_stream = (kind, backend) == (MESSAGES, "gloo")
         self.is_audited = kind in (COLLECTIVES, MESSAGES, VALUES) and not self.is_gloo_stream
-        self.harmless: set[tuple[int, ...]] = set()  # keys that have differed without an error, each set sorted
-        self.explained: dict[int, tuple[int, int]] = {}  # by neighbour: how far, and by what its digest differs there
-        self.unjoined: tuple[int, Entry, float] | None = None  # a neighbour's position, its missing call, since when
+        self.harmless: set[tuple[int, ...]] = set()  # sorted sets of call keys that have differed without an error
+        self.explained: dict[int, tuple[int, int]] = {}  # by neighbour: a call count, and the digests' difference there
+        # The slowest neighbour's position, the call that it has not made, and since when that call has waited.
+        self.unjoined: tuple[int, Entry, float] | None = None
         self.predictor = Predictor()
         self.known_lines: set[str] = set()
         self.group = name  # for messages: the channel of their group's collectives
-        self.timeout = float("inf")  # after which a watchdog ends the process; messages have their group's
-        self.note = ""  # a call of this rank that did nothing
-        self.published: Counter[str] = Counter()  # how often, by topic
-        self.common_patches: list[str] | None = None  # that all members run, once that is agreed
-        self.bytes = self.reduced_bytes = 0  # of all its calls, and of its reductions
-        self.scores: dict[str, Score] = {}  # this rank's, by topic
+        self.timeout = float("inf")  # the seconds after which a watchdog ends the process; messages use their group's
+        self.note = ""  # mentions a call of this rank that did nothing, for reports
+        self.published: Counter[str] = Counter()  # by topic: how many notes were published, or series created
+        self.common_patches: list[str] | None = None  # the patches that all members run, once they have agreed
+        self.bytes = self.reduced_bytes = 0  # the total size of all calls, and of the reductions alone
+        self.scores: dict[str, Score] = {}  # this rank's scores, by topic
         self.judged: set[str] = set()  # the topics that have had their one finding
         self.judges: dict[str, Judge] = {}
         self.diagnose: Diagnosis | None = None
         self._length = _SHORT_LOG_LENGTH if kind == MESSAGES else LOG_LENGTH
-        self._marks: dict[int, tuple[int, int]] = {}  # that have left the log
+        self._marks: dict[int, tuple[int, int]] = {}  # by call count: digests and balances that have left the log
 
     def append(self, entry: Entry) -> None:
         signature, position = entry.signature, entry.position
-        if self.kind == VALUES:  # they may differ for a moment and then agree again, so theirs is no running digest
+        if self.kind == VALUES:  # values may differ briefly and agree again, so the digest covers only the latest
             self.digest = signature.key
             self._length = _SHORT_LOG_LENGTH if len(signature.what.values or ()) > 64 else LOG_LENGTH
         else:
@@ -164,7 +173,7 @@ class Channel:
             self._marks.pop(old.position + 1 - _KEPT_MARKS * _MARK_STEPS[2], None)
 
     def retract(self, entry: Entry) -> None:
-        """For a call that upstream has refused to launch: the next one takes its position."""
+        """Removes a call that torch has refused to launch, so that the next call takes its position."""
         if self.position == entry.position + 1:
             self.digest, self.balance = self.mark(entry.position) or (0, 0)
             self.position, self.rejections = entry.position, entry.attempt + 1
@@ -178,12 +187,12 @@ class Channel:
         return self.held if self.held and self.held.position == position else self.log.get(position)
 
     def mark(self, count: int) -> tuple[int, int] | None:
-        """The digest and the balance after that many calls, if they are launched and still known."""
+        """Returns the digest and the balance after that many calls, if the calls are launched and still known."""
         entry = self.log.get(count - 1) if count <= self.launched else None
         return (entry.digest, entry.balance) if entry else self._marks.get(count)
 
     def marks(self) -> dict[int, tuple[int, int]]:
-        """The latest, and at round numbers, of which ranks that have come unequally far will share some."""
+        """Returns `mark` for the latest call count, and for round counts that ranks at other positions can share."""
         counts = {self.launched, *((self.launched // step - back) * step for step in _MARK_STEPS for back in (0, 1))}
         return {count: mark for count in sorted(counts) for mark in [self.mark(count)] if mark}
 
@@ -195,7 +204,7 @@ class Channel:
 
     @cached_property
     def children(self) -> list[int]:
-        """In a tree over the members, in which a rank stands before its descendants."""
+        """This rank's children in a tree over the members. In `members`, a rank comes before its descendants."""
         found: list[int] = []
         step = 1
         while step < len(self.members) and self.index % (step * _FAN_OUT) == 0:
@@ -205,7 +214,10 @@ class Channel:
 
     @cached_property
     def neighbours(self) -> list[int]:
-        """Those whom this rank audits. Both sides in a ring, since only the rank that is ahead can compare."""
+        """The ranks that this rank audits: its children, and the two next to it in a ring.
+
+        Both sides of the ring are needed, since only the rank that is ahead can compare.
+        """
         ring = (self.members[(self.index + side) % len(self.members)] for side in (-1, 1))
         return sorted({*self.children, *ring} - {self.members[self.index]})
 

@@ -1,4 +1,4 @@
-"""Traces digests that differ back to the first call, or the run of values, that did."""
+"""Traces a difference between digests back to the first call, or the stretch of values, that differed."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from .channel import COLLECTIVES, LOG_LENGTH, MODULUS, VALUES, Channel, digest_o
 from .records import MISMATCH, AskLog, CallLog, Verdict
 from .state import RankState
 
-_MOST_LOGGED = 2**18  # entries that one rank fetches at once
+_MOST_LOGGED = 2**18  # the most log entries that one rank fetches at once
 _MOST_HARMLESS = 1024
-_MOST_WITNESSES = 256  # of values, whose records are large
+_MOST_WITNESSES = 256  # the most peers to ask for their values, since those records are large
 
 
 def on_ask_log(state: RankState, question: AskLog) -> Procedure[CallLog | None]:
@@ -26,7 +26,7 @@ def on_ask_log(state: RankState, question: AskLog) -> Procedure[CallLog | None]:
 
 
 def _logs(state: RankState, channel: Channel, ranks: Sequence[int], start: int) -> Procedure[list[CallLog]]:
-    """This rank's, and then one for each of the others. Empty unless all are there."""
+    """Returns this rank's log followed by the log of each of `ranks`, or an empty list if any is missing."""
     question = AskLog(channel.name, start, min(LOG_LENGTH, _MOST_LOGGED // len(ranks)))
     present = yield from state.present(ranks)
     logs = yield from questions.ask(state, present, question, state.answer_seconds)
@@ -70,13 +70,13 @@ def _trace_calls(state: RankState, channel: Channel, suspects: Sequence[int]) ->
             verdict = yield from disputes.examine(state, channel, position, is_stopped=False)
             if not verdict or not channel.is_audited or not {state.rank, *suspects} <= set(text.unpack(verdict.ranks)):
                 return
-            if is_unbalanced:  # since a call that has left the logs
+            if is_unbalanced:  # the imbalance comes from a call that has left the logs
                 break
             if len(channel.harmless) >= _MOST_HARMLESS:
                 return state.stop_comparing(channel, f"the ranks' calls of {channel.label} differ in too many ways")
             channel.harmless.add(keys)
     if common and not is_of_splits:
-        # Without the calls from the first common one on, the digests must differ only by what is explained.
+        # Before the first call that both logs hold, the digests must differ only by what is already explained.
         ours, theirs = (_digest_before(each, common.start) for each in logs)
         ends = [_digest_before(each, common.stop) for each in logs]
         channel.explained[peer] = common.stop, (ends[0] - ends[1]) % MODULUS
@@ -101,12 +101,15 @@ def _digest_before(log: CallLog, position: int) -> int:
 def _without_records(
     state: RankState, channel: Channel, suspects: Sequence[int], is_of_splits: bool
 ) -> questions.Investigation[Verdict]:
-    """The call has left the logs, or its rank has left the job. Digests alone are no evidence, so this only warns."""
+    """Rules on a difference whose call has left the logs, or whose rank has left the job.
+
+    Digests alone are no evidence, so the verdict is at most a warning.
+    """
     verdict, peers = Verdict(channel=channel.name, ends_audit=is_of_splits), (yield from state.present(channel.members))
     offsets = {each.offset for each in (state.progress_of(channel, rank) for rank in suspects) if each}
     if offsets - {channel.offset}:
         return replace(verdict, is_misaligned=True), peers
-    # On Gloo the gate has seen the call, and elsewhere it may have been one more of those that are harmless.
+    # No warning if the gate has seen the call (on Gloo), or if it may be one more harmless difference.
     if channel.kind != COLLECTIVES or channel.backend == "gloo" or channel.harmless:
         return verdict, peers
     involved = sorted([state.rank, *suspects])
@@ -123,10 +126,14 @@ def _without_records(
 
 
 def _start_of_a_lasting_difference(state: RankState, channel: Channel, differs: dict[int, bool]) -> int | None:
-    """Its patch says in each entry's details how long values may differ on purpose: see facts.Series."""
+    """Returns the position at which the current difference of values began, if it has lasted too long.
+
+    Each entry's details say how long the values may differ on purpose: see facts.Series.
+    """
     last = first = max(differs, default=0)
     newest = channel.log.get(channel.position - 1)
-    if not differs.get(last) or not (newest and newest.signature.what.values):  # empty values are an acquittal
+    # With an empty entry, a patch says that the values may be equal again.
+    if not differs.get(last) or not (newest and newest.signature.what.values):
         return None
     while differs.get(first - 1):
         first -= 1
@@ -148,10 +155,10 @@ def _diagnose(
     latest = yield from disputes.survey(state, channel, witnesses, last)
     if earliest is None or latest is None:
         return replace(verdict, is_misaligned=True), peers
-    if len(earliest) < len(latest):  # it has left the logs
+    if len(earliest) < len(latest):  # the first position has left some ranks' logs
         earliest, is_exact = latest, False
     finding = channel.diagnose(earliest, latest, is_exact) if channel.diagnose and len(latest) > 1 else None
-    if not finding:  # with all the records at hand, the values differ on purpose
+    if not finding:  # having seen all the records, the patch finds that the values differ on purpose
         return (replace(verdict, ends_audit=True, is_meant=True), peers) if len(latest) > 1 else (verdict, [])
     ranks = text.runs(sorted(each.rank for each in latest))
     finding = replace(finding, ranks=ranks, hosts=state.hosts(finding.suspects))

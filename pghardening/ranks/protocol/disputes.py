@@ -1,4 +1,7 @@
-"""Turns a suspicion into a verdict. Only this run's records of the calls themselves count, never digests."""
+"""Turns a suspected mismatch into a *verdict*: one rank's ruling on the calls, which it sends to the others.
+
+Only this run's records of the calls themselves count as evidence, never digests.
+"""
 
 from __future__ import annotations
 
@@ -15,8 +18,8 @@ from .records import MISMATCH, AskRecord, CallRecord, LastCalls, NotCompared, Ve
 from .state import RankState
 
 _SETTLING_SECONDS = 0.3
-_AFTERMATH_SECONDS = 60  # for which a verdict explains a lost connection
-_MOST_UNOPENED = 1024  # channels of which peers have told
+_AFTERMATH_SECONDS = 60  # for this long, a verdict can explain a lost connection
+_MOST_UNOPENED = 1024  # the most channels to remember that peers have asked about and this rank has not opened
 
 
 def inquire(
@@ -30,7 +33,7 @@ def examine(state: RankState, channel: Channel, position: int, is_stopped: bool)
 
 
 def resolve(state: RankState, entry: Entry) -> Procedure[Verdict | None]:
-    """The verdict on a call that this rank holds back, if it has a finding."""
+    """Returns the verdict on a call that this rank holds back, or None if there is no finding."""
     for _ in range(3):  # an inquiry that was under way may have missed this rank
         verdict = yield from examine(state, entry.channel, entry.position, is_stopped=True)
         if verdict and (verdict.is_error or state.rank in text.unpack(verdict.ranks)):
@@ -49,7 +52,7 @@ def _record(state: RankState, channel: Channel, position: int) -> CallRecord | N
 
 
 def on_ask_record(state: RankState, question: AskRecord) -> Procedure[CallRecord | NotCompared | None]:
-    """A rank that has not made the call yet will ask when it does."""
+    """Replies with this rank's record at that position. On Gloo, a call not made yet is marked for the gate."""
     yield from ()
     channel, table = state.channels.get(question.channel), state.must_ask_until
     if not channel or (channel.backend == "gloo" and channel.position <= question.position):
@@ -60,7 +63,7 @@ def on_ask_record(state: RankState, question: AskRecord) -> Procedure[CallRecord
 
 
 def last_calls(state: RankState, ranks: Sequence[int]) -> Procedure[dict[int, LastCalls]]:
-    """Of those that have left any."""
+    """Returns, by rank, the last calls that any of these ranks have left in the store."""
     texts = (yield [read(f"last_calls/{rank}") for rank in ranks]) if ranks else []
     found = {rank: state.decode(each, LastCalls) for rank, each in zip(ranks, texts)}
     return {rank: each for rank, each in found.items() if each}
@@ -69,7 +72,7 @@ def last_calls(state: RankState, ranks: Sequence[int]) -> Procedure[dict[int, La
 def survey(
     state: RankState, channel: Channel, ranks: Sequence[int], position: int
 ) -> Procedure[list[CallRecord] | None]:
-    """The records that can be compared. None if the ranks' positions don't stand for the same calls."""
+    """Collects the ranks' comparable records at a position. Returns None if their positions are out of step."""
     replies = yield from questions.ask(state, ranks, AskRecord(channel.name, position), state.answer_seconds)
     gone = [
         rank for rank in channel.neighbours if rank in state.peers and state.peers[rank].left and rank not in replies
@@ -85,7 +88,7 @@ def survey(
     records = [each for each in every if isinstance(each, CallRecord)]
     if NotCompared() in every or len({each.offset for each in records}) > 1:
         return None
-    # Where upstream rejects a call on every rank, some may have moved on to their fallback already.
+    # If torch rejects a call on every rank, some ranks may have moved on to their fallback already.
     latest = max((each.attempt for each in records), default=0)
     return [each for each in records if each.attempt == latest or each.stage == LAUNCHED]
 
@@ -101,7 +104,8 @@ def _examine(state: RankState, channel: Channel, position: int, is_stopped: bool
             break
         yield Sleep(0.02)
     if found and not state.checks.sees_every_launch and channel.kind != CREATIONS:
-        # Launches that we don't see may have shifted a rank's positions. But then one would have left its call by now.
+        # Unseen launches may have shifted a rank's positions, making correct calls look mismatched. Correct calls would
+        # soon return, so wait a moment and count only the ranks that are still in theirs.
         yield Sleep(_SETTLING_SECONDS if found.is_certain else 0)
         records = [each for each in (yield from survey(state, channel, peers, position)) or () if each.is_in_call]
         found = rules.judge(records, channel) if records else None
@@ -146,7 +150,7 @@ def on_verdict(state: RankState, heard: Verdict) -> Procedure[None]:
                 yield Log(finding)
     elif finding and finding.identity not in state.doubts:
         state.doubts.add(finding.identity)
-        if verdict.leader == state.rank and verdict.is_logged:  # one warning a job
+        if verdict.leader == state.rank and verdict.is_logged:  # only the leader warns, so the job gets one warning
             yield Log(finding)
         elif verdict.leader == state.rank:
             state.undelivered.append(verdict)
@@ -157,13 +161,17 @@ def _mended_key(verdict: Verdict) -> str:
 
 
 def note_mended(state: RankState, verdict: Verdict) -> Procedure[None]:
-    """For a rank that was stopped, and now makes the right call."""
+    """Notes in the store that this rank, which the verdict had stopped, is now making the right call."""
     state.own_keys.add(_mended_key(verdict))
     yield [put(_mended_key(verdict), "1")]
 
 
 def verdict_behind(state: RankState, entry: Entry | None, failure: str) -> Procedure[Verdict | None]:
-    """One that explains a failed wait: on that call or an earlier one of its channel, or one that made a peer exit."""
+    """Returns a verdict that explains a failed wait, if there is one.
+
+    A verdict on that very call always does. A recent one that nobody has mended also does if the connection was lost,
+    since it may have made a peer exit, or if `entry` is unknown and this rank has launched the disputed call.
+    """
     for verdict in reversed(list(state.verdicts)):
         channel = state.channels.get(verdict.channel)
         if entry and entry.channel is channel and entry.position == verdict.position:

@@ -12,34 +12,34 @@ from .records import Failure
 from .state import RankState
 
 _TELLING_SECONDS = 1.0
-KEYS = {True: "failure", False: "departure"}  # by whether it is uncaught
+KEYS = {True: "failure", False: "departure"}  # the store keys, by whether the failure is uncaught
 
 
 def announce(state: RankState, own: Failure) -> Procedure[Failure]:
-    """Returns the first of its kind, which may be another rank's."""
+    """Announces a failure, and returns the job's first of that kind (uncaught or handled), perhaps another rank's."""
     own = replace(
         own, rank=state.rank, log=state.log, positions={each.name: each.position for each in state.channels.values()}
     )
     text = state.encode(own)
     (holder,) = yield [swap(KEYS[own.is_uncaught], "", text)]
     first = state.failures[own.is_uncaught] = state.decode(holder, Failure) or own
-    if holder == text:  # to each inbox too, since the store may end with this process
+    if holder == text:  # send it to each inbox too, since the store may end with this process
         peers = yield from state.present(range(state.world))
         yield from questions.ask(state, peers, first, _TELLING_SECONDS)
     elif state.rank == 0:
-        yield Sleep(_TELLING_SECONDS / 5)  # for that to get through our store
+        yield Sleep(_TELLING_SECONDS / 5)  # the store may be ours, so let the first rank's announcement get through
     return first
 
 
 def on_failure(state: RankState, failure: Failure) -> Procedure[None]:
     state.failures[failure.is_uncaught] = failure
-    # On Gloo this rank's next wait fails, and tells it. On NCCL none ever may.
+    # On Gloo this rank's next wait will fail and report the cause. On NCCL no wait may ever fail, so log it now.
     if failure.is_uncaught and any(each.backend not in ("gloo", "") for each in state.channels.values()):
         yield Log(failure.finding)
 
 
 def behind(state: RankState, entry: Entry | None) -> Procedure[Failure | None]:
-    """The failure that explains a failed wait for this call, if there is one."""
+    """Returns the failure that explains a failed wait for this call, if there is one."""
     with suppress(StoreDown):
         found = [state.decode(text, Failure) for text in (yield list(map(read, KEYS.values())))]
         state.failures.update({each.is_uncaught: each for each in found if each})

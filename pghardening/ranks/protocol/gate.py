@@ -1,6 +1,7 @@
-"""Compares a call with its counterparts before it is launched.
+"""The *gate* compares a call with the other ranks' calls at its position, before it is launched.
 
-The first rank to ask about a position leaves its call in that position's slot, and later ones compare theirs with it.
+A *slot* is the store key for one position of a channel. The first rank to reach the position leaves its call in the
+slot, and later ranks compare theirs with it.
 """
 
 from __future__ import annotations
@@ -14,7 +15,8 @@ from .channel import CREATIONS, HELD, Channel, Entry
 from .records import AskRecord, CallRecord, Verdict
 from .state import RankState
 
-_PAIRWISE_RANKS = 64  # up to here every pair's all-to-all splits are compared; beyond, those with the first rank
+# Up to this group size every pair's all-to-all splits are compared; in larger groups, only pairs with the first rank.
+_PAIRWISE_RANKS = 64
 _ASYNC_SECONDS, _PAUSE_SECONDS = 0.4, 0.3
 _SILENT_SECONDS = 10
 _SLOW_SECONDS, _SLOW_REQUESTS = 0.015, 8
@@ -31,15 +33,18 @@ def must_ask(state: RankState, entry: Entry) -> bool:
         return False
     if channel.kind == CREATIONS or entry.position <= state.must_ask_until.get(channel.name, -1):
         return True
-    if channel.backend == "gloo":  # it aborts on a mismatch, so only calls that must be equal go straight through
-        # After a pause, native code may have kept our thread from hearing of a peer's surprise.
+    if channel.backend == "gloo":  # Gloo aborts on a mismatch, so only calls that must be equal skip the gate
+        # During a pause, native code may have kept our thread from hearing of a peer's unpredicted call.
         has_paused = entry.time - channel.latest_time > _PAUSE_SECONDS
         return has_paused or signature.has_splits or signature.pattern != channel.predictor.expected
     return entry.is_new_line
 
 
 def note_latency(state: RankState, seconds: float) -> None:
-    """A slow store may cost checks, but not the job's time. The audit's requests show when it has recovered."""
+    """Counts slow requests, so that calls skip the gate rather than let a slow store hold up the job.
+
+    The audit's requests show when the store has recovered.
+    """
     state.slow_requests = state.slow_requests + 1 if seconds > _SLOW_SECONDS else 0
     if state.slow_requests >= _SLOW_REQUESTS and state.checks.mode != "strict":
         state.unchecked["slow"] = "the store is slow, so calls are compared only after their launch"
@@ -64,7 +69,7 @@ def compare(state: RankState, entry: Entry, is_async: bool) -> Procedure[Verdict
         ):
             yield from disputes.note_mended(state, state.unmended)
         return verdict
-    except StoreDown:  # its host may have exited with a verdict on this very call
+    except StoreDown:  # the store's host may have exited because of a verdict on this very call
         known = _known_verdict(state, entry)
         differences = (rules.judge([each, record], channel) for each in (known.launched if known else ()))
         return known if any(each and each.is_certain for each in differences) else None
@@ -111,7 +116,7 @@ def _ask(state: RankState, entry: Entry, record: CallRecord, is_async: bool) -> 
 def _conflicts(state: RankState, channel: Channel, others: list[CallRecord | None], mine: CallRecord) -> Iterator[bool]:
     for other in others:
         if other and other.rank != state.rank and (other.what != mine.what or mine.what.sent):
-            if channel.kind == CREATIONS:  # the rank that it matters to may be a third
+            if channel.kind == CREATIONS:  # the difference may matter only to a third rank
                 yield rules.may_be_different_groups(other, mine)
             else:
                 found = rules.judge([other, mine], channel)
@@ -119,7 +124,10 @@ def _conflicts(state: RankState, channel: Channel, others: list[CallRecord | Non
 
 
 def _announce_surprise(state: RankState, entry: Entry, seconds: float) -> Procedure[CallRecord | None]:
-    """Has the peers that are not here yet ask too. Returns the record of one that has launched already."""
+    """Announces an unpredicted call, so that peers yet to reach its position go through the gate too.
+
+    Returns the record of a peer that has already launched its call there, if there is one.
+    """
     present = yield from state.present(entry.channel.members)
     asked = [rank for rank in present if state.silent_until.get(rank, 0) <= state.now]
     replies = yield from questions.ask(state, asked, AskRecord(entry.channel.name, entry.position), seconds)
@@ -129,7 +137,8 @@ def _announce_surprise(state: RankState, entry: Entry, seconds: float) -> Proced
 
 def tidy(state: RankState) -> Procedure[None]:
     """Deletes the slots that every member has passed, and those that a dead member would keep for ever."""
-    if len(state.slots) < state.kept_slots + _SLOTS_BEFORE_TIDYING:  # else it would read every status in each round
+    # Tidying reads every member's status, which is too much for each round.
+    if len(state.slots) < state.kept_slots + _SLOTS_BEFORE_TIDYING:
         return
     channels = [state.channels[name] for name in {name for name, _, _ in state.slots} if name in state.channels]
     yield from state.read_peers(sorted({rank for each in channels for rank in each.members} - {state.rank}))

@@ -15,14 +15,14 @@ from .records import HANG, AskSnapshot, AskToPublish, HangReport, Observation, O
 from .state import RankState
 
 _REUSE_SECONDS = 30
-_MOST_CHANNELS = 16  # in a snapshot
+_MOST_CHANNELS = 16  # the most channels that a snapshot covers
 _MOST_LINES = 1024
-_LAST_CHANCE = 0.9  # of a watchdog's timeout, by when even a usual wait is reported
-_MOST_LOOKED_FOR = 64  # of the ranks that give no answer
+_LAST_CHANCE = 0.9  # by this share of a watchdog's timeout, even a usual wait is reported
+_MOST_LOOKED_FOR = 64  # the most silent ranks whose processes are looked for
 
 
 def _expects_peers(state: RankState, channel: Channel) -> bool:
-    """Whether a peer that is behind holds this rank up. On Gloo a message may stay open for any time."""
+    """Returns whether a peer that is behind would hold this rank up. On Gloo a message may stay open indefinitely."""
     is_pending = channel.kind == COLLECTIVES or (channel.kind == MESSAGES and channel.backend == "nccl")
     return (
         is_pending and channel.is_compared and state.checks.sees_every_launch and channel.completed < channel.position
@@ -30,28 +30,35 @@ def _expects_peers(state: RankState, channel: Channel) -> bool:
 
 
 def _unjoined(state: RankState) -> dict[Entry, float]:
-    """Of each channel, the first open call that a neighbour has not made. No thread need wait for it, as on NCCL."""
+    """Returns each channel's first open call that a neighbour has not made, with the start of its wait.
+
+    No thread need be blocked in such a call: on NCCL the host runs ahead.
+    """
     found = {}
     for channel in state.channels.values():
         behind = state.behind(channel) if channel.log and _expects_peers(state, channel) else {}
         if behind:
             slowest = max(min(behind.values()), channel.completed)
-            if not channel.unjoined or channel.unjoined[0] != slowest:  # it may leave the log meanwhile
+            if not channel.unjoined or channel.unjoined[0] != slowest:  # remember the call, which may leave the log
                 entry = channel.log.get(slowest) or next(iter(channel.log.values()))
-                moved_at = state.now - state.period if channel.unjoined else 0  # a neighbour that gets on is no stall
+                # A neighbour that makes progress is not stalled, so the wait starts again.
+                moved_at = state.now - state.period if channel.unjoined else 0
                 channel.unjoined = slowest, entry, max(entry.time, moved_at)
             found[channel.unjoined[1]] = channel.unjoined[2]
     return found
 
 
 def _blocked(state: RankState) -> dict[Entry, float]:
-    """The calls that a thread or a stream waits in, each with its beginning."""
+    """Returns the calls that a thread or a stream waits in, each with the start of its wait."""
     on_streams = {entry: since for (entry, is_end, _), since in state.heads.values() if entry and is_end}
     return _once_reached(state, dict(state.blocked.values()), on_streams)
 
 
 def _once_reached(state: RankState, on_host: dict[Entry, float], on_streams: dict[Entry, float]) -> dict[Entry, float]:
-    """A host that waits behind a long queue is not stalled, as long as the device works through that."""
+    """Returns the waits for calls that the device has reached, each with its start.
+
+    A host that waits behind a long queue is not stalled, as long as the device works through the queue.
+    """
     waits = {
         entry: since if entry.channel.backend == "gloo" else max(since, state.device_moved_at)
         for entry, since in on_host.items()
@@ -65,25 +72,28 @@ def _latest_report(state: RankState) -> HangReport | None:
 
 
 def _waits(state: RankState, is_fresh: bool) -> dict[Entry, float]:
-    """Each with its beginning. Unless their statuses are fresh, nothing is known of how far the neighbours are."""
+    """Returns all waits, each with its start. Neighbours' positions add new waits only if their statuses are fresh."""
     unjoined = {entry: since for entry, since in _unjoined(state).items() if is_fresh or entry in state.reported_stalls}
     return {**_once_reached(state, unjoined, {}), **_blocked(state)}
 
 
 def _timeout(state: RankState, entry: Entry) -> float:
-    """After which a watchdog ends the process."""
+    """Returns the seconds after which a watchdog ends a process that waits in this call."""
     return state.channels.get(entry.channel.group, entry.channel).timeout
 
 
 def _limit(state: RankState, entry: Entry) -> float:
-    """A neighbour's status may be two rounds old."""
+    """Returns how long the call may wait before it counts as stalled.
+
+    That is always more than two rounds of the audit, since a neighbour's status may be two rounds old.
+    """
     timeout = _timeout(state, entry)
     clearly_longer = min(2 * state.usual_waits.get(entry.site, 0), _LAST_CHANCE * timeout)
     return max(min(state.checks.stall_seconds or 0, timeout / 2), clearly_longer, 2.5 * state.period)
 
 
 def _learn(state: RankState, site: str, since: float, until: float) -> None:
-    """Of a long wait that has ended, as at an evaluation on one rank."""
+    """Remembers a long wait that ended well as usual for its line, such as a wait for one rank's evaluation."""
     if state.failed_at < since and len(state.usual_waits) < _MOST_LINES:
         state.usual_waits[site] = max(until - since, state.usual_waits.get(site, 0))
 
@@ -118,7 +128,7 @@ def _stall(finding: Finding, what: str) -> Log:
 
 
 def _look_for_silent_waiters(state: RankState, last: Entry) -> Procedure[None]:
-    """Ranks that wait in compiled code can't report, so a rank that has long made no call asks after its neighbours."""
+    """Probes the neighbours when this rank has long made no call, since ranks waiting in compiled code can't report."""
     before, count, silent = state.probes
     if before is not last:
         if before and count == 2:
@@ -153,8 +163,8 @@ def _is_covered(state: RankState, entry: Entry) -> bool:
 
 
 def explain(state: RankState, entry: Entry | None, failure: str) -> Procedure[HangReport]:
-    """The report for a wait that has "timed out" or "lost a connection". Ranks that fail together share one."""
-    yield Sleep(0.1)  # for those ranks to get here too
+    """Returns the report for a wait that "timed out" or "lost a connection". Ranks that fail together share it."""
+    yield Sleep(0.1)  # give the other failing ranks time to get here
     latest = _latest_report(state)
     is_recent = latest and latest.failure and state.now - latest.heard_at < _REUSE_SECONDS
     if latest and is_recent and (failure == report.LOST or not entry or _is_covered(state, entry)):
@@ -178,7 +188,8 @@ def _investigate(state: RankState, failure: str, may_be_expected: bool) -> quest
     peers = yield from state.present(range(state.world), fresh=True)
     snapshots = yield from questions.ask(state, peers, AskSnapshot(), state.answer_seconds)
     audience = list(snapshots)
-    unheard = yield from state.present([rank for rank in peers if rank not in snapshots], fresh=True)  # or just left
+    # The statuses are read again, since a rank that gave no answer may have just left.
+    unheard = yield from state.present([rank for rank in peers if rank not in snapshots], fresh=True)
     question = AskSnapshot({str(rank): state.peers[rank].process for rank in unheard[:_MOST_LOOKED_FOR]})
     spaces = {each.pid_space for each in question.silent.values()} - {state.process.pid_space}
     witnesses = {each.status.process.pid_space: rank for rank, each in snapshots.items()}
@@ -187,7 +198,7 @@ def _investigate(state: RankState, failure: str, may_be_expected: bool) -> quest
     snapshots[state.rank] = yield from snapshot(state, question)
     outcome = report.lay_out(snapshots, state.peers, state.world, failure, may_be_expected)
     first = state.failures.get(False)
-    if outcome.finding and first:  # its rank may be stuck in destroy_process_group, with the error yet to be printed
+    if outcome.finding and first:  # the failed rank may be stuck in destroy_process_group, its error not yet printed
         outcome.finding.problem += f"\n  Before that, {first.finding.problem}"
     return outcome, audience
 

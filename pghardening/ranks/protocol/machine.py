@@ -25,15 +25,15 @@ _HANDLERS: dict[type, questions.Handler] = {
     HangReport: hangs.on_report,
     Failure: failures.on_failure,
 }
-_MOST_LINES = 1024  # that a channel tells apart
+_MOST_LINES = 1024  # the most lines of code that a channel remembers
 _MOST_SERIES = 32
 _JOINING_SECONDS = 0.2
-_FAILING_SECONDS = 10  # after a failed wait, in which peers may be gone and are not waited for
+_FAILING_SECONDS = 10  # for this long after a failed wait, peers may be gone and are not waited for
 
 
 class RankMachine:
     def __init__(self, run: str, rank: int, process: Process, checks: Checks, now: float, origin: str = "") -> None:
-        self.state = RankState(run, rank, process, checks, now)  # for others only to read
+        self.state = RankState(run, rank, process, checks, now)  # code outside the protocol may only read this
         self.state.origin = origin
 
     # The run and the store
@@ -45,13 +45,13 @@ class RankMachine:
         gate.note_latency(self.state, seconds)
 
     def joined(self, run: str) -> Procedure[None]:
-        """At the start, and again if the run turns out to be a dead attempt's."""
+        """Enters a run. This happens at the start, and again if the first run turns out to be a dead attempt's."""
         self.state.run, self.state.published = run, ""
         self.state.peers.clear()
         yield from audit.publish(self.state)
 
     def background(self) -> list[Callable[[], Procedure[None]]]:
-        """Each starts a procedure that runs for as long as the rank lives."""
+        """Returns the functions that start the procedures which run for as long as the rank lives."""
         return [lambda: questions.answer(self.state, _HANDLERS), self._audit_in_rounds]
 
     def _audit_in_rounds(self) -> Procedure[None]:
@@ -60,7 +60,7 @@ class RankMachine:
         next_round = state.now + state.period * (state.world - state.rank) / state.world
         while True:
             yield Sleep(max(0, next_round - state.now))
-            if state.now >= next_round:  # else it has been brought forward
+            if state.now >= next_round:  # an early wake-up leaves the schedule as it is
                 next_round = max(next_round + state.period, state.now)
             try:
                 yield from audit.audit(state)
@@ -76,7 +76,10 @@ class RankMachine:
     def channel_opened(
         self, name: str, kind: str, label: str, members: Sequence[int], backend: str = "", parent: Channel | None = None
     ) -> Channel:
-        """A channel without a name is for one call only. Messages have their group's collectives for a parent."""
+        """Returns a new channel. One without a name serves a single call.
+
+        For a channel of messages, `parent` is the channel of their group's collectives.
+        """
         channel = Channel(name, kind, label, members, self.state.rank, backend)
         if parent:
             channel.group = parent.name
@@ -91,11 +94,11 @@ class RankMachine:
             table.pop(channel.name, None)
 
     def channel_lost_sight(self, channel: Channel, why: str) -> None:
-        """For launches that can't be counted. `why` is for `status()`."""
+        """Stops comparing a channel whose launches can't be counted. `why` is shown by `status()`."""
         self.state.stop_comparing(channel, why)
 
     def channel_shifted(self, channel: Channel, unseen: int) -> None:
-        """Launches were made that we did not see, or that peers may count otherwise."""
+        """Notes launches that we did not see, or that peers may count differently."""
         channel.offset += unseen
 
     def timeout_set(self, channel: Channel, seconds: float) -> None:
@@ -105,16 +108,16 @@ class RankMachine:
         channel.note = note
 
     def group_is_ending(self, channels: Sequence[Channel]) -> Procedure[None]:
-        # On Gloo the gate has compared every call, unless it has stood aside.
+        # On Gloo the gate has compared every call, so a last audit is needed only if something went unchecked.
         if not self._is_failing and any(each.backend != "gloo" or self.state.unchecked for each in channels):
             yield from audit.finish(self.state, channels)
 
     # Launches
 
     def launch_asked(self, channel: Channel, signature: Signature, site: str, thread: int, now: float) -> Entry:
-        """If the entry is HELD, `compare` comes next. If not it is let through in this same step.
+        """Returns a new call's entry. If that is HELD, `compare` comes next; otherwise the launch is already allowed.
 
-        So a peer who asks about this position finds either this call, or a rank that will ask.
+        Both happen in one step, so a peer that asks about this position either finds the call or sends it to the gate.
         """
         if channel.held:
             self.state.stop_comparing(channel, f"calls of {channel.label} have interrupted each other")
@@ -146,7 +149,7 @@ class RankMachine:
             state.unmended = None
 
     def launch_withdrawn(self, entry: Entry) -> None:
-        """We have refused it, or upstream has."""
+        """Takes back a call that pghardening or torch has refused."""
         if entry.stage == HELD:
             entry.channel.held = None
         else:
@@ -154,7 +157,7 @@ class RankMachine:
             self.state.blocked.pop(entry.thread, None)
 
     def launch_skipped(self, channel: Channel) -> None:
-        """It counts, but this rank has nothing to compare."""
+        """Advances the position past a call for which this rank has nothing to compare."""
         channel.position += 1
 
     # Waits
@@ -169,7 +172,7 @@ class RankMachine:
         entry.channel.completed = max(entry.channel.completed, entry.position + 1)
 
     def wait_failed(self, entry: Entry | None, failure: str) -> Procedure[Finding | None]:
-        """Returns the cause. Without an entry, we don't know which call it was."""
+        """Returns the cause of a failed wait, if one is found. `entry` is None if we don't know which call it was."""
         state, finding = self.state, None
         state.failed_at = state.now
         what = f"{entry.describe() if entry else 'a collective'} {failure} on rank {state.rank}"
@@ -182,7 +185,8 @@ class RankMachine:
         if first:
             finding = replace(first.finding, problem=f"{first.finding.problem}\n  As a consequence, {what}")
             finding = self._shortened(finding, first.rank, first.log) if first.is_uncaught else finding
-        elif not verdict and state.checks.stall_seconds and failure != report.ABORTED:  # which a job may do itself
+        # A job may abort a communicator on purpose, so an abort gets no hang report.
+        elif not verdict and state.checks.stall_seconds and failure != report.ABORTED:
             finding = (yield from hangs.explain(state, entry, failure)).finding
             finding = finding and replace(finding, problem=what + finding.problem)
             verdict = yield from disputes.verdict_behind(state, entry, failure)
@@ -201,7 +205,7 @@ class RankMachine:
         self.state.log = log and self.state.process.pid_space and f"{self.state.process.pid_space}-{log}"
 
     def _shortened(self, finding: Finding, speaker: int, log: str) -> Finding:
-        """To its first line, if the rank that has raised the cause writes to the same log as this one."""
+        """Cuts the finding to its first line, if the rank that raises it in full shares this rank's log."""
         if not log or log != self.state.log:
             return finding
         problem = (
@@ -233,7 +237,7 @@ class RankMachine:
     # Verdicts
 
     def take_verdict(self) -> Verdict | None:
-        """The next one that the job's own thread is to raise or warn of."""
+        """Removes and returns the next verdict that the job's own thread is to raise or warn of."""
         return self.state.undelivered.pop(0) if self.state.undelivered else None
 
     def verdict_raised(self, verdict: Verdict) -> Procedure[None]:
@@ -242,7 +246,7 @@ class RankMachine:
         state.unmended = None if state.checks.mode == "warn" else verdict
         yield from questions.stay_for_outcomes(state)
 
-    # Values of the patches' own
+    # Values that patches compare between ranks
 
     def series_counted(self, group: Channel, name: str) -> int:
         group.published[name] += 1
@@ -287,12 +291,12 @@ class RankMachine:
         return self.state.now - self.state.failed_at < _FAILING_SECONDS
 
     def process_failed(self, failure: Failure) -> Procedure[Failure]:
-        """Returns the job's first failure of that kind."""
+        """Announces a failure, and returns the job's first failure of the same kind (uncaught, or being handled)."""
         return failures.announce(self.state, failure)
 
     def process_ending(self, how: str, has_last_audit: bool, deletes_keys: bool) -> Procedure[None]:
         state = self.state
-        # A job that has raised may well have done so for what a ranking is about to explain.
+        # A ranking may be about to explain the job's error, so an awaited score forces a last audit.
         is_scored = any(each.judges[topic].is_awaited for each in state.channels.values() for topic in each.scores)
         if (has_last_audit or is_scored) and not self._is_failing:
             state.is_leaving = True
@@ -301,7 +305,8 @@ class RankMachine:
             yield from hangs.note_ended(state, dict(state.blocked.values()))
             yield from audit.leave_last_calls(state)
         state.left = how
-        with suppress(StoreDown):  # rank 0 may host the store, through which its peers are just finishing the meeting
+        # Rank 0 may host the store, so it stays a moment for peers that are still finishing the meeting.
+        with suppress(StoreDown):
             while (
                 not state.rank
                 and state.now - state.started_at < _JOINING_SECONDS
@@ -311,12 +316,13 @@ class RankMachine:
                 yield Sleep(0.001)
         yield from audit.publish(state)
         yield from questions.stay_for_outcomes(state)
-        if deletes_keys and not (self._is_failing or state.unmended or state.undelivered):  # else peers may need them
+        # After a failure or a verdict, peers may still need the keys.
+        if deletes_keys and not (self._is_failing or state.unmended or state.undelivered):
             with suppress(StoreDown):
                 yield from self._delete_keys()
 
     def _delete_keys(self) -> Procedure[None]:
-        """Each rank deletes its own, and the last to leave those that the others might have read until then."""
+        """Deletes this rank's keys. The last rank to leave also deletes the keys that peers needed until then."""
         state = self.state
         own = sorted({*state.own_keys, *(key for _, _, key in state.slots)})
         *_, count = yield [*map(delete, own), add("left"), read("left")]

@@ -1,7 +1,12 @@
-"""The ranks' meeting at start-up: which run they are in, whether its store is a used one, and who has not come.
+"""The *meeting* at start-up settles which run the ranks are in, whether its store was used before, and who is absent.
 
-A run is the life of one default group. The ranks count themselves in through the job's own store object, whose prefix
-keeps jobs on one server apart, and with `add` alone: before torch 2.4 its other reads can corrupt Python's memory.
+A *run* is the life of one default group, and its *turn* is its place among the runs on one store. The ranks count
+themselves in through the job's own store object, whose prefix keeps jobs on one server apart. They read with `add`
+alone, because before torch 2.4 its other reads can corrupt Python's memory.
+
+The *roll* is an attendance list in the store: one waiting rank calls it, and the others sign it. A *seat* is a key
+reserved for one rank. In `join` it holds the last turn that the rank joined. On the roll it holds the signing process,
+and each rank has two seats there so that two processes with the same rank show up.
 """
 
 from __future__ import annotations
@@ -11,24 +16,24 @@ from . import absentees, records
 from .actions import Clocked, Procedure, Sleep, StoreDown, add, delete, put, read, swap
 from .records import Process, Roll
 
-ROLL = "roll"  # in place of a run's name, for ranks that can't reach the job's store object yet
+ROLL = "roll"  # used instead of a run's name by ranks that can't reach the job's store object yet
 _IS_RESTART, _IS_SUCCESSOR = 1, 2  # the low bits of a run's number
 _ALL, _NOT_ALL = 1, 2
 _COUNTERS = "arrived", "number", "waiting", "ready", "decider", "decision"
 _MISSED_BEATS = 4
-_FURTHER_RANKS = 8  # beyond any world size that has been heard of
+_FURTHER_RANKS = 8  # how many ranks to look for beyond the largest world size seen
 
 
 class Meeting(Clocked):
-    """`nonce` is a random number. `can_wait` says that this rank will call `wait_for_all` on a used store."""
+    """One rank's part in the meeting. `nonce` is random; `can_wait` promises a `wait_for_all` on a used store."""
 
     def __init__(self, rank: int, process: Process, nonce: int, can_wait: bool = False) -> None:
         self.rank, self.process, self._nonce, self._can_wait = rank, process, nonce, can_wait
-        self.number = 0  # of the run: random, so that no other has it
+        self.number = 0  # the run's number, which is random so that no other run has it
         self.is_complete = False  # every rank has reached the store, and so has its connection
-        self._are_all_counted = False  # Gloo also connects ranks whose world sizes differ
+        self._are_all_counted = False  # differs from is_complete, as Gloo also connects ranks of unequal world sizes
         self.is_over = False  # init_process_group has returned
-        self.roll: Roll | None = None  # the last that named the absentees
+        self.roll: Roll | None = None  # the latest roll that named the absentees
         self.is_calling_the_roll = False
         self._turn = 0  # which run on this store it is
 
@@ -51,7 +56,10 @@ class Meeting(Clocked):
     # The run
 
     def join(self, left: int = 0) -> Procedure[None]:
-        """The latest run, or a new one if this rank has been in that. `left` is the last run of this very process."""
+        """Joins the latest run, or a new one if this rank has been in the latest already.
+
+        `left` is the number of the last run that this very process was in.
+        """
         seat = self._key(f"rank{self.rank}")
         latest, own = yield [add(self._key("latest"), 0), add(seat, 0)]
         self._turn = max(latest, own + 1)
@@ -81,9 +89,9 @@ class Meeting(Clocked):
         yield [delete(self._key(name, before - 2)) for name in _COUNTERS if before > 2]
 
     def follow(self) -> Procedure[bool]:
-        """Moves on, and says so, if a new process has founded a later run: then this one was a dead attempt's.
+        """Joins a later run if a new process has founded one, which shows that ours is dead. Returns whether it did.
 
-        A rank that died before it had joined finds its seat in that attempt still free, and can't tell by itself.
+        If a rank died before joining, its replacement finds the seat in the dead run free, and joins that run unawares.
         """
         (latest,) = yield [add(self._key("latest"), 0)]
         if latest > self._turn and not (yield [add(self._key("number", self._turn + 1), 0)])[0] & _IS_SUCCESSOR:
@@ -92,7 +100,7 @@ class Meeting(Clocked):
         return False
 
     def confirm(self, has_met_all: bool) -> Procedure[bool]:
-        """After the backend has connected this rank with some peers, or all. Returns whether the run has changed."""
+        """Checks the run once the backend has connected this rank to some or all peers. Returns whether it changed."""
         has_moved = yield from self.follow()
         self._are_all_counted = (yield from self._count("arrived")) >= self.process.world
         self.is_complete = has_met_all or self._are_all_counted
@@ -101,7 +109,10 @@ class Meeting(Clocked):
         return has_moved
 
     def wait_for_all(self, seconds: float) -> Procedure[bool]:
-        """Whether every rank has come: true on all of them or on none. Only a live rank can say that it is ready."""
+        """Waits on a used store, and returns whether every rank has come. All ranks get the same answer.
+
+        Arrivals alone don't decide: each rank must then say that it is ready, which only a live rank can do.
+        """
         world, deadline, is_ready = self.process.world, self.now + seconds, False
         while self.is_restart and self.now < deadline + 2:
             decision = yield from self._count("decision")
@@ -118,7 +129,7 @@ class Meeting(Clocked):
                 yield Sleep(max(0.005, world / 2000))  # the store's own wait logs a warning when it ends
         return False
 
-    # The roll call. Stalled ranks are blocked in the job's store object, so this goes through a connection of ours.
+    # The roll call. It uses our own connection, because stalled ranks are blocked inside the job's store object.
 
     def ended(self, is_complete: bool) -> None:
         self.is_over, self.is_complete = True, self.is_complete or is_complete
@@ -128,14 +139,17 @@ class Meeting(Clocked):
         return max(0.4, self.process.world / 200)
 
     def attend_the_roll(self) -> Procedure[None]:
-        """A rank that is still waiting calls it, and the others sign. Ends when all have come, or nobody calls it."""
+        """Signs the roll, or calls it if this rank is still waiting and no other rank does.
+
+        Ends once init_process_group has returned, and either all ranks have come or nobody calls the roll.
+        """
         last, signed, missed = None, "", 0
         while not (self.is_over and (self._are_all_counted or missed > _MISSED_BEATS)):
             missed += 1
             try:
                 (heard,) = yield [read("call")]
                 roll = records.decode(ROLL, heard, Roll)
-                if roll and last not in (None, heard):  # an earlier attempt's roll has no beat
+                if roll and last not in (None, heard):  # only a live roll changes; an earlier attempt's does not
                     missed, self.roll = 0, roll if roll.absentees else self.roll
                     if signed != roll.name:
                         yield from self._sign(roll.name)
@@ -168,7 +182,7 @@ class Meeting(Clocked):
             found = zip(empty, (records.decode(ROLL, each, Process) for each in texts))
             seats.update({place: each for place, each in found if each})
             world, roll.beat = max([world, *(each.world for each in seats.values())]), roll.beat + 1
-            if roll.beat > _MISSED_BEATS:  # by now all that are here have signed
+            if roll.beat > _MISSED_BEATS:  # by now every rank that is here has signed
                 roll.absentees, roll.is_certain = absentees.find(seats)
                 self.roll = roll
             yield [put("call", records.encode(ROLL, roll))]

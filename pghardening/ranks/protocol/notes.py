@@ -1,4 +1,4 @@
-"""Values that ranks leave for each other before a collective that they make anyway, and read after it."""
+"""Notes are values that ranks put in the store before a collective that they make anyway, and read after it."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def collect(state: RankState, channel: Channel, topic: str, most: int | None) ->
 
 
 def agree_on_patches(state: RankState, channel: Channel) -> Procedure[None]:
-    """On those that every member runs. The first rank to ask finds out, and the first stored answer holds for all."""
+    """Agrees on the patches that every member runs. The first rank to ask finds out; the first stored list wins."""
     key, others = f"patches/{channel.name}", [rank for rank in channel.members if rank != state.rank]
     state.own_keys |= {key, f"{key}/asker"}
     text, asker = yield [read(key), swap(f"{key}/asker", "", str(state.rank))]

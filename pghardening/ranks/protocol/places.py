@@ -1,4 +1,4 @@
-"""Where each rank is, for a process outside the job."""
+"""Asks the ranks where they are, and formats the answers. A process outside the job can do this too."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def _place(rank: int, snapshot: records.Snapshot | None, job: RankState, wait: w
 
 
 def fold(places: list[dict[str, Any]]) -> list[str]:
-    """Ranks that are alike share their lines, and the fewest come first."""
+    """Returns the places as text. Ranks that are alike share their lines, and the smallest set comes first."""
     alike: dict[tuple[str, ...], list[dict[str, Any]]] = {}
     for place in places:
         words = {

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-_LONG_CONTEXT = 2**96 - 1  # each call shifts the history by one bit, so this is its last 96 calls
+_LONG_CONTEXT = 2**96 - 1  # a mask for the last 96 calls, since each call shifts the history by one bit
 _MOST_CONTEXTS = 8192
-_REPEATS_NEEDED = 2, 4  # in the long context, and in that of the last two calls
+_REPEATS_NEEDED = 2, 4  # the repeats that a prediction needs, given the last 96 calls and given the last two
 
 
 class Predictor:

@@ -1,4 +1,8 @@
-"""Questions between ranks. Each has an inbox in the store that holds one question at a time."""
+"""Questions between ranks. Each rank has an inbox in the store that holds one question at a time.
+
+An *inquiry* is an investigation that one rank, the leader, makes for all the ranks that want it. The leader questions
+its peers, and sends them the outcome: a verdict or a hang report.
+"""
 
 from __future__ import annotations
 
@@ -14,11 +18,11 @@ Handler = Callable[[RankState, Any], Procedure[Any]]  # takes a question, and re
 Investigation = Procedure[Tuple[Kind, Sequence[int]]]  # returns the outcome, and whom to tell
 
 _RETRY_SECONDS = 1.0
-_OPEN_QUESTIONS = 8  # of one rank; replies that come too late are overwritten, so they don't pile up
+_OPEN_QUESTIONS = 8  # a rank reuses this many sets of reply keys, so late replies don't pile up
 
 
 def ask(state: RankState, ranks: Sequence[int], question: object, seconds: float) -> Procedure[dict[int, Any]]:
-    """The replies that come in time, by rank."""
+    """Sends the question to the ranks, and returns the replies that come in time, by rank."""
     state.questions += 1
     number, folder = state.questions, f"reply/{state.address}/{state.questions % _OPEN_QUESTIONS}"
     state.own_keys.update(f"{folder}/{rank}" for rank in ranks)
@@ -62,9 +66,9 @@ def answer(state: RankState, handlers: Mapping[type, Handler]) -> Procedure[None
 def inquire(
     state: RankState, kind: type[Kind], topic: str, investigate: Callable[[], Investigation[Kind]], conclude: Handler
 ) -> Procedure[Kind | None]:
-    """Of the ranks that ask about one topic at a time, one investigates, and sends the outcome to the others.
+    """Holds an inquiry and returns its outcome. Of the ranks that inquire into a topic at once, only one investigates.
 
-    That keeps the requests linear in the ranks. `conclude` is the handler of that kind of outcome.
+    That keeps the number of requests linear in the ranks. `conclude` is the handler for that kind of outcome.
     """
     state.questions += 1
     key, mine = f"lead/{topic}", state.encode(Lead(state.rank, state.questions))
@@ -82,7 +86,7 @@ def inquire(
                 outcome, audience = yield from investigate()
                 outcome = replace(outcome, topic=topic, leader=state.rank)
                 yield from conclude(state, outcome)
-                # Wait until they have it: this process may host the store, and be about to exit.
+                # Wait until the audience has the outcome: this process may host the store, and be about to exit.
                 yield from ask(state, audience, outcome, state.answer_seconds)
             yield [delete(key)]
             return outcome
@@ -90,14 +94,14 @@ def inquire(
         while not heard() and state.now < ask_again_at:
             yield Sleep(min(pause, 0.005 + state.world / 20_000))
         pause = min(2 * pause, state.answer_seconds)
-        # A lead of our own is one that a lost connection has kept us from giving up.
+        # If the key still names this rank as the leader, a lost connection kept us from deleting it.
         lead = state.decode(leader, Lead)
         stale = leader if not lead or lead.rank == state.rank or state.now - started > 3 * state.answer_seconds else ""
     return heard()
 
 
 def stay_for_outcomes(state: RankState) -> Procedure[None]:
-    """Before an error. Rank 0 may host the store, so it stays until the others have the last outcomes too."""
+    """Keeps rank 0, which may host the store, from raising or leaving until the others have the last outcomes."""
     keys, deadline = [f"lead/{each.topic}" for each in state.outcomes.values()], state.now + state.answer_seconds
     try:
         while state.rank == 0 and keys and state.now < deadline and any((yield list(map(read, keys)))):

@@ -1,4 +1,8 @@
-"""Finds the highest and the typical of a group's scores, along the audit's tree and in the statuses that it reads."""
+"""Finds the highest and the typical of a group's scores.
+
+Each rank merges its score with its children's standings (see `Standing`) and publishes the result in its status, so the
+standings climb the audit's tree with no further requests.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +25,7 @@ def _of_children(state: RankState, channel: Channel) -> dict[int, dict[str, Stan
 
 
 def standings(state: RankState, channel: Channel) -> dict[str, Standing]:
-    """By topic, of this rank and its descendants."""
+    """Returns the standing of this rank and its descendants on each topic."""
     parts = {topic: [Standing(1, score, [score])] for topic, score in channel.scores.items()}
     for theirs in _of_children(state, channel).values():
         for topic, standing in theirs.items():
@@ -30,7 +34,7 @@ def standings(state: RankState, channel: Channel) -> dict[str, Standing]:
 
 
 def _joined(parts: list[Standing]) -> Standing:
-    """The typical score is the lower median of the parts' typical ones, each weighed by its number of ranks."""
+    """Merges standings. The typical score is the lower median of their typical scores, weighted by their counts."""
     parts = sorted(parts, key=lambda part: part.typical.value)
     counts = list(accumulate(part.count for part in parts))
     middle = next(part for part, count in zip(parts, counts) if 2 * count >= counts[-1])
@@ -39,13 +43,13 @@ def _joined(parts: list[Standing]) -> Standing:
 
 
 def awaited(state: RankState, channel: Channel) -> set[int]:
-    """The children that have no score yet on a topic that is awaited."""
+    """Returns the children that have no score yet on a topic whose judge waits for every score."""
     topics = {topic for topic in channel.scores if channel.judges[topic].is_awaited}
     return {rank for rank, theirs in _of_children(state, channel).items() if topics - set(theirs)} if topics else set()
 
 
 def judge(state: RankState, is_last: bool) -> Procedure[None]:
-    """On the groups whose first member this rank is."""
+    """Judges the standings of the groups whose first member is this rank, and reports any findings."""
     for channel in [each for each in state.channels.values() if each.judges and not each.index]:
         for topic, standing in standings(state, channel).items():
             own = None if topic in channel.judged else channel.judges.get(topic)

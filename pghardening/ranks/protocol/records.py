@@ -1,4 +1,4 @@
-"""Everything that crosses between ranks, and how it is written into the store."""
+"""The records that ranks exchange, and how they are encoded in the store."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ class Process:
     host: str
     pid: int
     world: int
-    patches: list[str] = field(default_factory=list)  # that need the session
-    pid_space: str = ""  # the same for processes that can see each other
+    patches: list[str] = field(default_factory=list)  # the active patches that need the session
+    pid_space: str = ""  # equal for processes that can look each other up by pid
 
 
 @dataclass
 class Score:
-    """A number by which a patch ranks a group's members, with what it needs to explain the result."""
+    """A number by which a patch ranks a group's members, with the details that the patch needs to explain it."""
 
     rank: int
     host: str
@@ -37,6 +37,8 @@ class Score:
 
 @dataclass
 class Standing:
+    """A *standing* summarises some ranks' scores on one topic: their count, the typical score and the highest ones."""
+
     count: int
     typical: Score
     top: list[Score]
@@ -44,14 +46,14 @@ class Standing:
 
 @dataclass
 class Progress:
-    """On one channel. The lists pair a number of calls with the value after that many."""
+    """How far a rank has come on one channel. `digests` and `sums` hold [number of calls, value after them] pairs."""
 
     position: int = 0
     offset: int | None = 0  # None once the channel is no longer compared
     digests: list[list[int]] = field(default_factory=list)
-    sums: list[list[int]] = field(default_factory=list)  # of the balances of this rank and its descendants
+    sums: list[list[int]] = field(default_factory=list)  # the summed balances of this rank and its descendants
     unreached: int | None = None  # the first call that the host has launched and the device has not come to
-    standings: dict[str, Standing] = field(default_factory=dict)  # by topic, of this rank and its descendants
+    standings: dict[str, Standing] = field(default_factory=dict)  # by topic, for this rank and its descendants
 
 
 @dataclass
@@ -59,17 +61,17 @@ class Status:
     """What each rank keeps up to date in the store."""
 
     process: Process
-    last: str = ""  # its latest call, in words
+    last: str = ""  # the rank's latest call, in words
     channels: dict[str, Progress] = field(default_factory=dict)
     is_leaving: bool = False
-    left: str = ""  # how, in words
+    left: str = ""  # how the rank left the job, in words; empty until it has
     gpu: str = ""
-    is_compiled: bool = False  # so that it may keep the interpreter lock while it waits for the device
+    is_compiled: bool = False  # the rank runs compiled code, which may hold the GIL while it waits for the device
 
 
 @dataclass
 class LatestRun:
-    """For a process outside the job."""
+    """Names the latest run on the store, so that a process outside the job can find it."""
 
     name: str
     world: int
@@ -80,7 +82,7 @@ class LatestRun:
 
 @dataclass
 class Description:
-    """Of one call: metadata only. None stands for what the call doesn't have, or this rank can't see."""
+    """The metadata of one call. A field is None if the call has no such property, or this rank can't see it."""
 
     call: str
     family: str  # calls of one family can be each other's counterpart
@@ -92,40 +94,40 @@ class Description:
     dtype: str | None = None
     sparse: bool | None = None
     bytes: int | None = None
-    parts: int | None = None  # a checksum of the sizes, where there are several
-    order: list[int] | None = None  # of the dimensions in memory; empty for the usual one
+    parts: int | None = None  # a checksum of the tensors' sizes, if the call has several
+    order: list[int] | None = None  # the order of the dimensions in memory; empty for the usual order
     shape: list[int] | None = None
     objects: int | None = None
-    width: int = 0  # of an all-to-all's elements, of which `sent` and `expected` have a number for each member
+    width: int = 0  # bytes per element of an all-to-all; `sent` and `expected` count elements for each member
     sent: list[int] = field(default_factory=list)
     expected: list[int] = field(default_factory=list)
-    members: list[list[int]] = field(default_factory=list)  # of a new group, packed
-    label: str | None = None  # what a patch says the call is for, and the fix if it mismatches
+    members: list[list[int]] = field(default_factory=list)  # a new group's ranks, packed by `text.runs`
+    label: str | None = None  # what a patch says the call is for; `label_fix` is its advice for a mismatch
     label_fix: str = ""
-    values: list[Any] | None = None  # for a series of values, with what its patch needs to explain a difference
+    values: list[Any] | None = None  # an entry of a `facts.Series`; `details` helps its patch to explain a difference
     details: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
 class CallRecord:
-    """What one rank has at one position of a channel."""
+    """The call that one rank has at one position of a channel."""
 
     rank: int
     position: int
     offset: int
-    attempt: int  # how many calls upstream has rejected there
+    attempt: int  # how many earlier calls torch has rejected at this position
     stage: str
     site: str
     what: Description
     key: int
     note: str = ""
     is_in_call: bool = False
-    is_provisional: bool = False  # in a slot, while its rank asks whether a peer has launched already
+    is_provisional: bool = False  # set in the gate's slot while the rank asks whether a peer has launched already
 
 
 @dataclass
 class NotCompared:
-    """In place of a CallRecord."""
+    """The reply, instead of a CallRecord, of a rank that does not compare the channel."""
 
 
 @dataclass
@@ -135,12 +137,12 @@ class CallLog:
     start: int
     keys: list[int]
     balances: list[int]
-    digest: int  # after the last of them
+    digest: int  # the channel's digest after the last of these calls
 
 
 @dataclass
 class LastCalls:
-    """By channel, what a rank leaves for neighbours that have not come as far."""
+    """The latest calls of each channel, which a departing rank leaves in the store for neighbours that are behind."""
 
     logs: dict[str, CallLog]
     records: dict[str, list[CallRecord]]
@@ -157,7 +159,7 @@ class Note:
 
 @dataclass
 class Observation:
-    """What only the process knows of itself."""
+    """The facts about a process that the state machine can't know, such as its stack."""
 
     stack: list[str] = field(default_factory=list)
     place: str = ""
@@ -165,13 +167,14 @@ class Observation:
     absentees: list[str] = field(default_factory=list)  # the lines of the roll call at start-up
     oom_kills: int = 0
     metrics: dict[str, float] = field(default_factory=dict)
-    fates: dict[str, str] = field(default_factory=dict)  # by rank, of the processes that it was asked about
+    # By rank: whether each process asked about is dead, stopped or alive.
+    fates: dict[str, str] = field(default_factory=dict)
     is_expected: bool = False  # the job has said that this wait, or this work, may take long
 
 
 @dataclass
 class OpenCall:
-    """One that a rank may be waiting for. Its peers' positions will tell."""
+    """A call that a rank may be waiting for. The peers' positions show whether it really is."""
 
     channel: str
     position: int | None
@@ -179,9 +182,9 @@ class OpenCall:
     title: str
     details: list[str]
     seconds: float
-    is_blocked: bool  # a thread or a stream waits in it
+    is_blocked: bool  # a thread or a stream is waiting in this call
     is_last: bool
-    holds_up: bool  # all that the rank launches later
+    holds_up: bool  # this call blocks everything that the rank launches later
 
 
 @dataclass
@@ -197,14 +200,14 @@ class Snapshot:
 @dataclass
 class Failure:
     finding: Finding
-    is_uncaught: bool  # one that is being handled may yet be survived
+    is_uncaught: bool  # if not, the error is being handled and the job may yet survive it
     positions: dict[str, int] = field(default_factory=dict)
-    log: str = ""  # where its rank's standard error goes
+    log: str = ""  # identifies where the failed rank's standard error goes
     rank: int = -1
-    fingerprint: str = ""  # the same for one bug on several ranks
+    fingerprint: str = ""  # equal for the same bug on several ranks
 
 
-# Inquiries, of which one rank mails the outcome to the others
+# Inquiries: one rank investigates, and sends the outcome to the others
 
 
 @dataclass
@@ -223,28 +226,34 @@ class Outcome:
 
 @dataclass
 class Verdict(Outcome):
-    """On one position of a channel. Without a finding, the ranks that were heard agree there."""
+    """A *verdict* is the outcome of an inquiry into a channel, usually into the calls at one position.
+
+    A verdict on a position that has no finding means that the ranks that answered agree there.
+    """
 
     channel: str = ""
     position: int = -1
     ranks: list[list[int]] = field(default_factory=list)
     is_error: bool = False
-    is_stopped: bool = False  # before the launch, on at least one rank
+    is_stopped: bool = False  # at least one rank held the call back before its launch
     is_misaligned: bool = False  # the ranks' positions don't stand for the same calls
     ends_audit: bool = False
-    log: str = ""  # where the leader's standard error goes
-    is_meant: bool = False  # a difference of values, which is no gap in the checks
-    is_logged: bool = False  # a warning that can't wait for the job's own thread
-    launched: list[CallRecord] = field(default_factory=list)  # one of each call that a rank has launched there
+    log: str = ""  # identifies where the leader's standard error goes
+    is_meant: bool = False  # the values differ on purpose, so ending their audit leaves no gap in the checks
+    is_logged: bool = False  # the warning is logged at once, without waiting for the job's own thread
+    launched: list[CallRecord] = field(default_factory=list)  # one record for each distinct call launched there
 
 
 @dataclass
 class HangReport(Outcome):
-    """Its finding's problem holds the cause and the lines, to follow the words for the call that has waited."""
+    """The outcome of an inquiry into a hang.
 
-    covered: list[list[Any]] = field(default_factory=list)  # the calls that it explains, by channel and position
+    The finding's `problem` holds the cause and the details. A rank puts its own words for the waiting call before it.
+    """
+
+    covered: list[list[Any]] = field(default_factory=list)  # the calls explained, as [channel, position]
     failure: str = ""
-    is_expected: bool = False  # so the ranks look again later
+    is_expected: bool = False  # the job expects this wait, so the ranks look again later
 
 
 # Questions
@@ -270,23 +279,25 @@ class AskToPublish:
 
 @dataclass
 class AskSnapshot:
-    silent: dict[str, Process] = field(default_factory=dict)  # by rank: those to look for on this host
+    silent: dict[str, Process] = field(default_factory=dict)  # by rank: silent processes to look for on this host
 
 
 @dataclass
 class Letter:
-    """Around a question or an outcome, and around the reply, which has no `reply_to`."""
+    """The envelope of a question, an outcome or a reply. A reply has no `reply_to`."""
 
     number: int
     body: Any
     reply_to: str = ""
 
 
-# The start
+# The meeting at start-up
 
 
 @dataclass
 class Roll:
+    """The state of the roll call (see meeting.py). Its caller raises `beat` in each round, to show that it is alive."""
+
     name: str
     beat: int = 0
     absentees: Finding | None = None
@@ -311,7 +322,7 @@ def encode(run: str, record: object) -> str:
 
 
 def decode(run: str, text: str, kind: type[Record]) -> Record | None:
-    """None for anything else than such a record of that run."""
+    """Returns the record in `text`, or None unless it is a valid record of that kind and run."""
     writer, _, rest = text.partition(" ")
     try:
         record = json.loads(rest, object_hook=_from_json) if writer == run else None

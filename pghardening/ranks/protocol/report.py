@@ -11,7 +11,7 @@ from .records import HANG, HangReport, Snapshot, Status
 from .waiting import Wait
 
 LOST, LATE, ABORTED = "lost a connection", "timed out", "was aborted"
-DEAD, STOPPED, ALIVE = "dead", "stopped", "alive"  # the fates of a process, as another on its host sees them
+DEAD, STOPPED, ALIVE = "dead", "stopped", "alive"  # the fates of a process, as seen by another process on its host
 _MOST_SUSPECTS = _MOST_COVERED = 64
 
 _ORDER_FIX = "give the ranks' collectives one order, and let one side of each send and recv go first."
@@ -37,11 +37,11 @@ class _Cause(NamedTuple):
     ranks: Sequence[int]
     words: str
     fix: str
-    is_blame: bool = True  # whether those ranks are suspects
+    is_blame: bool = True  # whether `ranks` are named as suspects
 
 
 class _Hang:
-    """Sorts the ranks by their part in it."""
+    """Sorts the ranks by their part in a hang."""
 
     def __init__(self, snapshots: Mapping[int, Snapshot], published: Mapping[int, Status], world: int, failure: str):
         self.snapshots = snapshots
@@ -145,7 +145,7 @@ def lay_out(
     failure: str,
     may_be_expected: bool = False,
 ) -> HangReport:
-    """It has no finding if no rank waits, or if the job expects the wait."""
+    """Returns the report on a hang. It has no finding if no rank waits, or if the job expects the wait."""
     hang = _Hang(snapshots, published, world, failure)
     cause, covered = hang.cause(), [[wait.call.channel, wait.call.position] for wait in hang.waits][:_MOST_COVERED]
     if not (hang.waits or (cause.ranks and (failure or cause.ranks is hang.absent))):
@@ -181,7 +181,8 @@ def _finding(
 def _wait_lines(waits: Sequence[Wait], statuses: Mapping[int, Status]) -> list[str]:
     lines = []
     for wait in waits:
-        missing = [rank for rank in wait.missing if rank in statuses]  # of the others we can't tell
+        # We can't tell whether a rank without a status is missing.
+        missing = [rank for rank in wait.missing if rank in statuses]
         verb, whom = "waits" if len(wait.ranks) == 1 else "wait", f" for {text.ranks(missing)}" if missing else ""
         head = f"  {text.ranks(wait.ranks)} {verb}{whom} in {wait.call.title}"
         lines.append("  ".join(filter(None, [head, *wait.details])))
@@ -206,7 +207,7 @@ def named(ranks: Iterable[int], statuses: Mapping[int, Status]) -> str:
 
 
 def whereabouts(snapshot: Snapshot) -> tuple[str, ...]:
-    """What a rank that waits for nobody is doing, and where. A busy rank's stack is another each moment."""
+    """Returns what a rank that waits for nobody is doing, and where. A busy rank's stack is left out, as it varies."""
     if snapshot.is_busy:
         return "busy with other calls", snapshot.observed.place
     return "absent", *snapshot.observed.stack, *snapshot.observed.notes

@@ -1,4 +1,4 @@
-"""Judges the records of several ranks for one position."""
+"""Decides whether the calls of several ranks at one position match, and words the difference if they don't."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _SAME_CALLS = (
 
 
 def _differ(records: Sequence[CallRecord], field: str) -> bool:
-    """Among the ranks that know it."""
+    """Returns whether the field differs among the records in which it is not None."""
     return len({repr(getattr(record.what, field)) for record in records} - {"None"}) > 1
 
 
@@ -53,11 +53,11 @@ def judge(records: Sequence[CallRecord], channel: Channel) -> Difference | None:
         return Difference("some tensors are sparse and some dense", "use one layout on every rank.")
     dtypes = None
     if _differ(sized, "dtype"):
-        # Where data only moves, reading the same bytes as another dtype can be meant.
+        # A call that only moves data may read the same bytes as another dtype on purpose.
         is_same_size = not (_judge_splits(sized, members) if family == "all_to_all" else _differ(sized, "bytes"))
         dtypes = Difference("their dtypes differ", _SAME_DTYPE, sized[0].what.is_reduction or not is_same_size)
     sizes = _judge_splits(sized, members) if family == "all_to_all" else _judge_sizes(sized, members, backend)
-    if dtypes and sizes and not sizes.is_certain:  # such as bytes received into a roomy buffer
+    if dtypes and sizes and not sizes.is_certain:  # for example, raw bytes received into a larger buffer
         dtypes = dtypes._replace(is_certain=False)
     differences = [each for each in (dtypes, sizes, _judge_order(sized)) if each]
     return max(differences, key=lambda difference: difference.is_certain, default=None)
@@ -100,13 +100,13 @@ def _judge_sizes(records: Sequence[CallRecord], members: Sequence[int], backend:
 
 
 def _overflows(records: Sequence[CallRecord], members: Sequence[int]) -> bool:
-    """Gloo aborts where a buffer is smaller than what arrives, and leaves the rest of a larger one alone."""
+    """Returns whether a buffer is too small for what arrives, on which Gloo aborts. A larger one is partly filled."""
     sent, root = max((each.what.bytes or 0 for each in records if _is_source(each)), default=0), records[0].what.root
     if any((record.what.bytes or 0) < sent for record in records):
         return True
     if records[0].what.family != "broadcast" or root is None:
         return False
-    # It runs down a binomial tree, in which each rank passes on its whole buffer.
+    # Gloo's broadcast runs down a binomial tree, in which each rank passes on its whole buffer.
     indices = {rank: index for index, rank in enumerate(members)}
     sizes = {(indices[each.rank] - indices[root]) % len(members): each.what.bytes or 0 for each in records}
     return any(size < sizes.get(node - (1 << node.bit_length() - 1), 0) for node, size in sizes.items() if node)
@@ -160,7 +160,8 @@ def fix(difference: Difference, records: Sequence[CallRecord]) -> str:
     own = next((each.what.label_fix for each in records if each.what.label_fix), "")
     if own:
         return own
-    if any(each.site.endswith("in backward()") for each in records):  # whose tensors are not the batch's
+    # These calls don't carry the batch's tensors, so the usual advice would mislead.
+    if any(each.site.endswith("in backward()") for each in records):
         return (
             "let every rank run the same backward passes, through the same parameters. Look for a batch or a backward "
             "pass that only some ranks skip."
@@ -173,12 +174,12 @@ def fix(difference: Difference, records: Sequence[CallRecord]) -> str:
 
 
 def doubt(difference: Difference, records: Sequence[CallRecord]) -> str:
-    """The same for a repeat of the difference, so that it draws one warning."""
+    """Returns an identity that is equal for repeats of a difference, so that they draw only one warning."""
     return f"{difference.what} {sorted({record.site for record in records})}"
 
 
 def parties(values: Mapping[int, object]) -> dict[str, list[int]]:
-    """The ranks that have each value, the largest party first."""
+    """Returns the ranks that have each value, the largest set first."""
     found: dict[str, list[int]] = {}
     for rank, value in sorted(values.items()):
         found.setdefault(str(value), []).append(rank)
@@ -186,13 +187,13 @@ def parties(values: Mapping[int, object]) -> dict[str, list[int]]:
 
 
 def minority(values: Mapping[int, object], most: int = 64) -> list[int]:
-    """The ranks that differ from most. Nobody, where no majority says which side is wrong."""
+    """Returns the ranks whose value differs from the majority's, or no ranks if there is no majority."""
     usual, *others = parties(values).values()
     return sorted(rank for party in others for rank in party)[:most] if 2 * len(usual) > len(values) else []
 
 
 def table(records: Sequence[CallRecord]) -> list[str]:
-    """One line for each set of ranks that say the same."""
+    """Returns one line for each set of ranks that describe their call alike."""
     show_call = _differ(records, "call")
     rows: dict[tuple[str, ...], list[CallRecord]] = {}
     for record in sorted(records, key=lambda each: each.rank):

@@ -1,4 +1,7 @@
-"""All that one rank knows. Only the protocol's own modules write it."""
+"""Everything that one rank knows. Only the protocol's own modules write it.
+
+A *marker* is a place in a device's stream, recorded as a CUDA event, that shows when the device has come that far.
+"""
 
 from __future__ import annotations
 
@@ -10,23 +13,23 @@ from .actions import Clocked, Procedure, read, read_many
 from .channel import MODULUS, Channel, Entry
 from .records import Failure, Outcome, Process, Progress, Record, Status, Verdict
 
-_REQUESTS_A_SECOND = 1900  # of the whole job, in its audits
+_REQUESTS_A_SECOND = 1900  # the most store requests that the audits of the whole job may make
 _UNOPENED = Progress()
 
-# A place in a device's stream: a call, whether it is that call's end or its beginning, and the session's event.
-# Without a call it only marks a moment, such as the beginning of a wait.
+# A marker holds a call, whether this is the call's end or its beginning, and the CUDA event. Without a call it only
+# marks a moment, such as the beginning of a wait.
 Marker = Tuple[Optional[Entry], bool, Any]
 
 
 class StreamProgress(NamedTuple):
-    passed: Sequence[Marker]  # since the last poll
+    passed: Sequence[Marker]  # the markers that the device has passed since the last poll
     pending: Sequence[Marker]
 
 
 class Checks(NamedTuple):
     """What this rank is to look for, and what it can see."""
 
-    mode: str = "on"  # for mismatches
+    mode: str = "on"  # the mode of the check for mismatches
     stall_seconds: float | None = 60  # None where no hang is to be reported
     tells_failures: bool = True
     sees_every_launch: bool = True
@@ -37,49 +40,50 @@ class RankState(Clocked):
     def __init__(self, run: str, rank: int, process: Process, checks: Checks, now: float = 0) -> None:
         self.run, self.rank, self.world, self.process, self.checks = run, rank, process.world, process, checks
         self.now = self.started_at = now
-        self.address = str(rank)  # for replies
+        self.address = str(rank)  # names the keys to which peers write their replies
         self.answer_seconds = 1.5 + self.world / 2000  # how long a live rank may take to answer
 
         self.channels: dict[str, Channel] = {}
         self.last: Entry | None = None
-        self.origin = ""  # where it was before its first call, in words
+        self.origin = ""  # where the rank was before its first call, in words
         self.is_leaving, self.left = False, ""
         self.blocked: dict[int, tuple[Entry, float]] = {}  # by thread: what it waits for, and since when
         self.heads: dict[Hashable, tuple[Marker, float]] = {}  # by stream: its first pending marker, and since when
         self.unreached: dict[Channel, int] = {}  # the first launched call that the device has not come to
         self.device_moved_at = now
-        self.log = ""  # the same for ranks whose standard error goes to one place
+        self.log = ""  # equal for ranks whose standard error goes to the same place
         self.gpu, self.is_compiled = "", False
-        self.unchecked: dict[Hashable, str] = {}  # by cause, for as long as that lasts
+        self.unchecked: dict[Hashable, str] = {}  # by cause: why something is going unchecked at present
 
-        self.peers: dict[int, Status] = {}  # as they last published it
+        self.peers: dict[int, Status] = {}  # by rank: the status that it last published
         self.published = ""
-        self.own_keys: set[str] = set()  # to be deleted when it leaves
+        self.own_keys: set[str] = set()  # the store keys to delete when this rank leaves
         self.suspected_at: dict[str, object] = {}  # by channel: how far the ranks were at the last suspicion
         self.questions = 0
-        self.silent_until: dict[int, float] = {}  # peers that have let a question go unanswered
+        self.silent_until: dict[int, float] = {}  # by peer that did not answer: until when it counts as silent
         self.open_inquiries = 0
         self.outcomes: dict[type, Outcome] = {}  # the latest of each kind
 
-        self.must_ask_until: dict[str, int] = {}  # by channel: a peer has left the predicted path at this position
+        self.must_ask_until: dict[str, int] = {}  # by channel: calls up to here must use the gate, as a peer has asked
         self.slots: list[tuple[str, int, str]] = []  # the gate's keys, each with its channel and position
-        self.kept_slots = 0  # by the last tidying
-        self.slow_requests = 0  # in a row
-        self.verdicts: deque[Verdict] = deque(maxlen=32)  # that are errors
-        self.undelivered: list[Verdict] = []  # to raise or warn of, on the job's own thread
-        self.unmended: Verdict | None = None  # the latest that this rank has raised, until it makes the right call
-        self.doubts: set[str] = set()  # that some rank has warned of
+        self.kept_slots = 0  # how many slots the last `gate.tidy` kept
+        self.slow_requests = 0  # how many store requests in a row have been slow
+        self.verdicts: deque[Verdict] = deque(maxlen=32)  # the latest verdicts that are errors
+        self.undelivered: list[Verdict] = []  # verdicts that the job's own thread has yet to raise or warn of
+        self.unmended: Verdict | None = None  # the last verdict raised here, until this rank makes the right call
+        self.doubts: set[str] = set()  # the identities of the findings that some rank has warned of
         self.failed_at = float("-inf")  # when a wait last failed
-        self.failures: dict[bool, Failure] = {}  # the job's first that was uncaught, and that was being handled
+        self.failures: dict[bool, Failure] = {}  # the job's first failures, keyed by whether they were uncaught
         self.reported_stalls: set[Entry] = set()
-        self.probes: tuple[Entry | None, int, list[int]] = None, 0, []  # since that call: how many, and who was silent
-        self.long_waits: dict[Entry, float] = {}  # that are still open, each with its beginning
-        self.usual_waits: dict[str, float] = {}  # by line: the longest that has ended well
-        self.logged_stalls: dict[Entry, float] = {}  # by this rank, each with its beginning
+        # The last call, how often this rank has probed its neighbours since then, and which of them stayed silent.
+        self.probes: tuple[Entry | None, int, list[int]] = None, 0, []
+        self.long_waits: dict[Entry, float] = {}  # long waits that are still open, each with its start time
+        self.usual_waits: dict[str, float] = {}  # by line of code: the longest wait that has ended without a failure
+        self.logged_stalls: dict[Entry, float] = {}  # the stalls that this rank has logged, each with its start time
 
     @property
     def period(self) -> float:
-        """Between audits, in each of which a rank makes two requests."""
+        """The seconds between rounds of the audit. In each round a rank makes two store requests."""
         stall = min([self.checks.stall_seconds or 60, *(each.timeout / 2 for each in self.channels.values())])
         return max(2 * self.world / _REQUESTS_A_SECOND, min(self.checks.audit_seconds, stall / 6), 0.02)
 
@@ -114,7 +118,7 @@ class RankState(Clocked):
                 self.peers[rank] = status
 
     def present(self, ranks: Sequence[int], fresh: bool = False) -> Procedure[list[int]]:
-        """Those of the ranks, other than this one, that run pghardening and have not left."""
+        """Returns the given ranks, other than this one, that run pghardening and have not left."""
         others = [rank for rank in ranks if rank != self.rank]
         yield from self.read_peers([rank for rank in others if fresh or rank not in self.peers])
         return [rank for rank in others if rank in self.peers and not self.peers[rank].left]
@@ -126,18 +130,19 @@ class RankState(Clocked):
     # What the peers' statuses say of a channel
 
     def progress_of(self, channel: Channel, rank: int) -> Progress | None:
-        """None unless that rank compares the channel."""
+        """Returns that rank's progress on the channel, or None unless it compares the channel."""
         channels = self.peers[rank].channels if rank in self.peers else {}
-        progress = channels.get(channel.name, _UNOPENED if channel.group in channels else None)  # as before a message
+        # A peer opens a channel of messages only at the first message, so until then it is at position 0.
+        progress = channels.get(channel.name, _UNOPENED if channel.group in channels else None)
         return progress if progress and progress.offset is not None else None
 
     def behind(self, channel: Channel) -> dict[int, int]:
-        """The neighbours that have made fewer calls, with their positions."""
+        """Returns the neighbours that have made fewer calls than this rank, with their positions."""
         every = {rank: self.progress_of(channel, rank) for rank in channel.neighbours}
         return {rank: each.position for rank, each in every.items() if each and each.position < channel.position}
 
     def not_compared_yet(self, channel: Channel) -> set[int]:
-        """Those, and the neighbours that were still launching their last call when they published their digests."""
+        """Returns the neighbours that are behind, or were still launching their last call when they published."""
         digests = {rank: (self.progress_of(channel, rank) or _UNOPENED).digests for rank in channel.neighbours}
         return {
             *self.behind(channel),
@@ -145,7 +150,10 @@ class RankState(Clocked):
         }
 
     def difference_to(self, channel: Channel, rank: int) -> tuple[int, int] | None:
-        """After the most calls of which both know the digest: their number, and the difference, if that is new."""
+        """Compares this rank's digest with that rank's, after the highest number of calls for which both are known.
+
+        Returns that number and the difference, or None if there is no difference beyond what is already explained.
+        """
         explained_count, explained = channel.explained.get(rank, (0, 0))
         for count, digest in reversed((self.progress_of(channel, rank) or _UNOPENED).digests):
             mark = channel.mark(count)
@@ -155,7 +163,7 @@ class RankState(Clocked):
         return None
 
     def sums(self, channel: Channel) -> dict[int, int]:
-        """The balances of this rank and its descendants, after those numbers of calls at which all are known."""
+        """Returns the summed balances of this rank and its descendants, at each call count where all are known."""
         children = (self.progress_of(channel, rank) or _UNOPENED for rank in channel.children)
         below = [{pair[0]: pair[1] for pair in each.sums} for each in children]
         counts = set(below[0]).intersection(*below) if below else channel.marks()

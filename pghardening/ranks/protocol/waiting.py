@@ -8,7 +8,7 @@ from typing import Mapping, NamedTuple, Sequence
 from ...core import text
 from .records import OpenCall, Progress, Snapshot, Status
 
-STILL_SECONDS = 1.0  # a rank that has launched anything more recently is getting on
+STILL_SECONDS = 1.0  # a rank that has launched a call more recently than this is making progress
 
 
 class Wait(NamedTuple):
@@ -19,12 +19,12 @@ class Wait(NamedTuple):
 
 
 def has_launched(status: Status, call: OpenCall) -> bool:
-    """Whether that rank's host has, wherever its device is."""
+    """Returns whether that rank's host has launched the call, whether or not its device has reached it."""
     return call.position is not None and status.channels.get(call.channel, Progress()).position > call.position
 
 
 def _missing(call: OpenCall, snapshots: Mapping[int, Snapshot], statuses: Mapping[int, Status]) -> list[int]:
-    """The members that are not known to have started the call, on their device if they have one."""
+    """Returns the members that are not known to have started the call, on their device if they have one."""
 
     def has_started(rank: int) -> bool:
         if call.position is None:
@@ -41,7 +41,7 @@ def _missing(call: OpenCall, snapshots: Mapping[int, Snapshot], statuses: Mappin
 
 
 def find_waits(snapshots: Mapping[int, Snapshot], statuses: Mapping[int, Status]) -> list[Wait]:
-    """For each channel, the earliest call that some ranks have been waiting for, and those ranks."""
+    """Returns, for each channel, the earliest call that some ranks have been waiting for, with those ranks."""
     lacking: dict[tuple[str, int | None, bool], tuple[list[int], bool]] = {}
     by_channel: dict[str, list[tuple[int, OpenCall, list[int]]]] = {}
     for rank, snapshot in sorted(snapshots.items()):
@@ -53,7 +53,7 @@ def find_waits(snapshots: Mapping[int, Snapshot], statuses: Mapping[int, Status]
                 lacking[key] = missing, any(each in snapshots for each in missing)
             missing, is_certain = lacking[key]
             is_old = call.seconds >= STILL_SECONDS / 2 or (snapshot.has_failed and call.is_last)
-            # Whether a rank that gives no answer has made the call is unknown, so only the last one counts.
+            # We can't know whether a silent rank has made the call, so only the waiter's last call counts.
             is_lacking = is_certain or (
                 call.is_last and any(each in statuses or snapshot.has_failed for each in missing)
             )
@@ -71,10 +71,10 @@ def find_waits(snapshots: Mapping[int, Snapshot], statuses: Mapping[int, Status]
 
 
 def deadlocked(waits: Sequence[Wait], snapshots: Mapping[int, Snapshot]) -> set[int]:
-    """The ranks that stand still, and wait for a rank of which that is true as well."""
+    """Returns the deadlocked ranks: each stands still, and waits for another deadlocked rank."""
     stuck = {rank for rank, snapshot in snapshots.items() if snapshot.idle_seconds >= STILL_SECONDS}
     while True:
-        # A receive from any rank is held up only if all are.
+        # A receive from any rank is held up only if all the possible senders are stuck.
         holding = [
             wait
             for wait in waits
@@ -88,7 +88,7 @@ def deadlocked(waits: Sequence[Wait], snapshots: Mapping[int, Snapshot]) -> set[
 
 
 def circle(waits: Sequence[Wait], stuck: set[int]) -> list[int]:
-    """Deadlocked ranks of which each waits for the next. The last is the first again."""
+    """Returns a cycle of deadlocked ranks, each waiting for the next. The first rank is repeated at the end."""
     awaited: dict[int, int] = {}
     for wait in waits:
         other = next((rank for rank in wait.missing if rank in stuck), None)
