@@ -217,7 +217,7 @@ def test_a_slow_host_is_named_once_with_its_line_and_so_is_the_end_of_it(tmp_pat
         r"rank 1 \(.+\) is slow",
         r"loses [4-7]\d% of each step",
         "since about step",
-        "host, most often at .* in prepare",
+        "host, most of all at .* in prepare",
     )
     assert [has(each, *facts) for each in said(outcomes)] == [True], said(outcomes)
     assert has(outcomes[0].log, "rank 1 no longer holds the others up")
@@ -332,6 +332,22 @@ def test_a_slow_device_is_named_though_both_hosts_launch_alike(wrap):
 def test_a_slow_host_counts_only_where_the_device_does_not_hide_it():
     assert has(said(job(lambda rank: on_the_gpu(DDP, host=0.1 * rank), gpu="nccl")), "rank 1 .* is slow", "its host")
     assert quiet(lambda rank: on_the_gpu(DDP, host=0.03 * rank, device=0.1), gpu="nccl") == [0, 0]
+
+
+@needs_gpu
+@pytest.mark.parametrize("is_slow", [False, True])
+def test_a_host_that_is_only_behind_is_not_slow(is_slow):
+    def body(rank):
+        def work(step):
+            if is_slow:
+                torch.cuda.synchronize()  # as for a log of the loss, so that no host gets ahead
+            prepare_the_batch(0.05 + 0.1 * rank * (is_slow or step == 14))
+
+        train(DDP(net("cuda")), batches(80 if is_slow else 140, work=work, device="cuda"))
+
+    outcomes = job(body, gpu="nccl")
+    assert values(outcomes)
+    assert [has(each, "rank 1 .* is slow", "in prepare_the_batch") for each in said(outcomes)] == [True] * is_slow
 
 
 @needs_gpu

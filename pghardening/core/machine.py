@@ -16,7 +16,7 @@ def total_memory() -> int:
 
 
 def available_memory() -> int:
-    """Counts the file cache, which sysconf leaves out."""
+    """The free bytes, with the file cache, which sysconf leaves out."""
     with open("/proc/meminfo") as lines:
         return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("MemAvailable:"))
 
@@ -29,7 +29,7 @@ def oom_kills() -> int:
 
 
 def pid_space() -> str:
-    """The same for processes that know each other by their ids, unlike the host's name. Empty where it is unknown."""
+    """Identifies this machine and PID namespace, which a host name does not. Empty where that is unknown."""
     with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
         if os.readlink("/proc/self") == str(os.getpid()):  # else this /proc is another container's
             return f"{boot.read(8)}-{os.stat('/proc/self/ns/pid').st_ino}"
@@ -43,7 +43,7 @@ def _stat(pid: int) -> list[str]:
 
 
 def process_state(pid: int) -> str:
-    """The kernel's letter for it. Empty if there is no such process."""
+    """The kernel's letter for the process's state, as `ps` shows it. Empty if there is no such process."""
     return "".join(_stat(pid)[:1])
 
 
@@ -52,7 +52,7 @@ def start_ticks(pid: int) -> str:
 
 
 def log_identity() -> str:
-    """The same for processes of one host whose standard error goes to one place. Empty where that is unknown."""
+    """Identifies the file or pipe on this host that standard error goes to. Empty where that is unknown."""
     with suppress(OSError, ValueError, AttributeError, TypeError):  # the job may have put anything there
         status = os.fstat(sys.stderr.fileno())
         return f"{status.st_dev}-{status.st_ino}"
@@ -76,7 +76,7 @@ def writer(path: str) -> int:
 
 
 def _holders(targets: set[str]) -> Iterator[tuple[int, bool]]:
-    """The processes that have one of these open, each with whether it may write."""
+    """The processes that have one of the targets open, each with whether it may write."""
     for descriptor in glob.iglob("/proc/[0-9]*/fd/*"):
         with suppress(OSError):
             if os.readlink(descriptor) in targets:

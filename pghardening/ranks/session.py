@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import random
 import sys
 import threading
 import time
@@ -29,6 +30,7 @@ from .startup import Startup
 
 _FEW_RANKS = 256
 _POLL_SECONDS = 0.25
+_random = random.SystemRandom()  # which leaves the job's own generator alone
 _INDUCTORS_LAUNCHER = "torch._inductor.runtime.triton_heuristics"
 _FILE_AUDIT_SECONDS = 5.0  # a FileStore's file grows with every write
 
@@ -144,7 +146,9 @@ class Session:
 
     def _watch_the_device(self) -> Procedure[None]:
         while True:
-            yield Sleep(min(_POLL_SECONDS, self.state.period))
+            # On a GPU the polls also sample the job's line, so they must not fall in step with its loop.
+            share = _random.uniform(0.1, 1) if self.streams.devices else 1
+            yield Sleep(share * min(_POLL_SECONDS, self.state.period))
             self.routes.read_timeouts()  # a job may change them at any time
             devices = self.streams.devices
             if devices:

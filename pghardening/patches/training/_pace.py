@@ -11,13 +11,14 @@ from functools import partial
 from statistics import median
 from typing import Any, NamedTuple
 
-_MOST_STEPS, FEWEST_STEPS, FEWEST_SECONDS = 512, 32, 2.0  # of the window that is judged
+_MOST_STEPS, FEWEST_STEPS, FEWEST_SECONDS = 512, 32, 2.0  # the bounds of the window of steps that is judged
+TOP_LINES = 3
 _MOST_COLLECTIONS = 32
 _LONG_COLLECTION = 0.005
 
 
 class Step(NamedTuple):
-    """In seconds. On a GPU the first two are the device's time."""
+    """One step's times in seconds. On a GPU, `total` and `waiting` are measured on the device."""
 
     total: float
     waiting: float  # for peers
@@ -46,7 +47,7 @@ class CollectionClock:
 
     @property
     def seconds(self) -> float:
-        """So far. While another thread is in a collection the difference is negative."""
+        """The time collected so far. The sums' difference is negative while another thread is in a collection."""
         self._seconds = max(self._seconds, (self._sums["stop"][0] - self._sums["start"][0]) / 1e9)
         return self._seconds
 
@@ -59,7 +60,8 @@ class Pace:
     def __init__(self) -> None:
         self.steps: deque[Step] = deque(maxlen=_MOST_STEPS)
         # What our own thread saw at its last polls: the job's line, and whether the device had work of its own left.
-        self.glimpses: deque[tuple[str, bool]] = deque(maxlen=64)
+        self.lines: deque[str] = deque(maxlen=256)
+        self.had_work: deque[bool] = deque(maxlen=64)
 
     def window(self) -> list[Step]:
         """The latest steps: as few as are enough to judge by."""
@@ -69,11 +71,10 @@ class Pace:
         return steps[-max(count, FEWEST_STEPS) :]
 
     def _device_busy(self) -> float:
-        glimpses = list(self.glimpses)
-        return sum(is_busy for _, is_busy in glimpses) / max(len(glimpses), 1)
+        return self.had_work.count(True) / max(len(self.had_work), 1)
 
     def shares(self) -> dict[str, float]:
-        """Loading and collecting cost nothing while the device has work left."""
+        """The numbers of `metrics()`. Loading and collecting cost nothing while the device has work left."""
         steps, exposed = self.window(), 1 - self._device_busy()
         total, waiting, loading, collecting = (sum(step[at] for step in steps) for at in range(4))
         if total <= 0:
@@ -91,12 +92,12 @@ class Pace:
         }
 
     def score(self) -> tuple[float, dict[str, Any]] | None:
-        """Its own time in a typical step, with what explains that. Medians leave out saves and evaluations."""
+        """This rank's own time in a median step, so that saves and evaluations don't count, and the details."""
         steps, busy = self.window(), self._device_busy()
         span = sum(step.total for step in steps)
         if len(steps) < FEWEST_STEPS or span < FEWEST_SECONDS:
             return None
-        lines = Counter(line for line, _ in list(self.glimpses) if line)
+        lines = list(self.lines)
         collections = [step for step in steps if step.collecting >= _LONG_COLLECTION][-_MOST_COLLECTIONS:]
         details = {
             # In three steps of four it needs this long, even with a core to itself.
@@ -105,7 +106,8 @@ class Pace:
             "mean": span / len(steps),
             "steps": [steps[0].number, steps[-1].number],
             "is_device_busy": busy > 0.5,
-            "line": lines.most_common(1)[0][0] if lines else "",
+            "samples": len(lines),
+            "lines": dict(Counter(filter(None, lines)).most_common(TOP_LINES)),
             "collections": [[step.number, round(step.collecting * (1 - busy), 4)] for step in collections],
         }
         return median(step.total - step.waiting for step in steps), details

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import math
+
 from ...core import text
 from ...core.finding import Finding
 from ...ranks.protocol.channel import Moment
 from ...ranks.protocol.records import Score, Standing
+from ._pace import TOP_LINES
 
-_SHARE, _LEAST_SECONDS = 0.1, 0.005  # of a step, that the job must lose
-_LASTING_SECONDS = 2.0  # after the scores, which cover many steps already, first show a change
+_SHARE, _LEAST_SECONDS = 0.1, 0.005  # how much of a step the job must lose
+_LASTING_SECONDS = 2.0  # for which a change in the scores must hold, though each score covers many steps
 _FEWEST_COLLECTIONS = 6
+_SIGMAS = 5  # by which two ranks' sampled lines must differ. A long job tests them many thousand times.
 
 _COLLECTING_FIX = "call `gc.disable()` on every rank, and `gc.collect()` on all of them at the same steps."
 
 
 class Judge:
     def __init__(self) -> None:
-        self._open: Finding | None = None  # that has been told, and has not ended
+        self._open: Finding | None = None  # the slowdown that has been reported, and has not ended
         self._changed_at: float | None = None
-        self._since = 0  # the step
-        self._told: set[int | None] = set()  # ranks; None stands for collections
+        self._since = 0  # the step at which the slowdown began
+        self._told: set[int | None] = set()  # the ranks that have been reported; None stands for garbage collection
 
     def __call__(self, standing: Standing, moment: Moment) -> Finding | None:
         if standing.count < 2:
@@ -30,7 +34,7 @@ class Judge:
         first, last = typical.details["steps"]
         if self._changed_at is None:
             self._since = (3 * first + last) // 4
-        # What has been told lasts until half of it is gone, so that it does not come and go.
+        # A reported slowdown lasts until half of it is gone, so that it does not come and go.
         share = _SHARE / 2 if self._open else _SHARE
         found = _slow_ranks(alike, typical, share, self._since) or _scattered_collections(alike, share)
         subjects: set[int | None] = {*found.suspects} or {None} if found else set()
@@ -54,7 +58,7 @@ def _slow_ranks(scores: list[Score], typical: Score, share: float, since: int) -
         for each in scores
         if each.details["at_least"] - typical.value >= max(share * each.details["total"], _LEAST_SECONDS)
         # One that spends most of its step waiting is held up by something else.
-        if each.value >= each.details["total"] / 2
+        if each.value >= each.details["total"] / 2 and not _may_only_be_behind(each, typical)
     ]
     if not slow:
         return None
@@ -74,6 +78,33 @@ def _slow_ranks(scores: list[Score], typical: Score, share: float, since: int) -
     return finding
 
 
+def _may_only_be_behind(slow: Score, typical: Score) -> bool:
+    """Whether the rank may be as fast as its peers, and merely run a little later than they do.
+
+    Where GPUs wait for their hosts, and the hosts never wait for the GPUs, a host that was held up once stays behind.
+    The peers' devices then wait for it in every step, at no cost. A host that is really slow spends its time otherwise.
+    """
+    own, lost = slow.details, slow.value - typical.value
+    waits = (own[name] - typical.details[name] for name in ("loading", "collecting"))
+    if not own["gpu"] or own["is_device_busy"] or max(waits) >= lost / 2:
+        return False
+    excesses = [*_excesses(slow, typical).values(), *_excesses(typical, slow).values()]
+    return not any(share >= lost / own["total"] / 2 and sigmas >= _SIGMAS for share, sigmas in excesses)
+
+
+def _excesses(one: Score, other: Score) -> dict[str, tuple[float, float]]:
+    """By line, how much more of its time one rank spends there than the other: as a share, and in standard errors."""
+    (lines, total), (theirs, their_total) = ((each.details["lines"], each.details["samples"]) for each in (one, other))
+    unlisted = min(theirs.values()) if len(theirs) == TOP_LINES else 0  # at most
+    found = {}
+    for line, count in lines.items() if their_total else ():
+        their_count = theirs.get(line, unlisted)
+        share, pooled = count / total - their_count / their_total, (count + their_count) / (total + their_total)
+        if share > 0:
+            found[line] = share, share / math.sqrt(pooled * (1 - pooled) * (1 / total + 1 / their_total))
+    return found
+
+
 def _cause(slow: Score, typical: Score) -> tuple[str, str]:
     own, lost = slow.details, slow.value - typical.value
     loading, collecting = (own[name] - typical.details[name] for name in ("loading", "collecting"))
@@ -90,7 +121,8 @@ def _cause(slow: Score, typical: Score) -> tuple[str, str]:
         )
     if collecting >= lost / 2:
         return f"It collects garbage for {_time(own['collecting'])} in each step.", _COLLECTING_FIX
-    place = f", most often at {own['line']}" if own["line"] else ""
+    excesses = _excesses(slow, typical)
+    place = f", most of all at {max(excesses, key=excesses.__getitem__)}" if excesses else ""
     return f"The time goes on its host{place}.", "look for work that only this rank does there, or for larger batches."
 
 

@@ -32,8 +32,8 @@ PATCH = Patch(
 PATCH.uses(lifetime.launches_and_waits)
 PATCH.probe(facts.require_audit)
 
-_PARAMETERS = 16  # that are sampled after a step
-_OPTIMIZERS = 4  # that are sampled after one backward pass, where each parameter may have its own
+_PARAMETERS = 16  # how many are sampled after a step
+_OPTIMIZERS = 4  # how many are sampled after one backward pass, since each parameter may have its own
 _MOST_READINGS = 2048  # between two steps
 _STEPS_BACK = 4  # A rank that has had NaN for as many steps, with no harm to the weights, has it on purpose.
 
@@ -80,7 +80,7 @@ class _Optimizer:
 class _Step(NamedTuple):
     optimizer: _Optimizer
     number: int
-    backward_passes: int  # so far. Several optimizers may step on the gradients of one.
+    backward_passes: int  # the job's count so far. Several optimizers may step on the gradients of one.
     weights: Weights | None
     readings: list[_Reading]
     values: Sample | None
@@ -95,7 +95,7 @@ class _State:
         self.line = ""
         self.backward_passes = self.steps_since_backward = 0
         self.pending: deque[_Step] = deque(maxlen=256)
-        # This rank's own first NaN in each of the last steps, with its score, by their count of backward passes.
+        # For each of the last steps, keyed by its `backward_passes`: the score and details of this rank's own NaN.
         self.history: dict[int, tuple[float, dict[str, Any]] | None] = {}
         self.steps_read = 0
         self.has_posted = False

@@ -34,8 +34,8 @@ PATCH.uses(lifetime.launches_and_waits)
 PATCH.probe(facts.require_audit)
 
 _WARM_UP_STEPS, _RETRY_STEPS = 4, 32
-_OTHER_STEPS = 16  # of other optimizers, after which ours has been given up
-_EVENTS_A_STEP = 128  # on average. Where a step needs more, only some steps are timed.
+_OTHER_STEPS = 16  # after that many steps of other optimizers, the job has given up the one that we follow
+_EVENTS_A_STEP = 128  # our budget of timed CUDA events. Where a step needs more, only some steps are timed.
 
 
 class _Training:
@@ -83,7 +83,7 @@ class _Training:
             stream.end_step(step, times_the_next=self._untimed <= 0 and self.number >= _WARM_UP_STEPS)
 
     def _find_peers(self, steps: int) -> None:
-        """Data-parallel peers reduce about as many bytes in a step as they train."""
+        """Finds the data-parallel group: the one that reduces about as many bytes in a step as this rank trains."""
         before, self._reduced = self._reduced, self._read_reductions()
         ratios = {each: (now - before.get(each, 0)) / steps / self._bytes for each, now in self._reduced.items()}
         groups = [each for each, ratio in ratios.items() if each.kind == COLLECTIVES and ratio > 0.2]
@@ -110,12 +110,13 @@ class _Training:
     def _seconds_until_stale(self) -> float:
         return 1 + 3 * self.pace.steps[-1].total * (1 + self._skipped)
 
-    def glimpse(self) -> None:
-        """From our own thread, and only while the job takes steps."""
+    def sample_the_job(self) -> None:
+        """Notes what the job is doing. It runs on our own thread, and only while the job takes steps."""
         if self.pace.steps and time.monotonic() - self._clocks[0] < 3 * self.pace.steps[-1].total + 0.25:
             state, frame = self.session.state, background.current_frames().get(self.thread)
             line = callsite.user_place(frame) if frame and self.thread not in state.blocked else ""
-            self.pace.glimpses.append((line, bool(self.stream and self.stream.has_work)))
+            self.pace.lines.append(line)
+            self.pace.had_work.append(bool(self.stream and self.stream.has_work))
 
 
 class _State:
@@ -158,7 +159,7 @@ def time_the_loader(invocation: Invocation) -> Iterator[None]:
 
 @PATCH.guard(Target("torch.cuda.streams", "Stream.wait_event", "self event", optional=True))
 def time_a_wait_for_another_stream(invocation: Invocation) -> Iterator[None]:
-    """That is how FSDP waits for its calls."""
+    """FSDP waits for its collectives in this way, and not through their handles."""
     stream = state.training and state.training.stream
     if stream and stream.timing and stream.handle == invocation["self"] and not streams.is_capturing():
         stream.mark(None, False)
@@ -170,7 +171,7 @@ def time_a_wait_for_another_stream(invocation: Invocation) -> Iterator[None]:
 def look_and_post() -> None:
     training = state.training
     if training:
-        training.glimpse()
+        training.sample_the_job()
         training.post_score()
 
 
