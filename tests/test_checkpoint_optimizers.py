@@ -1,6 +1,8 @@
 """A run that asks for its optimizer's state, or resumes from it, equals one that does neither, or else stock's."""
 
 import copy
+import gc
+import weakref
 from functools import partial
 
 import pytest
@@ -213,6 +215,58 @@ def test_a_job_that_takes_the_step_back_itself_is_left_alone():
                 entry["step"] -= 1
             with says(case=make):
                 assert train(*pair) == train(*fresh(make))
+
+    run(body, world=1)
+
+
+def test_a_step_that_is_taken_back_is_neither_saved_nor_copied_as_negative():
+    def taken_back():
+        pair = fresh()
+        given = get_optimizer_state_dict(*pair)
+        for entry in given["state"].values():
+            entry["step"] = entry["step"] - 1
+        return pair, given
+
+    def body(rank):
+        path, count = folder(), {"o.state.trunk.step": torch.ones(())}
+        with says():
+            pair, given = taken_back()
+            dcp.async_save({"o": given}, checkpoint_id=path).result()
+            dcp.load(count, checkpoint_id=path)
+            pair, given = taken_back()
+            torch.save([{}, given], "list")
+            assert count["o.state.trunk.step"] == torch.load("list")[1]["state"]["trunk"]["step"] == 0
+            assert train(*copy.deepcopy(taken_back()[0])) == train(*pair) == train(*fresh())
+        for keep in (lambda pair: dcp.async_save(both(pair), checkpoint_id=path + "b").result(), copy.deepcopy):
+            with says("before it had any"):
+                keep(asked(ADAM))
+
+    run(body, world=1)
+
+
+def test_settings_count_as_they_were_when_the_job_asked():
+    def body(rank):
+        decayed, subclass = asked(partial(SGD, momentum=0.9, weight_decay=0.1)), asked(type("Own", (optim.SGD,), {}))
+        decayed[1].param_groups[0]["weight_decay"], subclass[1].param_groups[0]["weight_decay"] = 0, 0.1
+        with says("before it had any"):
+            train(*decayed)
+        with says():
+            train(*subclass)
+            train(*asked(type("Own", (optim.RMSprop,), {})))
+
+    run(body, world=1)
+
+
+def test_asking_keeps_nothing_alive_and_lets_state_be_swapped():
+    def body(rank):
+        for make in (ADAM, optim.ASGD):
+            model, optimizer = asked(make)
+            for tensor in optimizer.state[model.trunk].values():
+                torch.utils.swap_tensors(tensor, tensor.clone())
+            model.trunk.optimizer, alive = optimizer, weakref.ref(optimizer)
+            del model, optimizer
+            gc.collect()
+            assert alive() is None, make
 
     run(body, world=1)
 
@@ -458,9 +512,14 @@ def test_groups_and_several_optimizers():
                         fails = rates(spare[1]) != rates(old[1])
                     except (AssertionError, LookupError, RuntimeError, ValueError):
                         fails = True
+                every = new[1] if isinstance(new[1], list) else [new[1]]
+                if options is FLAT and not all(group["params"] for each in every for group in each.param_groups):
+                    with says("no settings for the empty parameter groups", case=make), pytest.raises(IndexError):
+                        resume(old, new, options)
+                    continue
                 with says(*["Unpatched, it fails"] * fails, case=(make, options)):
                     resume(old, new, options)
-                assert options is FLAT or rates(new[1]) == rates(old[1]), (make, options)
+                assert rates(new[1]) == rates(old[1]), (make, options)
                 assert train(*new) == train(*old), (make, options)
 
     run(body, world=1)

@@ -26,7 +26,7 @@ class Offer(NamedTuple):
     name: Any
     listing: Any  # the group dict or flattened key that names the parameter, matched later by identity
     state_id: int  # id() of the "state" entry of a nested state dict
-    parameter: Any
+    parameter_id: int  # a parameter that refers to its optimizer would keep that alive
     keys: set[str]  # the keys of the parameter's state
     is_live: bool  # the state dict lists the parameter by name, and holds the optimizer's own tensors, not copies
 
@@ -37,6 +37,7 @@ class Member(NamedTuple):
     optimizer: Any
     offer: Offer
     is_certain: bool  # the template is known to come from this optimizer, and was not just matched by name
+    parameter: Any  # None if the optimizer does not hold it itself, as under FSDP1
     saved: set[str]  # the keys of its state in the checkpoint
 
 
@@ -125,7 +126,7 @@ def _remember(optimizers: Any, node: Any, parameters: Mapping[Any, Any], is_live
         parameter = parameters.get(name)
         optimizer = owners.get(id(parameter), optimizers[0])  # FSDP1 steps flattened parameters
         offered = _first_parts(optimizer.state.get(parameter)) if is_live else keys.get(str(name), set())
-        _offers[optimizer].append(Offer(name, listing, id(node.get("state")), parameter, offered, is_live))
+        _offers[optimizer].append(Offer(name, listing, id(node.get("state")), id(parameter), offered, is_live))
 
 
 def _note_offers(invocation: Invocation) -> Iterator[None]:
@@ -168,12 +169,16 @@ def _find_templates(invocation: Invocation) -> Iterator[None]:
     offers = [(optimizer, offer) for optimizer, each in _offers.items() for offer in each]
     by_listing = {(id(offer.listing), offer.name): (optimizer, offer, True) for optimizer, offer in offers}
     by_name = {offer.name: (optimizer, offer, False) for optimizer, offer in offers}
+    parameters = {id(each): each for optimizer in list(_offers) for each in steps.parameters(optimizer)}
     load.planner, load.templates = planner, []
     for prefix, node in nodes.items():
         listed = listings(node)
         keys = by_parameter(saved[prefix], listed)
         found = (by_listing.get((id(listing), name)) or by_name.get(name) for name, listing in listed.items())
-        members = [Member(*each, keys.get(str(each[1].name), set())) for each in found if each]
+        members = [
+            Member(optimizer, offer, is_certain, parameters.get(offer.parameter_id), keys.get(str(offer.name), set()))
+            for optimizer, offer, is_certain in filter(None, found)
+        ]
         # Skip members if the job has replaced the dict's "state": it has then chosen for itself what to load.
         members = [each for each in members if not each.is_certain or each.offer.state_id == id(node.get("state"))]
         load.templates.append(Template(prefix, node, members, saved[prefix]))

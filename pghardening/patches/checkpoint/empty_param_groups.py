@@ -5,7 +5,6 @@ from typing import Any, Iterator
 
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch
-from .. import _starting_state as starting_state
 from .. import _steps as steps
 from . import _upstream as upstream
 
@@ -16,31 +15,35 @@ PATCH = Patch(
     symptom="After `set_state_dict`, an optimizer with an empty parameter group has groups without settings, and its "
     "next step raises KeyError. With two such groups, or a flattened dict, the call itself fails.",
     cause="Saved groups are matched by their parameters' names, and an empty one is taken to be the last.",
-    remedy="Matches empty groups by their position. A flattened dict has no settings for them, so they keep their "
-    "own. That form is repaired only for torch's own optimizers without step hooks, and others get a warning.",
+    remedy="Matches empty groups by their position. A flattened dict has no settings for them, so that form "
+    "fails as it does unpatched, after a warning that says what to write.",
     affected="torch 2.4, 2.13 and 2.16.",
     link="https://github.com/pytorch/pytorch/issues/143828",
 )
 PATCH.probe(upstream.probe)
 
 
-@PATCH.guard(upstream.SPLIT, upstream.UNFLATTEN)
+@PATCH.guard(upstream.UNFLATTEN)
+def warn_of_a_flattened_dict(invocation: Invocation) -> Iterator[None]:
+    yield
+    optimizer = steps.unwrapped(invocation["optim"])
+    if invocation.error and not all(group["params"] for group in optimizer.param_groups):
+        PATCH.warn(
+            f"a flattened state dict has no settings for the empty parameter groups of {type(optimizer).__name__}",
+            "leave empty groups out of the optimizer, or save without flatten_optimizer_state_dict.",
+        )
+
+
+@PATCH.guard(upstream.SPLIT)
 def match_by_position(invocation: Invocation) -> Iterator[None]:
     optimizer, nested = invocation["optim"], invocation["optim_state_dict"]
     groups = optimizer.param_groups
     empty = [place for place, group in enumerate(groups) if not group["params"]]
-    if not empty:
-        return
-    inner = steps.unwrapped(optimizer)
-    # Custom optimizers and step hooks may keep counters in any group, even an empty one.
-    if not nested and (not starting_state.is_torchs(inner) or steps.has_hooks(inner)):
-        PATCH.warn(
-            f"a flattened state dict has no settings for the empty parameter groups of {type(inner).__name__}",
-            "leave empty groups out of the optimizer, or save without flatten_optimizer_state_dict.",
-        )
-        return
-    saved = _saved_groups(groups, nested["param_groups"], invocation["info"]) if nested else groups
+    saved = _saved_groups(groups, nested["param_groups"], invocation["info"]) if empty else []
     if len(saved) != len(groups) or any(saved[place].get("params") for place in empty):
+        return
+    # An empty group of another optimizer, saved beside this one, would lack some of these settings.
+    if len(saved) != len(nested["param_groups"]) and any(optimizer.defaults.keys() - saved[at].keys() for at in empty):
         return
     view = SimpleNamespace(param_groups=[group for group in groups if group["params"]], state=optimizer.state)
 
@@ -55,7 +58,7 @@ def match_by_position(invocation: Invocation) -> Iterator[None]:
         and invocation.result is not nested
         and len(invocation.result["param_groups"]) == len(view.param_groups)
     ):
-        if not nested or empty != [len(groups) - 1] or len(nested["param_groups"]) != len(groups):
+        if empty != [len(groups) - 1] or len(nested["param_groups"]) != len(groups):
             PATCH.announce(
                 "set_state_dict matches empty parameter groups by position. Unpatched, it fails or mixes up settings."
             )

@@ -1,13 +1,16 @@
 from __future__ import annotations
 
+import inspect
+from itertools import compress
 from typing import Any, Iterator, NamedTuple
-from weakref import WeakKeyDictionary, ref
+from weakref import WeakKeyDictionary, WeakSet, ref
 
+from ...calls.table import BACKWARD
 from ...core import callsite
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch, Target
 from ...core.upstream import own_rank, torch
-from ...ranks import facts, lifetime
+from ...ranks import facts, lifetime, streams
 from .. import _starting_state as starting_state
 from .. import _steps as steps
 from .._tensors import any_nonzero, is_plain, local
@@ -30,22 +33,31 @@ PATCH = Patch(
 PATCH.uses(lifetime.meeting)
 PATCH.probe(upstream.probe)
 
+_MOST_ITEMS = 16  # of a saved list, that are searched for an optimizer's state
+
 
 class _Step(NamedTuple):
+    """The step that upstream has taken to make an optimizer's state."""
+
     line: str  # the job's line that asked for the state
-    groups: Any  # the optimizer's param_groups list, which load_state_dict replaces
-    integers: list[Any]  # the integers among the groups' settings, before the step
+    groups_id: int  # of the optimizer's param_groups list, which load_state_dict replaces
+    old_counts: list[Any] | None  # the integers among the groups' settings before the step, if it changed them
     has_moved: bool  # the step changed the weights
+    may_have_changed_state: bool
 
 
 class _State:
+    """Parameters are known by their ids: one that refers to its optimizer would else keep that alive."""
+
     def __init__(self) -> None:
-        # Optimizers that got their starting state without a step. Each maps to its parameters that no load has filled,
-        # or to None until that is known.
-        self.spared: WeakKeyDictionary[Any, list[Any] | None] = WeakKeyDictionary()
+        # Optimizers that got their starting state without a step, with the parameters for which that matters.
+        self.spared: WeakKeyDictionary[Any, set[int]] = WeakKeyDictionary()
+        self.unused: WeakSet[Any] = WeakSet()  # those that have not seen a backward pass since
+        # From their first step on: the parameters that no load has filled, until one gets a gradient.
+        self.unfilled: WeakKeyDictionary[Any, set[int]] = WeakKeyDictionary()
         self.stepped: WeakKeyDictionary[Any, _Step] = WeakKeyDictionary()  # optimizers that took upstream's step
-        # One tensor from each optimizer's latest state dict, by which we recognise that dict when it is saved.
-        self.given: WeakKeyDictionary[Any, ref[Any]] = WeakKeyDictionary()
+        # Where get_state_dict has returned copies, one of them, by which we recognise that dict when it is saved.
+        self.copies: WeakKeyDictionary[Any, ref[Any]] = WeakKeyDictionary()
 
 
 state = PATCH.keeps(_State)
@@ -63,37 +75,46 @@ def make_state(invocation: Invocation) -> Iterator[None] | None:
     optimizer.state.update(starting_state.of(optimizer, trained))
     optimizer._opt_called = True  # as after upstream's step; a scheduler warns without it
     invocation.function = lambda *args, **kwargs: None
-    state.spared[optimizer] = None
+    state.spared[optimizer] = {id(each) for group in _groups_that_a_step_changes(optimizer) for each in group["params"]}
+    state.unused.add(optimizer)
     if isinstance(optimizer, torch.optim.SparseAdam):
         PATCH.announce("get_state_dict gives SparseAdam its starting state. Unpatched, it fails on dense gradients.")
     return None
 
 
-def _is_changed_by_a_step(optimizer: Any, group: dict[str, Any]) -> bool:
-    """Returns whether a step with zero gradients changes this group's state, for one of torch's own optimizers.
+def _groups_that_a_step_changes(optimizer: Any) -> list[Any]:
+    """Returns the groups whose state a step with zero gradients may change.
 
-    Most of them count their steps, and some only accumulate the weight decay.
+    Most optimizers count their steps, but some of torch's only accumulate the weight decay.
     """
-    name = type(optimizer).__name__
-    if name == "SGD":
-        return bool(group["momentum"] and (group["weight_decay"] or group["dampening"]))
-    return bool(group["weight_decay"]) if name in ("RMSprop", "Adadelta") else name != "Muon"
+    step, groups = inspect.unwrap(type(optimizer).step), optimizer.param_groups
+    name = step.__qualname__ if step.__module__.startswith("torch.optim.") else ""
+    if name == "SGD.step":
+        return [each for each in groups if each["momentum"] and (each["weight_decay"] or each["dampening"])]
+    if name in ("RMSprop.step", "Adadelta.step"):
+        return [each for each in groups if each["weight_decay"]]
+    return [] if name == "Muon.step" else list(groups)
 
 
 def _watch_the_step(optimizer: Any, invocation: Invocation) -> Iterator[None]:
     state.stepped.pop(optimizer, None)
     groups = optimizer.param_groups
-    weights = [local(group["params"][0]) for group in groups[:4] if group["params"]]
+    weights = [local(next((each for each in group["params"] if each.requires_grad), None)) for group in groups[:4]]
     corners = [each[(slice(4),) * each.dim()] for each in weights if is_plain(each)]
-    copies, integers = [each.clone() for each in corners], _integers(groups)
+    copies, before = [each.clone() for each in corners], _integers(groups)
     yield
     if not invocation.error:
-        has_moved = any(any_nonzero([~torch.isclose(*pair, 0, 0, equal_nan=True) for pair in zip(corners, copies)]))
-        state.stepped[optimizer] = _Step(callsite.user_line(), groups, integers, has_moved)
+        state.stepped[optimizer] = _Step(
+            callsite.user_line(),
+            id(groups),
+            before if _integers(groups) != before else None,
+            any(any_nonzero([~torch.isclose(*pair, 0, 0, equal_nan=True) for pair in zip(corners, copies)])),
+            bool(_groups_that_a_step_changes(optimizer)),
+        )
 
 
 def _integers(groups: list[Any]) -> list[Any]:
-    return [[value for value in group.values() if type(value) is int] for group in groups]
+    return [[value for key, value in group.items() if type(value) is int and key != "lr"] for group in groups]
 
 
 def _shows(optimizer: Any, step: _Step) -> bool:
@@ -102,9 +123,9 @@ def _shows(optimizer: Any, step: _Step) -> bool:
     Other values don't count, since the optimizer may simply start with them.
     """
     groups = optimizer.param_groups
-    if step.has_moved or _integers(groups) != step.integers:
+    if step.has_moved or step.old_counts not in (None, _integers(groups)):
         return True
-    if starting_state.is_torchs(optimizer) and not any(_is_changed_by_a_step(optimizer, each) for each in groups):
+    if not step.may_have_changed_state:
         return False
     entry = next((each for each in optimizer.state.values() if isinstance(each, dict) and each), {})
     counts = [value for key, value in entry.items() if type(value) is int or key == "step"]
@@ -112,6 +133,48 @@ def _shows(optimizer: Any, step: _Step) -> bool:
         return any(each == 1 for each in counts) if counts else bool(entry)
     tensors = [each for each in entry.values() if torch.is_tensor(each)]
     return any(group.get("weight_decay") for group in groups) and any(any_nonzero(tensors))
+
+
+def _warn(optimizer: Any, consequence: str) -> None:
+    step = state.stepped.pop(optimizer, None)
+    if step and step.groups_id == id(optimizer.param_groups) and _shows(optimizer, step):
+        PATCH.doubt(
+            f"on rank {own_rank()}, get_state_dict at {step.line} made the state of {type(optimizer).__name__} by a "
+            f"step with zero gradients. {consequence} from a run that never asked",
+            "leave a fresh optimizer out of a checkpoint, as in `if optimizer.state: state['optim'] = "
+            "get_optimizer_state_dict(model, optimizer)`, and ask for its state only when there is one to load.",
+        )
+
+
+def _announce(optimizer: Any) -> None:
+    PATCH.announce(
+        f"rank {own_rank()} asked for the state of {type(optimizer).__name__} before it had any. Unpatched, that "
+        "counts as a step; here it did not, so the run equals one that never asked."
+    )
+
+
+def _mend_negative_counts(optimizer: Any) -> None:
+    """A job that undoes upstream's step itself subtracts 1 from each count, and would now divide by zero."""
+    counts = {id(each): entry["step"] for each, entry in optimizer.state.items() if torch.is_tensor(entry.get("step"))}
+    with torch.inference_mode():  # in which the state may have been made
+        for key in compress(counts, any_nonzero([each < 0 for each in counts.values()])):
+            counts[key].zero_()
+            state.spared.get(optimizer, set()).discard(key)  # it has the same state on stock
+
+
+def _unfilled(optimizer: Any) -> set[int]:
+    """Returns the ids of the parameters that still have their starting state, where upstream would have another."""
+    _mend_negative_counts(optimizer)
+    spared = state.spared[optimizer]
+    found = [each for each in steps.parameters(optimizer) if id(each) in spared and optimizer.state.get(each)]
+    witnesses = [starting_state.witness(optimizer.state[each]) for each in found]
+    found = [each for each, has_stepped in zip(found, any_nonzero(witnesses)) if not has_stepped]
+    if isinstance(optimizer, torch.optim.SGD):  # a weight of zero leaves no decay in the momentum
+        found = list(compress(found, any_nonzero(found)))
+    return set(map(id, found))
+
+
+# A load replaces the state, so that the step no longer matters.
 
 
 @PATCH.on(templates.LOADED)
@@ -122,8 +185,19 @@ def forget_after_a_load(load: templates.Load) -> None:
 @PATCH.guard(upstream.SET)
 def forget_after_a_resume(invocation: Invocation) -> Iterator[None]:
     yield
-    for optimizer in invocation["optimizers"]:
-        state.stepped.pop(steps.unwrapped(optimizer), None)
+    for optimizer in map(steps.unwrapped, invocation["optimizers"]):
+        state.stepped.pop(optimizer, None)
+        state.copies.pop(optimizer, None)
+
+
+# The state is trained on.
+
+
+@PATCH.guard(BACKWARD)
+def prepare_for_a_compiled_step(invocation: Invocation) -> None:
+    """A step that was compiled earlier runs no hook."""
+    while state.unused and not streams.is_capturing():
+        _mend_negative_counts(state.unused.pop())
 
 
 @PATCH.on(steps.BEFORE_STEP)
@@ -132,66 +206,17 @@ def warn_of_the_step(optimizer: Any) -> None:
         _warn(optimizer, "Training goes on from that step, so it differs")
 
 
-@PATCH.guard(
-    Target(upstream.PLANNERS, "DefaultSavePlanner.create_local_plan", "self"),
-    Target("torch.serialization", "save", "obj"),
-)
-def speak_at_a_save(invocation: Invocation) -> None:
-    """Reports when a fresh optimizer's state is saved, since its next step may be in another process."""
-    if not (state.stepped or state.spared):
-        return
-    saved = set(map(id, _tensors(invocation["obj"] if invocation["self"] is None else invocation["self"].state_dict)))
-    for optimizer, given in list(state.given.items()):
-        if given() is not None and id(given()) in saved:
-            _warn(optimizer, "The checkpoint holds that step, so a run that resumes from it differs")
-            if state.spared.get(optimizer, []) is None and _unfilled(optimizer):
-                _announce(optimizer)
-
-
-@PATCH.guard(upstream.GET)
-def note_what_is_given(invocation: Invocation) -> Iterator[None]:
-    yield
-    asked = {id(each) for given in invocation["optimizers"] for each in (given, steps.unwrapped(given))}
-    fresh = [each for each in (*state.stepped, *state.spared) if id(each) in asked]
-    tensor = next(_tensors(invocation.result), None)
-    state.given.update({each: ref(tensor) for each in fresh if tensor is not None})
-
-
-def _tensors(value: Any, depth: int = 0) -> Iterator[Any]:
-    if isinstance(value, dict) and depth < 6:
-        for each in dict.values(value):
-            yield from _tensors(each, depth + 1)
-    elif torch.is_tensor(value):
-        yield value
-
-
-def _warn(optimizer: Any, consequence: str) -> None:
-    step = state.stepped.pop(optimizer, None)
-    if step and step.groups is optimizer.param_groups and _shows(optimizer, step):
-        PATCH.doubt(
-            f"on rank {own_rank()}, get_state_dict at {step.line} made the state of {type(optimizer).__name__} by a "
-            f"step with zero gradients. {consequence} from a run that never asked",
-            "leave a fresh optimizer out of a checkpoint, as in `if optimizer.state: state['optim'] = "
-            "get_optimizer_state_dict(model, optimizer)`, and ask for its state only when there is one to load.",
-        )
-
-
 @PATCH.on(steps.BEFORE_STEP)
 @PATCH.on(steps.AFTER_STEP)  # with a closure, the gradients exist only after the step has begun
 def announce(optimizer: Any) -> None:
-    unfilled = state.spared.pop(optimizer, []) if state.spared else []
-    unfilled = _unfilled(optimizer) if unfilled is None else unfilled
-    if any(each.grad is not None for each in unfilled):
+    if state.spared and optimizer in state.spared:
+        state.unfilled[optimizer] = _unfilled(optimizer)
+        del state.spared[optimizer]
+    unfilled = state.unfilled.pop(optimizer, None) if state.unfilled else None
+    if unfilled and any(each.grad is not None for each in steps.parameters(optimizer) if id(each) in unfilled):
         _announce(optimizer)
     elif unfilled:
-        state.spared[optimizer] = unfilled
-
-
-def _announce(optimizer: Any) -> None:
-    PATCH.announce(
-        f"rank {own_rank()} asked for the state of {type(optimizer).__name__} before it had any. Unpatched, that "
-        "counts as a step; here it did not, so the run equals one that never asked."
-    )
+        state.unfilled[optimizer] = unfilled
 
 
 @PATCH.on(steps.STEP_IS_COMPILED)
@@ -202,15 +227,51 @@ def speak_before_a_compiled_step() -> None:
             announce(optimizer)
 
 
-def _unfilled(optimizer: Any) -> list[Any]:
-    """Returns the parameters that still have their starting state, where upstream's step would have changed it."""
-    groups = [group for group in optimizer.param_groups if _is_changed_by_a_step(optimizer, group)]
-    every = [each for group in groups for each in group["params"] if optimizer.state.get(each)]
-    witnesses = [starting_state.witness(optimizer.state[each]) for each in every]
-    found = [each for each, has_stepped in zip(every, any_nonzero(witnesses)) if not has_stepped]
-    if isinstance(optimizer, torch.optim.SGD):  # a weight of zero leaves no decay in the momentum
-        return [each for each, is_nonzero in zip(found, any_nonzero(found)) if is_nonzero]
-    # A job that undoes upstream's step itself has made the count negative, and would now divide by zero.
-    for count in witnesses:
-        count.clamp_(min=0)
-    return found
+# The state is saved or copied, so that its next step may be out of our sight.
+
+
+@PATCH.guard(upstream.GET)
+def note_copies(invocation: Invocation) -> Iterator[None]:
+    yield
+    tensor = next(_tensors(invocation.result), None)
+    fresh = [each for each in map(steps.unwrapped, invocation["optimizers"]) if each in (*state.stepped, *state.spared)]
+    # A weak reference to an optimizer's own tensor would make torch.utils.swap_tensors fail.
+    if tensor is not None and not any(tensor is own for each in fresh for own in _tensors(each.state)):
+        state.copies.update(dict.fromkeys(fresh, ref(tensor)))
+
+
+@PATCH.guard(Target(upstream.SAVE.module, "_stateful_to_state_dict"))  # which save and async_save begin with
+def speak_at_a_distributed_save(invocation: Invocation) -> Iterator[None]:
+    yield
+    _speak_if_saved(invocation.result)
+
+
+@PATCH.guard(Target("torch.serialization", "save", "obj"))
+def speak_at_a_save(invocation: Invocation) -> None:
+    _speak_if_saved(invocation["obj"])
+
+
+@PATCH.guard(Target("torch.optim.optimizer", "Optimizer.__getstate__", "self"))
+def speak_at_a_copy(invocation: Invocation) -> None:
+    optimizer = invocation["self"]
+    if state.spared and optimizer in state.spared and _unfilled(optimizer):
+        _announce(optimizer)
+
+
+def _speak_if_saved(saved: Any) -> None:
+    fresh = [*state.stepped, *state.spared]
+    saved_ids = set(map(id, _tensors(saved))) if fresh else set()
+    for optimizer in fresh:
+        copy = state.copies[optimizer]() if optimizer in state.copies else None
+        if not saved_ids.isdisjoint(map(id, [copy, *_tensors(optimizer.state)])):
+            _warn(optimizer, "The checkpoint holds that step, so a run that resumes from it differs")
+            if optimizer in state.spared and _unfilled(optimizer):
+                _announce(optimizer)
+
+
+def _tensors(value: Any, depth: int = 0) -> Iterator[Any]:
+    if isinstance(value, (dict, list, tuple)) and depth < 6:
+        for each in list(dict.values(value)) if isinstance(value, dict) else value[:_MOST_ITEMS]:
+            yield from _tensors(each, depth + 1)
+    elif torch.is_tensor(value):
+        yield value

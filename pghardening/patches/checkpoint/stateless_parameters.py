@@ -90,7 +90,7 @@ def _saved_names(load: Load, template: Template) -> set[str]:
 def _have_starting_state(members: list[Member]) -> bool:
     if not all(each.is_certain for each in members):
         return False
-    entries = [each.optimizer.state.get(each.offer.parameter) for each in members]
+    entries = [each.optimizer.state.get(each.parameter) for each in members]
     if not all(entries) or not all(map(starting_state.is_known, {each.optimizer for each in members})):
         return False
     return not any(any_nonzero([starting_state.witness(each) for each in entries]))

@@ -33,8 +33,8 @@ PATCH = Patch(
 PATCH.uses(lifetime.meeting)
 PATCH.probe(upstream.probe)
 
-# By optimizer and name, the frozen parameters whose saved state was dropped.
-frozen: WeakKeyDictionary[Any, dict[Any, Any]] = PATCH.keeps(WeakKeyDictionary)
+# By optimizer and parameter id, the names of the frozen parameters whose saved state was dropped.
+frozen: WeakKeyDictionary[Any, dict[int, Any]] = PATCH.keeps(WeakKeyDictionary)
 
 
 def _can_repair(optimizer: Any) -> bool:
@@ -52,10 +52,10 @@ def make_room(load: Load) -> None:
             continue  # dcp.load hands back no new key at the top level
         lacking: dict[Any, dict[Any, Member]] = defaultdict(dict)
         for member in template.members:
-            optimizer, offer = member.optimizer, member.offer
+            optimizer, offer, parameter = member.optimizer, member.offer, member.parameter
             is_lost = member.saved and not offer.keys and member.is_certain and offer.is_live
-            if is_lost and offer.parameter.requires_grad and not optimizer.state.get(offer.parameter):
-                lacking[optimizer][offer.parameter] = member
+            if is_lost and getattr(parameter, "requires_grad", False) and not optimizer.state.get(parameter):
+                lacking[optimizer][parameter] = member
         for optimizer, members in lacking.items():
             entries = starting_state.of(optimizer, list(members)) if _can_repair(optimizer) else {}
             added = [members[each] for each, entry in entries.items() if _add(load, template, members[each], entry)]
@@ -85,7 +85,7 @@ def report_what_was_not_read(load: Load) -> None:
         unread = (key for key in template.saved if gaps and template.prefix + key not in load.planner.state_dict)
         lost = templates.by_parameter(unread, (each.offer.name for each in gaps))
         gaps = [each for each in gaps if lost.get(str(each.offer.name), set()) - each.offer.keys]
-        _report([(each.optimizer, each.offer.name, each.offer.parameter) for each in gaps], "dcp.load")
+        _report([(each.optimizer, each.offer.name, each.parameter) for each in gaps], "dcp.load")
 
 
 @PATCH.guard(upstream.SET)
@@ -130,7 +130,7 @@ def _report(lost: list[tuple[Any, Any, Any]], call: str) -> None:
         if parameter is None or parameter.requires_grad:
             names.append(name)
         else:
-            frozen.setdefault(steps.unwrapped(optimizer), {})[name] = parameter
+            frozen.setdefault(steps.unwrapped(optimizer), {})[id(parameter)] = name
     if names:
         PATCH.doubt(
             f"{call} on rank {own_rank()} skipped saved optimizer state of the parameters {text.listing(names)}, "
@@ -144,7 +144,8 @@ def _report(lost: list[tuple[Any, Any, Any]], call: str) -> None:
 @PATCH.on(steps.BEFORE_STEP)
 def report_thawed_parameters(optimizer: Any) -> None:
     dropped = frozen.get(optimizer, {}) if frozen else {}
-    thawed = {name: dropped.pop(name) for name, each in list(dropped.items()) if each.requires_grad}
+    trained = [each for each in steps.parameters(optimizer) if each.requires_grad] if dropped else []
+    thawed = {dropped.pop(id(each)): each for each in trained if id(each) in dropped}
     names = [name for name, each in thawed.items() if not optimizer.state.get(each)]
     if names:
         PATCH.doubt(
