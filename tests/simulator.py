@@ -93,7 +93,7 @@ def all_to_all(sent, expected):
 def pace(group, step, own_seconds, step_seconds):
     """What slow_ranks posts."""
     details = {"at_least": own_seconds, "total": step_seconds, "mean": step_seconds, "steps": [step - 31, step]}
-    details.update(loading=0, collecting=0, is_device_busy=True, gpu="cuda:0", line="", collections=[], stage="")
+    details.update(loading=0, collecting=0, is_device_busy=True, gpu="cuda:0", collections=[], stage="")
     return Post(group, Judge(_stragglers.Judge(), is_once=False, is_error=False), own_seconds, details)
 
 
@@ -127,6 +127,9 @@ class Stream:
         started.append(self)
         if len(started) == len(channel.members) and place != job.broken_link:
             for stream in job.started.pop(place):
+                job.schedule(job.latency, stream._end)
+        elif len(started) == len(channel.members):
+            for stream in (each for each in started if each.queue[0][0].channel.index in job.finishes_anyway):
                 job.schedule(job.latency, stream._end)
 
     def _end(self):
@@ -324,6 +327,7 @@ class Job:
         self.calls_the_roll = options.get("calls_the_roll", False)
         self.has_devices, self.is_compiled = options.get("has_devices", False), options.get("is_compiled", False)
         self.started, self.broken_link = {}, options.get("broken_link")  # the call that never completes
+        self.finishes_anyway = options.get("finishes_anyway", ())  # its members that do, as a broadcast's root can
         self.store = {} if store is None else store
         self.now = self._store_is_free_at = 0.0
         self.requests = Counter()  # by whole second

@@ -163,7 +163,8 @@ def test_only_nccl_settings_that_must_be_equal_are_compared(variable, count):
     port = free_port()
 
     def body(rank):
-        os.environ.update({variable: "Tree"} if rank == 2 else {}, NCCL_PROTO=" Simple" if rank else "SIMPLE")
+        os.environ.update({variable: "Tree"} if rank == 2 else {}, NCCL_PROTO=" Simple,LL" if rank else "ll,SIMPLE")
+        os.environ["NCCL_BUFFSIZE"] = ["", "4194304", "0x400000"][rank]
         dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", seconds(20), 3, rank)
         dist.barrier()
         dist.destroy_process_group()

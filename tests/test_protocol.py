@@ -338,6 +338,12 @@ def test_a_call_that_all_have_started_blames_no_rank():
     assert "network" in finding.fix and not finding.suspects
 
 
+def test_a_link_that_fails_after_one_rank_has_finished_blames_no_device():
+    (finding,) = on_devices(lambda rank, usual: usual, broken_link=("world", 7), finishes_anyway={0})
+    assert "ranks 1-5 have not completed a call that every rank has started" in finding.problem
+    assert "network" in finding.fix and not finding.suspects
+
+
 def test_a_long_queue_that_moves_is_no_stall_whether_or_not_a_peer_runs_ahead():
     def slow_steps(rank, usual):
         return [each for _ in range(9) for each in (Kernel(10), *usual, SYNCHRONIZE if rank == 1 else 0)]

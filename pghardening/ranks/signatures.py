@@ -79,6 +79,8 @@ def _describe(call: Call, splits: Splits | None) -> Description:
         call.kind in ("all_gather", "reduce_scatter") or (call.backend == "nccl" and what.family != "all_to_all")
     ):
         what.parts = zlib.crc32(repr([each.numel for each in views]).encode())
+    if call.backend == "nccl" and what.family == "all_reduce":  # so that one tensor differs from its two halves
+        what.parts = zlib.crc32(repr([each.numel * each.itemsize for each in views]).encode())
     if what.family == "all_to_all":
         pairs = 2 if view.dtype.is_complex else 1
         what.width = view.itemsize // pairs

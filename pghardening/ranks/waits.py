@@ -26,10 +26,10 @@ _LOST = re.compile(
     r"|remote process exit",
     re.I,
 )
-_ABORTED = re.compile(r"NCCL communicator was aborted")
+_ABORTED = re.compile(r"NCCL communicator was aborted|NCCL operation failed")
 _LATE = re.compile(
     r"Timed out waiting|Operation timed out|wait timeout|Socket Timeout|operation timeout|to pass monitoredBarrier"
-    r"|timeout caused pair closure",
+    r"|timeout caused pair closure|NCCL timeout",
     re.I,
 )
 _FROM_A_BACKEND = re.compile(r"gloo/transport|csrc/distributed/c10d|pair closure|NCCL |ncclRemote")

@@ -13,7 +13,8 @@ from ...ranks import launches, lifetime, session
 PATCH = Patch(
     __name__,
     harm=Harm.ERROR,
-    symptom='NCCL says "Duplicate GPU detected" or "Expected tensor on cuda:1", or the job hangs in a barrier.',
+    symptom='NCCL says "Duplicate GPU detected", "Multiple Ranks are using the same GPU" or "Expected tensor on '
+    'cuda:1", or the job hangs in a barrier.',
     cause="Every process starts on `cuda:0`. Without `set_device`, that is where `.cuda()`, barriers and object calls "
     "put their tensors, on every rank.",
     remedy="Adds the rank, its GPU and the line to write to those errors. A hang report says which ranks have made "
@@ -25,12 +26,15 @@ PATCH = Patch(
 PATCH.uses(lifetime.launches_and_waits)
 
 _FIX = 'call `torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))` on every rank, before init_process_group.'
-_ON_THE_FIRST = re.compile(r"Expected tensor on cuda:[1-9].*cuda:0|on device cuda:0 but backend constrained")
+_SHARED = re.compile(r"Duplicate GPU detected|Multiple Ranks are using the same GPU")  # the latter from NCCL 2.30
+_ON_THE_FIRST = re.compile(
+    r"(Expected tensor on|is bound to device) cuda:[1-9].*cuda:0|on device cuda:0 but backend constrained"
+)
 
 
 @PATCH.on(launches.REJECTED)
 def explain(error: BaseException) -> None:
-    is_shared = "Duplicate GPU detected" in str(error)
+    is_shared = _SHARED.search(str(error))
     if (is_shared or _ON_THE_FIRST.search(str(error))) and not torch.cuda.current_device():
         where, count = f"rank {own_rank()} ({callsite.user_line()})", torch.cuda.device_count()
         problem = f"{where} uses cuda:0, {'as another rank of its host does' if is_shared else 'and not its own GPU'}"

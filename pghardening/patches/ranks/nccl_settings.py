@@ -1,6 +1,8 @@
 from __future__ import annotations
 
 import os
+import re
+from contextlib import suppress
 from typing import Sequence
 
 from ...core import text
@@ -25,6 +27,7 @@ PATCH.uses(lifetime.meeting)
 PATCH.probe(facts.require_audit)
 
 _VARIABLES = "NCCL_PROTO", "NCCL_ALGO", "NCCL_BUFFSIZE", "NCCL_LL_BUFFSIZE", "NCCL_LL128_BUFFSIZE", "NCCL_NTHREADS"
+_DEFAULTS = {"NCCL_BUFFSIZE": "4194304", "NCCL_LL_BUFFSIZE": "524288", "NCCL_LL128_BUFFSIZE": "4915200"}
 _UNKNOWN = "?"
 
 
@@ -34,10 +37,20 @@ def compare() -> None:
         return
     files = os.environ.get("NCCL_CONF_FILE", ""), os.path.expanduser("~/.nccl.conf"), "/etc/nccl.conf"
     unset = _UNKNOWN if any(map(os.path.exists, files)) else "unset"  # a config file may set the variable
-    values = [text.printable(os.environ.get(name, "")).lower() or unset for name in _VARIABLES]
+    values = [_effective(name, unset) for name in _VARIABLES]
     # A job on Gloo may or may not make NCCL groups later, so it gets only a warning, even in `strict`.
     is_error = PATCH.mode == "strict" and "nccl" in str(dist.get_backend_config())
     facts.Series(PATCH, None, "nccl", _diagnose).add(values, 0, {"is_logged": True, "is_error": is_error})
+
+
+def _effective(name: str, unset: str) -> str:
+    """Returns the variable's value in one spelling, since ranks may write one value in several ways."""
+    value = text.printable(os.environ.get(name, "")).lower()
+    with suppress(ValueError):
+        value = str(int(value, 0))
+    if not value or value == _DEFAULTS.get(name):
+        return unset
+    return ",".join(sorted(value.split(","))) if re.fullmatch(r"[\w,]+", value) else value
 
 
 def _diagnose(earliest: Sequence[CallRecord], latest: Sequence[CallRecord], is_exact: bool) -> Finding | None:

@@ -28,6 +28,7 @@ _INTERFACE_ERRORS = {
     "GLOO_SOCKET_IFNAME": re.compile(r"Unable to find address for|ifa != nullptr"),
     "NCCL_SOCKET_IFNAME": re.compile(r"no socket interface found", re.I),
 }
+_ANY_NCCL_START = re.compile(r"Failed to (get NCCL unique ID|initialize NCCL communicator)")  # all that nccl2 says
 
 
 @PATCH.guard(INIT, NEW_GROUP, Target(_STATIC, "StaticTCPRendezvous.next_rendezvous", "self", optional=True))
@@ -41,7 +42,8 @@ def explain_a_failed_start(invocation: Invocation) -> Iterator[None]:
 @PATCH.on(launches.REJECTED)
 def explain_the_interface(error: BaseException) -> None:
     for variable, words in _INTERFACE_ERRORS.items():
-        if words.search(str(error)) and variable in os.environ:
+        is_implied = variable.startswith("NCCL") and _ANY_NCCL_START.search(str(error)) and _selects_none(variable)
+        if variable in os.environ and (words.search(str(error)) or is_implied):
             present = ", ".join(name for _, name in socket.if_nameindex())
             PATCH.replace(
                 error,
@@ -49,6 +51,13 @@ def explain_the_interface(error: BaseException) -> None:
                 f"lacks, or that has no address. Its interfaces are {text.printable(present, 400)}",
                 f"set {variable} on each host to one of its own interfaces, or unset it.",
             )
+
+
+def _selects_none(variable: str) -> bool:
+    """NCCL takes a list of prefixes. After a `=` they are whole names, and after a `^` they are to be left out."""
+    value = os.environ.get(variable, "")
+    prefixes = tuple(each.partition(":")[0] for each in value.lstrip("=").split(","))
+    return not value.startswith("^") and not any(name.startswith(prefixes) for _, name in socket.if_nameindex())
 
 
 def _explain_the_port(error: BaseException) -> None:

@@ -5,8 +5,7 @@ themselves in through the job's own store object, whose prefix keeps jobs on one
 alone, because before torch 2.4 its other reads can corrupt Python's memory.
 
 The *roll* is an attendance list in the store: one waiting rank calls it, and the others sign it. A *seat* is a key
-reserved for one rank. In `join` it holds the last turn that the rank joined. On the roll it holds the signing process,
-and each rank has two seats there so that two processes with the same rank show up.
+on the roll that holds the signing process. Each rank has two, so that two processes with the same rank show up.
 """
 
 from __future__ import annotations
@@ -60,10 +59,10 @@ class Meeting(Clocked):
 
         `left` is the number of the last run that this very process was in.
         """
-        seat = self._key(f"rank{self.rank}")
-        latest, own = yield [add(self._key("latest"), 0), add(seat, 0)]
+        own_turn = self._key(f"rank{self.rank}")
+        latest, own = yield [add(self._key("latest"), 0), add(own_turn, 0)]
         self._turn = max(latest, own + 1)
-        yield [add(seat, self._turn - own), add(self._key("waiting", self._turn), self._can_wait)]
+        yield [add(own_turn, self._turn - own), add(self._key("waiting", self._turn), self._can_wait)]
         arrived = yield from self._count("arrived", 1)
         if arrived == 1:
             yield from self._found(left, latest)
@@ -91,7 +90,7 @@ class Meeting(Clocked):
     def follow(self) -> Procedure[bool]:
         """Joins a later run if a new process has founded one, which shows that ours is dead. Returns whether it did.
 
-        If a rank died before joining, its replacement finds the seat in the dead run free, and joins that run unawares.
+        If a rank died before joining, its replacement finds its place in the dead run free, and joins it unawares.
         """
         (latest,) = yield [add(self._key("latest"), 0)]
         if latest > self._turn and not (yield [add(self._key("number", self._turn + 1), 0)])[0] & _IS_SUCCESSOR:

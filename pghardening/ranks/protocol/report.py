@@ -61,9 +61,10 @@ class _Hang:
         self.cut_off = [rank for rank in may_be_lost if rank not in seen and not statuses[rank].is_compiled]
         self.silent = sorted({*silent} - {*self.cut_off})
 
-        whole = [wait for wait in waits if not wait.missing and wait.call.holds_up and self._holds_all(wait)]
-        self.all_started = sorted({rank for wait in whole for rank in wait.ranks})
-        held_up = {*self.all_started, *(rank for wait in waits if wait.missing for rank in wait.ranks)}
+        whole = [wait for wait in waits if not wait.missing and wait.call.holds_up]
+        self.all_started = sorted({rank for wait in whole if self._holds_all(wait) for rank in wait.ranks})
+        self.unfinished = sorted({rank for wait in whole for rank in wait.ranks})
+        held_up = {*self.unfinished, *(rank for wait in waits if wait.missing for rank in wait.ranks)}
         queued = {
             rank
             for wait in waits
@@ -93,6 +94,7 @@ class _Hang:
             _Cause([rank for rank in self.silent if rank in self.needed], "{} has not answered", _SILENT_FIX),
             _Cause(self.unknown, "", _UNKNOWN_FIX),
             _Cause(self.all_started, "every rank has started the call, and none completes it", _NETWORK_FIX, False),
+            _Cause(self.unfinished, "{} has not completed a call that every rank has started", _NETWORK_FIX, False),
             _Cause(self.late, absent, _ABSENT_FIX),
         ]
         started = _Cause([], "every rank has started the call" * bool(self.waits), _NETWORK_FIX)

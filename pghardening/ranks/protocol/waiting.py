@@ -61,13 +61,21 @@ def find_waits(snapshots: Mapping[int, Snapshot], statuses: Mapping[int, Status]
                 by_channel.setdefault(channel, []).append((rank, call, missing))
     waits = []
     for waiters in by_channel.values():
-        _, first, missing = min(waiters, key=lambda each: (not each[2], each[1].position or 0))
-        same = [call for _, call, _ in waiters if call.position == first.position]
-        titles = " and ".join(list(dict.fromkeys(call.title for call in same))[:2])
-        texts, sites, notes = (list(dict.fromkeys(each))[:2] for each in zip(*(call.details for call in same)))
-        ranks = sorted({rank for rank, _, _ in waiters} - set(missing))
-        waits.append(Wait(replace(first, title=titles), ranks, missing, [" or ".join(texts), *sites, *notes]))
+        wait = _wait(waiters)
+        # A broadcast's root can finish and wait in its next call, while the others are still in the broadcast.
+        earlier = [each for each in waiters if not each[2] and (each[1].position or 0) < (wait.call.position or 0)]
+        waits += [wait, _wait(earlier)] if earlier else [wait]
     return sorted(waits, key=lambda wait: (not wait.missing, -len(wait.ranks)))
+
+
+def _wait(waiters: Sequence[tuple[int, OpenCall, list[int]]]) -> Wait:
+    """Each waiter is a rank, its call, and the members that have not started that call."""
+    _, first, missing = min(waiters, key=lambda each: (not each[2], each[1].position or 0))
+    same = [call for _, call, _ in waiters if call.position == first.position]
+    titles = " and ".join(list(dict.fromkeys(call.title for call in same))[:2])
+    texts, sites, notes = (list(dict.fromkeys(each))[:2] for each in zip(*(call.details for call in same)))
+    ranks = sorted({rank for rank, _, _ in waiters} - set(missing))
+    return Wait(replace(first, title=titles), ranks, missing, [" or ".join(texts), *sites, *notes])
 
 
 def deadlocked(waits: Sequence[Wait], snapshots: Mapping[int, Snapshot]) -> set[int]:

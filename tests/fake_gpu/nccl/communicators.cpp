@@ -1,4 +1,5 @@
 // Making, asking and ending communicators.
+#include <net/if.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -30,12 +31,15 @@ static ncclResult_t join(ncclComm_t* result, const std::string& id, int size, in
       variable("NCCL_HOSTID") + "/" + variable("CUDA_VISIBLE_DEVICES") + "/" + std::to_string(comm->device);
   std::vector<std::string> gpus = swap_with_all(comm, SETUP, [&](int) { return gpu; });
   bool is_shared = std::set(gpus.begin(), gpus.end()).size() < gpus.size();
-  return is_shared ? fail(ncclInvalidUsage, "Duplicate GPU detected") : ncclSuccess;
+  return is_shared ? fail(ncclInvalidUsage, "Multiple Ranks are using the same GPU/Partition.") : ncclSuccess;
 }
 
 static std::string next_child_id(ncclComm_t comm) { return comm->id + "/" + std::to_string(comm->children++); }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
+  std::string interface = variable("NCCL_SOCKET_IFNAME");  // only a whole name is understood
+  if (!interface.empty() && !if_nametoindex(interface.c_str()))
+    return fail(ncclInvalidUsage, "Bootstrap : no socket interface found");
   std::random_device random;
   *id = {};
   sprintf(id->internal, "%x-%x", random(), random());
