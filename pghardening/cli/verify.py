@@ -96,6 +96,8 @@ def judge(patch: Patch) -> Verdict:
     unpatched = _attempt(patch, reproduction, False)
     if unpatched.error_class == Unsupported.__name__:
         return Verdict("can't run", unpatched.value)
+    if "Numpy is not available" in str(unpatched.value):
+        return Verdict("can't run", "torch's object calls need NumPy, which is not installed")
     patched = _attempt(patch, reproduction, True)
     if unpatched.ending == patched.ending == "returned":
         return Verdict("not needed", "upstream gets this right by itself", unpatched, patched)

@@ -23,9 +23,11 @@ def stay_unlisted() -> None:
 
 def current_frames() -> dict[int, FrameType]:
     """Returns sys._current_frames(), called with the garbage collector off: Python 3.11.0 to 3.11.8 can deadlock."""
+    if not gc.isenabled():
+        return sys._current_frames()
     # No bytecode runs between these four calls, so no other thread sees the collector off.
     steps = gc.isenabled, gc.disable, sys._current_frames, gc.enable
     was_enabled, _, frames, _ = map(methodcaller("__call__"), steps)
-    if not was_enabled:
+    if not was_enabled:  # the job has turned it off just now
         gc.disable()
     return frames  # type: ignore[no-any-return]

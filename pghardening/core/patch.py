@@ -292,7 +292,7 @@ class Patch:
             return state, f"{reason}; {self.proviso}"
         unchecked = state == "active" and "; ".join(filter(None, STATUS_IS_ASKED.emit(only=self)))
         if state == "active" and self.needs and self.settings.modes[self.needs] == "off":
-            unchecked = f"it speaks through {self.needs}, which is off"
+            unchecked = f"it needs {self.needs}, which is off"
         return state, f"unchecked: {unchecked}" if unchecked else reason
 
 

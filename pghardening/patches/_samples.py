@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 import zlib
 from array import array
@@ -48,9 +49,9 @@ def unobserved() -> Iterator[None]:
 def sums(tensors: Iterable[Any]) -> list[Any]:
     """Returns each tensor's sum, which reads each element once and is not finite if any element is NaN or infinite.
 
-    A float16 tensor gives its maximum instead, because its sum would overflow.
+    A float16 tensor gives its largest magnitude instead, because its sum would overflow.
     """
-    return [each.amax() if each.dtype is torch.float16 else each.sum() for each in tensors]
+    return [torch.linalg.vector_norm(each, math.inf) if each.dtype is torch.float16 else each.sum() for each in tensors]
 
 
 def evenly(items: Sequence[Item], most: int) -> list[Item]:

@@ -4,17 +4,11 @@ from __future__ import annotations
 
 import threading
 import tracemalloc
-from importlib.util import find_spec
 
 from ..core.machine import available_memory
 from ..core.patch import Unsupported
 from ..core.upstream import dist
 from ._declaring import is_reported, works
-
-
-def _require_numpy() -> None:
-    if not find_spec("numpy"):
-        raise Unsupported("torch's object calls need NumPy, which is not installed")
 
 
 @works(seconds=180)
@@ -29,7 +23,6 @@ def broadcast_overflow(rank: int) -> str:
 
 @works()
 def object_copies(rank: int) -> str:
-    _require_numpy()
     size = 20_000_000
     payload = [None if rank else b"x" * size]
     tracemalloc.start()
@@ -41,13 +34,11 @@ def object_copies(rank: int) -> str:
 
 @is_reported()
 def object_lists(rank: int) -> None:
-    _require_numpy()
     dist.all_gather_object([None], rank)
 
 
 @is_reported()
 def object_pickling(rank: int) -> None:
-    _require_numpy()
     gathered = [None, None]
     try:
         dist.all_gather_object(gathered, threading.Lock() if rank else "step 0")

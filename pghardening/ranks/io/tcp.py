@@ -146,10 +146,10 @@ class TcpStore(Store):
             answers = self._exchange(connection, requests)
         except BaseException as error:  # after an interrupt too, answers and requests no longer pair up
             self._hang_up(is_answer_late=isinstance(error, socket.timeout))
-            if is_old and isinstance(error, ConnectionError):  # all requests but `add` are safe to repeat
+            if is_old and isinstance(error, ConnectionError) and all(each[0] != "add" for each in requests):
                 return self._perform(requests)
             raise
-        self._has_proof |= requests[0][:2] == ("put", self._proof)
+        self._has_proof |= any(each[:2] == ("put", self._proof) for each in requests[:1])
         if connection.is_woken:
             self.on_wake()
         return answers
