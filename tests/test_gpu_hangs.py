@@ -258,20 +258,21 @@ def test_shared_gpu():
         dist.all_reduce(total := torch.ones(1, device=rank))
         return total.item()
 
-    assert has(without_set_device(on_the_first, mode="off")[1].value, "Duplicate GPU|using the same GPU")
+    assert has(without_set_device(on_the_first, mode="off")[1].value, "Duplicate GPU|same GPU|tensor on cuda:1")
     assert has(without_set_device(on_the_first)[1].value, r"shared_gpu\]: rank 1 .* uses cuda:0", "set_device")
     outcomes = without_set_device(on_its_own)
     assert values(outcomes) == [2, 2] and not said(outcomes)
 
 
-@needs_gpu
+@two_gpus
 def test_an_interface_that_nccl_does_not_find():
     def body(rank):
         os.environ["NCCL_SOCKET_IFNAME"] = "nosuch0"
-        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group("nccl", f"tcp://127.0.0.1:{port}", seconds(20), 2, rank)
         dist.all_reduce(ones(2))
 
-    assert has(job(body, world=1, gpu="nccl", init=False)[0].value, "NCCL_SOCKET_IFNAME='nosuch0'", r"\blo\b")
+    port = free_port()
+    assert has(job(body, gpu="nccl", init=False, unawaited=[1])[0].value, "NCCL_SOCKET_IFNAME='nosuch0'", r"\blo\b")
 
 
 @two_gpus

@@ -234,6 +234,28 @@ def a_scripted_part_and_an_average_that_is_filled_later(rank):
     average[0].load_state_dict(net().state_dict())
 
 
+def a_buffer_that_gets_the_memory_of_its_twin(rank):
+    class Recycling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            return args[0].clone() if function is torch.empty_like else function(*args, **(kwargs or {}))
+
+    model = net()
+    model.register_buffer("inv_freq", torch.arange(9.0), persistent=False)
+    with Recycling():  # as a caching allocator may
+        model.to_empty(device="cpu")
+    model.load_state_dict(net().state_dict())
+    model.inv_freq.data.copy_(torch.arange(9.0))
+    train(DDP(model))
+
+
+def one_worker_repeats_each_sample_and_the_other_has_none(rank):
+    class Echo(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            yield from () if torch.utils.data.get_worker_info().id else ROWS.repeat_interleave(2, 0)
+
+    list(DataLoader(Echo(), None, num_workers=2))
+
+
 def a_load_between_two_evaluations(rank):
     model = fsdp1(net())
     with torch.no_grad():
@@ -243,7 +265,14 @@ def a_load_between_two_evaluations(rank):
 
 
 @pytest.mark.parametrize(
-    "body", [compiled_clipping, a_scripted_part_and_an_average_that_is_filled_later, a_load_between_two_evaluations]
+    "body",
+    [
+        compiled_clipping,
+        a_scripted_part_and_an_average_that_is_filled_later,
+        a_load_between_two_evaluations,
+        a_buffer_that_gets_the_memory_of_its_twin,
+        one_worker_repeats_each_sample_and_the_other_has_none,
+    ],
 )
 def test_programs_that_look_like_a_mistake(body):
     quiet(body, mode="strict")

@@ -7,6 +7,7 @@ from weakref import ref
 from ...core import callsite, text
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch, Target
+from ...core.upstream import own_rank, torch
 from ...ranks import facts, streams
 from .._samples import Sample, readable
 from .._steps import BEFORE_STEP, parameters
@@ -78,8 +79,9 @@ class _Emptied:
         """Returns the names of the tensors that were never filled, or None until the samples have reached the host."""
         if not (self._before and self._after):
             return []
-        if not self._after.is_ready:
+        if not all(each.is_ready for each in (self._after, *state.old_buffers)):
             return None
+        old = {digest for each in state.old_buffers for digest in each.digests()}
         before, found = (
             self._before.digests(),
             zip(self._stamps, self._indices, self._after.digests(), self._after.are_even()),
@@ -89,13 +91,15 @@ class _Emptied:
         return [
             slot.name
             for slot, at, now, is_even in found
-            if now == before[at] and (not is_even or _NEVER_EVEN.search(slot.attribute))
+            if now == before[at] and now not in old and (not is_even or _NEVER_EVEN.search(slot.attribute))
         ]
 
 
 class _State:
     def __init__(self) -> None:
         self.emptied: list[_Emptied] = []
+        # The buffers that to_empty has freed. A tensor that gets the memory of its twin has the right values at once.
+        self.old_buffers: list[Sample] = []
         self.broadcasts = 0
         # Models emptied after the first step are not checked: they may reuse memory that already has the right values.
         self.has_stepped = False
@@ -106,7 +110,7 @@ state = PATCH.keeps(_State)
 
 @PATCH.guard(TO_EMPTY)
 def note_the_memory(invocation: Invocation) -> Iterator[None]:
-    if state.has_stepped or len(state.emptied) >= _MOST_CALLS:
+    if state.has_stepped or len(state.emptied) >= _MOST_CALLS or streams.is_capturing():
         return
     root = invocation["self"]
     modules = root.named_modules() if invocation["recurse"] is not False else [("", root)]
@@ -118,9 +122,16 @@ def note_the_memory(invocation: Invocation) -> Iterator[None]:
     sharing: dict[int, list[Slot]] = {}
     for slot in (each for each in slots if getattr(each.get(), "requires_grad", False)):
         sharing.setdefault(id(slot.get()), []).append(slot)
+    state.old_buffers += _sample_the_buffers(slots)
     yield
-    if invocation.error is None and not streams.is_capturing():
+    if invocation.error is None:
         state.emptied.append(_Emptied(slots, [each for each in sharing.values() if len(each) > 1]))
+
+
+def _sample_the_buffers(slots: list[Slot]) -> list[Sample]:
+    buffers = [readable(each.get()) for each in slots if not isinstance(each.get(), torch.nn.Parameter)]
+    buffers = [each for each in buffers if each is not None and each.numel()]
+    return [Sample([each for each in buffers if each.device == device]) for device in {each.device for each in buffers}]
 
 
 @PATCH.guard(Target("torch.distributed.checkpoint.state_dict", "set_model_state_dict", "model model_state_dict", True))
@@ -148,7 +159,7 @@ def check(optimizer: Any) -> None:
             _check_the_ties(emptied)
         names = emptied.unfilled()
         state.emptied += [emptied] * (names is None)
-        if names and speaks(PATCH):
+        if names and not own_rank():  # the others may have been filled by a broadcast, which leaves no trace
             PATCH.doubt(
                 f"training has begun, and {text.names(names)} still hold{'s' * (len(names) == 1)} the "
                 f"uninitialised memory of {emptied.where}",

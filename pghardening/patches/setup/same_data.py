@@ -175,6 +175,8 @@ def compare_the_workers(invocation: Invocation) -> Iterator[None]:
     # The workers take turns, so the first round of batches, and the second, each hold one of every worker.
     is_readable = all(parts) and len(batch) == len(_leaves(invocation.result))
     is_repeated = is_readable and len(set(seen[:workers])) == 1 and len(set(seen[workers:])) <= 1
+    if len(seen) == workers and not all(getattr(iterator, "_workers_status", ())):  # a worker has given no batch
+        is_repeated = False
     if not is_repeated or len(seen) == 2 * workers:
         del state.first_batches[iterator]
         if is_repeated and seen[0] != seen[-1] and (not own_rank() or PATCH.mode == "strict"):
