@@ -1,6 +1,7 @@
 """The cost of collectives and of training steps, against stock."""
 
 import itertools
+import os
 import sys
 from functools import partial
 
@@ -78,7 +79,7 @@ def under_detail(rank):
     return all_reduce(1, rank, dist.new_group())
 
 
-ROWS = 1300  # for a step of about 100 ms
+ROWS = int(os.environ.get("BENCHMARK_ROWS", 1300))  # choose it for a step of about 100 ms
 CASES = [
     ("a DDP step", ddp_step, "on", 2, 1.04),
     ("an FSDP2 step", fsdp_step, "on", 2, 1.04),

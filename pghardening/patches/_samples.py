@@ -101,21 +101,26 @@ class Sample:
     def is_ready(self) -> bool:
         return self._copied is None or bool(self._copied.query())
 
-    def _by_tensor(self, values: Sequence[Item]) -> list[Sequence[Item]]:
+    @unobserved()
+    def _read(self) -> list[list[float]]:
+        """Returns each tensor's sampled elements. So few numbers take less time in Python than in an operator."""
+        values = self._values.tolist()
         return [values[start:end] for start, end in zip([0, *self._ends], self._ends)]
 
-    @unobserved()
     def digests(self) -> list[int]:
-        values = array("d", self._values.nan_to_num().tolist())  # NaNs may differ in their bits
-        return [zlib.crc32(each) for each in self._by_tensor(values)]  # type: ignore[arg-type]
+        return [zlib.crc32(array("d", _with_one_nan(each))) for each in self._read()]
 
-    @unobserved()
     def count_nans(self, with_infinities: bool = False) -> list[int]:
         """Returns the number of NaNs among each tensor's sampled elements."""
-        flags = ~self._values.isfinite() if with_infinities else self._values.isnan()
-        return list(map(sum, self._by_tensor(flags.tolist()))) if flags.any() else [0] * len(self._ends)
+        if with_infinities:
+            return [len(each) - sum(map(math.isfinite, each)) for each in self._read()]
+        return [sum(map(math.isnan, each)) if math.isnan(sum(each)) else 0 for each in self._read()]
 
-    @unobserved()
     def are_even(self) -> list[bool]:
         """Returns, for each tensor, whether all its sampled elements are equal."""
-        return [len(set(each)) <= 1 for each in self._by_tensor(self._values.nan_to_num().tolist())]
+        return [len(set(_with_one_nan(each))) <= 1 for each in self._read()]
+
+
+def _with_one_nan(values: list[float]) -> list[float]:
+    """NaNs may differ in their bits, so this puts the same object in place of each."""
+    return [math.nan if math.isnan(each) else each for each in values] if math.isnan(sum(values)) else values
