@@ -35,13 +35,14 @@ class _State:
 state = PATCH.keeps(_State)
 
 
-def _check(owner: Any, shards: list[Any], is_reused: bool, name: str, fix: str) -> None:
+def _check(owner: Any, shards: list[Any], is_reused: bool, module: str, fix: str) -> None:
     versions = [0 if each.is_inference() else each._version for each in shards]
     if not is_reused:
         state.versions[owner] = versions
     elif state.versions.get(owner, versions) != versions:
         del state.versions[owner]
         if is_distributed() and speaks(PATCH):
+            name = f"`{text.printable(module)}`" if module else "the root module"
             PATCH.doubt(
                 f"at {callsite.user_line()} FSDP runs {name} on stale weights: its shards have changed since an "
                 "earlier pass gathered them, and that copy was never freed",
@@ -54,11 +55,10 @@ def check_fsdp2(invocation: Invocation) -> None:
     group = invocation["self"]
     if group._all_gather_result is None:  # otherwise an all-gather is in progress
         shards = [each.sharded_param for each in (*group.fsdp_params[:1], *group.fsdp_params[-1:])]
-        name = f"`{text.printable(group._module_fqn)}`" if group._module_fqn else "the root module"
         fix = (
             "call `model.reshard()` after a forward pass that has no backward pass, or pass reshard_after_forward=True."
         )
-        _check(group, shards, group.is_unsharded, name, fix)
+        _check(group, shards, group.is_unsharded, group._module_fqn, fix)
 
 
 @PATCH.guard(Target("torch.distributed.fsdp._flat_param", "FlatParamHandle.unshard", "self", optional=True))
@@ -66,7 +66,7 @@ def check_fsdp1(invocation: Invocation) -> None:
     handle = invocation["self"]
     if handle.uses_sharded_strategy:
         fix = "call `model._handle.reshard(True)` after a forward pass that has no backward pass."
-        _check(handle, [handle.flat_param], not handle.needs_unshard(), "the root module", fix)
+        _check(handle, [handle.flat_param], not handle.needs_unshard(), "", fix)
 
 
 @PATCH.guard(Target("torch.distributed.fsdp._flat_param", "FlatParamHandle.reshard", "self", optional=True))
