@@ -249,6 +249,14 @@ def without_set_device(act, **options):
     return job(body, init=False, **options)
 
 
+@since(2, 16)
+def test_a_list_that_meets_one_tensor():
+    def act(rank):
+        dist.all_gather([ones(2), ones(2)], ones(2)) if rank else dist.all_gather_single(ones(4), ones(2))
+
+    assert has(report_of(act), "none completes it", "call the same function on every rank")
+
+
 @two_gpus
 def test_shared_gpu():
     def on_the_first(rank):

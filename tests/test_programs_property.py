@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 from jobs import has, job, keep_the_device_busy, needs_gpu, quiet, said, since, until
 
+from pghardening.core.upstream import torch_release
+
 pytestmark = since(2, 13)
 SEEDS = range(int(os.environ.get("PROPERTY_SEEDS", 12)))
 KINDS = "all_reduce", "all_gather", "reduce_scatter", "broadcast", "all_to_all"
@@ -56,6 +58,8 @@ def launch(kind, spelling, group, size, op, root, device):
             lambda: functional.all_to_all_single(whole, None, None, group).sum(),
         ],
     }[kind]
+    if kind == "all_gather" and device == "cuda" and torch_release() >= (2, 16):
+        ways = ways[:2] if size % 2 else ways[2:]  # on stock too, a list hangs there if a peer passes one tensor
     ways[spelling % len(ways)]()
 
 

@@ -30,6 +30,7 @@ _NETWORK_FIX = (
     "look at the network between these ranks: the links' error counters (`ibstat`, `nvidia-smi nvlink -e`), and the "
     "logs with NCCL_DEBUG=WARN."
 )
+_MIXED_FIX = "call the same function on every rank, since not every backend can pair these two. Failing that, "
 _STORE_FIX = "read the log of rank 0 or the launcher. A process that dies without a word was most likely killed."
 
 
@@ -83,6 +84,7 @@ class _Hang:
 
     def cause(self) -> _Cause:
         absent = "{} has not made the call" if self.waits else "ranks in compiled code seem to wait for {}"
+        all_in_it = _MIXED_FIX * any(wait.is_mixed and not wait.missing for wait in self.waits) + _NETWORK_FIX
         causes = [
             _Cause(self.dead, "{} has died", _DEAD_FIX),
             _Cause(self.cut_off, "{} has died or can't be reached", _CUT_OFF_FIX),
@@ -93,7 +95,7 @@ class _Hang:
             _Cause(sorted(self.deadlocked), "the ranks are in a deadlock", _ORDER_FIX),
             _Cause([rank for rank in self.silent if rank in self.needed], "{} has not answered", _SILENT_FIX),
             _Cause(self.unknown, "", _UNKNOWN_FIX),
-            _Cause(self.all_started, "every rank has started the call, and none completes it", _NETWORK_FIX, False),
+            _Cause(self.all_started, "every rank has started the call, and none completes it", all_in_it, False),
             _Cause(self.unfinished, "{} has not completed a call that every rank has started", _NETWORK_FIX, False),
             _Cause(self.late, absent, _ABSENT_FIX),
         ]

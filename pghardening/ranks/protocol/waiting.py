@@ -16,6 +16,7 @@ class Wait(NamedTuple):
     ranks: list[int]
     missing: list[int]
     details: list[str]
+    is_mixed: bool = False  # the ranks have made the call through different functions
 
 
 def has_launched(status: Status, call: OpenCall) -> bool:
@@ -72,10 +73,11 @@ def _wait(waiters: Sequence[tuple[int, OpenCall, list[int]]]) -> Wait:
     """Each waiter is a rank, its call, and the members that have not started that call."""
     _, first, missing = min(waiters, key=lambda each: (not each[2], each[1].position or 0))
     same = [call for _, call, _ in waiters if call.position == first.position]
-    titles = " and ".join(list(dict.fromkeys(call.title for call in same))[:2])
+    titles = list(dict.fromkeys(call.title for call in same))[:2]
     texts, sites, notes = (list(dict.fromkeys(each))[:2] for each in zip(*(call.details for call in same)))
     ranks = sorted({rank for rank, _, _ in waiters} - set(missing))
-    return Wait(replace(first, title=titles), ranks, missing, [" or ".join(texts), *sites, *notes])
+    details = [" or ".join(texts), *sites, *notes]
+    return Wait(replace(first, title=" and ".join(titles)), ranks, missing, details, len(titles) > 1)
 
 
 def deadlocked(waits: Sequence[Wait], snapshots: Mapping[int, Snapshot]) -> set[int]:
