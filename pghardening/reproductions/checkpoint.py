@@ -168,8 +168,9 @@ def stateless_parameters(rank: int) -> None:
 def unloaded_state(rank: int) -> None:
     old, new = fresh(), fresh()
     train(*old)
-    new[0]["trunk"].sum().backward()
-    resume(old, new)
+    new[0]["trunk"].sum().backward()  # a warm-up step that reaches only one parameter
+    new[1].step()
     new[1].zero_grad()
+    resume(old, new)
     got, want = train(*new), train(*old)
     assert got == want, f"the resumed run trained to {got}, the unbroken one to {want}"
