@@ -93,7 +93,8 @@ def all_to_all(sent, expected):
 def pace(group, step, own_seconds, step_seconds):
     """What slow_ranks posts."""
     details = {"at_least": own_seconds, "total": step_seconds, "mean": step_seconds, "steps": [step - 31, step]}
-    details.update(loading=0, collecting=0, is_device_busy=True, gpu="cuda:0", collections=[], stage="")
+    details.update(loading=0, collecting=0, gpu="cuda:0", collections=[], stage="", lines={}, on_host=0)
+    details.update(busy=own_seconds / step_seconds, samples=256, with_work=int(256 * own_seconds / step_seconds))
     return Post(group, Judge(_stragglers.Judge(), is_once=False, is_error=False), own_seconds, details)
 
 

@@ -271,6 +271,18 @@ def test_asking_keeps_nothing_alive_and_lets_state_be_swapped():
     run(body, world=1)
 
 
+def test_a_memory_estimate_after_asking_meets_none_of_our_operators():
+    def body(rank):
+        from torch._subclasses import FakeTensorMode
+
+        pair = asked(ADAM)
+        with says(), FakeTensorMode():
+            torch.ones(2, requires_grad=True).sum().backward()
+        return len(pair[1].state)
+
+    assert run(body, world=1) == [2]
+
+
 def test_replicas_stay_equal_beside_an_unpatched_rank():
     def body(rank):
         old, new = fresh(), fresh()

@@ -335,19 +335,32 @@ def test_a_slow_host_counts_only_where_the_device_does_not_hide_it():
 
 
 @needs_gpu
-@pytest.mark.parametrize("is_slow", [False, True])
-def test_a_host_that_is_only_behind_is_not_slow(is_slow):
+@pytest.mark.parametrize("device", [0, 0.04])
+def test_a_host_that_is_only_behind_is_not_slow(device):
     def body(rank):
         def work(step):
-            if is_slow:
-                torch.cuda.synchronize()  # as for a log of the loss, so that no host gets ahead
-            prepare_the_batch(0.05 + 0.1 * rank * (is_slow or step == 14))
+            keep_the_device_busy(device)
+            prepare_the_batch(0.05 + 0.3 * (rank == 1 and step == 14))
 
-        train(DDP(net("cuda")), batches(80 if is_slow else 140, work=work, device="cuda"))
+        train(DDP(net("cuda")), batches(130, work=work, device="cuda"))
+
+    quiet(body, gpu="nccl")
+
+
+@needs_gpu
+@pytest.mark.parametrize("syncs", [False, True])
+def test_a_host_that_takes_twice_as_long_is_slow_whether_or_not_its_peer_runs_ahead(syncs):
+    def body(rank):
+        def work(step):
+            if syncs:
+                torch.cuda.synchronize()  # as for a log of the loss
+            prepare_the_batch(0.06 + 0.08 * rank)
+
+        train(DDP(net("cuda")), batches(100, work=work, device="cuda"))
 
     outcomes = job(body, gpu="nccl")
-    assert values(outcomes)
-    assert [has(each, "rank 1 .* is slow", "in prepare_the_batch") for each in said(outcomes)] == [True] * is_slow
+    facts = "rank 1 .* is slow", r"loses [3-7]\d%", "its host, most of all at .* in prepare_the_batch"
+    assert values(outcomes) and [has(each, *facts) for each in said(outcomes)] == [True], said(outcomes)
 
 
 @needs_gpu

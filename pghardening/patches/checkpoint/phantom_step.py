@@ -13,6 +13,7 @@ from ...core.upstream import own_rank, torch
 from ...ranks import facts, lifetime, streams
 from .. import _starting_state as starting_state
 from .. import _steps as steps
+from .._samples import readable, unobserved
 from .._tensors import any_nonzero, is_plain, local
 from . import _templates as templates
 from . import _upstream as upstream
@@ -155,8 +156,9 @@ def _announce(optimizer: Any) -> None:
 
 def _mend_negative_counts(optimizer: Any) -> None:
     """A job that undoes upstream's step itself subtracts 1 from each count, and would now divide by zero."""
-    counts = {id(each): entry["step"] for each, entry in optimizer.state.items() if torch.is_tensor(entry.get("step"))}
-    with torch.inference_mode():  # in which the state may have been made
+    counts = {id(each): readable(entry.get("step")) for each, entry in optimizer.state.items()}
+    counts = {key: count for key, count in counts.items() if count is not None}
+    with unobserved(), torch.inference_mode():  # in which the state may have been made
         for key in compress(counts, any_nonzero([each < 0 for each in counts.values()])):
             counts[key].zero_()
             state.spared.get(optimizer, set()).discard(key)  # it has the same state on stock
@@ -234,9 +236,10 @@ def speak_before_a_compiled_step() -> None:
 def note_copies(invocation: Invocation) -> Iterator[None]:
     yield
     tensor = next(_tensors(invocation.result), None)
-    fresh = [each for each in map(steps.unwrapped, invocation["optimizers"]) if each in (*state.stepped, *state.spared)]
+    asked = list(map(steps.unwrapped, invocation["optimizers"]))
+    fresh = [each for each in asked if each in (*state.stepped, *state.spared)]
     # A weak reference to an optimizer's own tensor would make torch.utils.swap_tensors fail.
-    if tensor is not None and not any(tensor is own for each in fresh for own in _tensors(each.state)):
+    if fresh and tensor is not None and not any(tensor is own for each in asked for own in _tensors(each.state)):
         state.copies.update(dict.fromkeys(fresh, ref(tensor)))
 
 

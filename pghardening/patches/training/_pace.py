@@ -26,6 +26,7 @@ class Step(NamedTuple):
     collecting: float
     preempted: float  # the thread was ready to run, and had no core
     number: int
+    on_host: float  # on a GPU: how long the host took, which may run ahead of the device
 
 
 class CollectionClock:
@@ -60,8 +61,7 @@ class Pace:
     def __init__(self) -> None:
         self.steps: deque[Step] = deque(maxlen=_MOST_STEPS)
         # What our own thread saw at its last polls: the job's line, and whether the device had work of its own left.
-        self.lines: deque[str] = deque(maxlen=256)
-        self.had_work: deque[bool] = deque(maxlen=64)
+        self.samples: deque[tuple[str, bool]] = deque(maxlen=256)
 
     def window(self) -> list[Step]:
         """The latest steps: as few as are enough to judge by."""
@@ -70,8 +70,12 @@ class Pace:
         count = next((at for at, span in enumerate(spans, 1) if span >= FEWEST_SECONDS), len(steps))
         return steps[-max(count, FEWEST_STEPS) :]
 
+    def usual_seconds(self) -> float:
+        return median(self.steps[-at].total for at in range(1, min(len(self.steps), 9) + 1))
+
     def _device_busy(self) -> float:
-        return self.had_work.count(True) / max(len(self.had_work), 1)
+        latest = list(self.samples)[-64:]
+        return sum(had_work for _, had_work in latest) / max(len(latest), 1)
 
     def shares(self) -> dict[str, float]:
         """The numbers of `metrics()`. Loading and collecting cost nothing while the device has work left."""
@@ -97,7 +101,7 @@ class Pace:
         span = sum(step.total for step in steps)
         if len(steps) < FEWEST_STEPS or span < FEWEST_SECONDS:
             return None
-        lines = list(self.lines)
+        samples = list(self.samples)
         collections = [step for step in steps if step.collecting >= _LONG_COLLECTION][-_MOST_COLLECTIONS:]
         details = {
             # In three steps of four it needs this long, even with a core to itself.
@@ -105,9 +109,11 @@ class Pace:
             **{name: median(getattr(step, name) for step in steps) for name in ("total", "loading", "collecting")},
             "mean": span / len(steps),
             "steps": [steps[0].number, steps[-1].number],
-            "is_device_busy": busy > 0.5,
-            "samples": len(lines),
-            "lines": dict(Counter(filter(None, lines)).most_common(TOP_LINES)),
+            "on_host": sorted(step.on_host - step.preempted for step in steps)[len(steps) // 4],
+            "busy": busy,
+            "samples": len(samples),
+            "with_work": sum(had_work for _, had_work in samples),
+            "lines": dict(Counter(line for line, _ in samples if line).most_common(TOP_LINES)),
             "collections": [[step.number, round(step.collecting * (1 - busy), 4)] for step in collections],
         }
         return median(step.total - step.waiting for step in steps), details

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import math
-
 from ...core import text
 from ...core.finding import Finding
 from ...ranks.protocol.channel import Moment
 from ...ranks.protocol.records import Score, Standing
-from ._pace import TOP_LINES
+from . import _evidence
 
 _SHARE, _LEAST_SECONDS = 0.1, 0.005  # how much of a step the job must lose
 _LASTING_SECONDS = 2.0  # for which a change in the scores must hold, though each score covers many steps
 _FEWEST_COLLECTIONS = 6
-_SIGMAS = 5  # by which two ranks' sampled lines must differ. A long job tests them many thousand times.
+_RENEWAL_SECONDS = 40  # in which the samples of a rank's lines are all replaced
 
 _COLLECTING_FIX = "call `gc.disable()` on every rank, and `gc.collect()` on all of them at the same steps."
 
@@ -22,6 +20,7 @@ class Judge:
     def __init__(self) -> None:
         self._open: Finding | None = None  # the slowdown that has been reported, and has not ended
         self._changed_at: float | None = None
+        self._opened_at = 0.0
         self._since = 0  # the step at which the slowdown began
         self._told: set[int | None] = set()  # the ranks that have been reported; None stands for garbage collection
 
@@ -36,7 +35,9 @@ class Judge:
             self._since = (3 * first + last) // 4
         # A reported slowdown lasts until half of it is gone, so that it does not come and go.
         share = _SHARE / 2 if self._open else _SHARE
-        found = _slow_ranks(alike, typical, share, self._since) or _scattered_collections(alike, share)
+        # The first evidence may pass before the samples show the same.
+        known = self._open.suspects if self._open and moment.now - self._opened_at < _RENEWAL_SECONDS else []
+        found = _slow_ranks(alike, typical, share, self._since, known) or _scattered_collections(alike, share)
         subjects: set[int | None] = {*found.suspects} or {None} if found else set()
         has_changed = not found if self._open else bool(subjects - self._told)
         self._changed_at = (moment.now if self._changed_at is None else self._changed_at) if has_changed else None
@@ -46,69 +47,45 @@ class Judge:
         ended, self._open, self._changed_at = self._open, found, None
         self._told |= subjects
         if not ended:
+            self._opened_at = moment.now
             return found
         who = f"{text.ranks(ended.suspects)} no longer hold{'s' * (len(ended.suspects) == 1)}"
         problem = f"by step {last}, {who if ended.suspects else 'garbage collection no longer holds'} the others up"
         return Finding(problem, "", "caught up", identity=problem, ranks=text.runs(ended.suspects))
 
 
-def _slow_ranks(scores: list[Score], typical: Score, share: float, since: int) -> Finding | None:
-    slow = [
-        each
-        for each in scores
-        if each.details["at_least"] - typical.value >= max(share * each.details["total"], _LEAST_SECONDS)
+def _slow_ranks(scores: list[Score], typical: Score, share: float, since: int, known: list[int]) -> Finding | None:
+    def is_slow(score: Score) -> bool:
+        own = score.details
+        least = max(share * own["total"], _LEAST_SECONDS)
         # One that spends most of its step waiting is held up by something else.
-        if each.value >= each.details["total"] / 2 and not _may_only_be_behind(each, typical)
-    ]
+        seems_slow = own["at_least"] - typical.value >= least and score.value >= own["total"] / 2
+        return seems_slow and (score.rank in known or _evidence.proven_loss(score, typical) >= least)
+
+    slow = list(filter(is_slow, scores))
     if not slow:
         return None
     worst, ranks = slow[0], sorted(each.rank for each in slow)
-    lost, (cause, fix) = worst.value - typical.value, _cause(worst, typical)
+    lost = _evidence.proven_loss(worst, typical)
+    cause, fix = _cause(worst, typical, lost)
     named = text.ranks_on_hosts(ranks, [each.host for each in slow])
     lines = [
         f"{named} {'is' if len(slow) == 1 else 'are'} slow, and the job loses {lost / worst.details['total']:.0%} of "
         f"each step to that, since about step {since}",
         f"  A step takes {_time(worst.details['total'])}. Rank {worst.rank} needs {_time(worst.value)} of it, where a "
-        f"typical peer needs {_time(typical.value)} and then waits.",
+        f"typical peer needs {_time(worst.value - lost)} and then waits.",
         f"  {cause}",
     ]
     finding = Finding("\n".join(lines), fix, "straggler", identity=ranks, ranks=text.runs(ranks), suspects=ranks)
     finding.hosts = {str(each.rank): each.host for each in slow}
-    finding.gpus = {str(each.rank): each.details["gpu"] for each in slow if each.details["is_device_busy"]}
+    finding.gpus = {str(each.rank): each.details["gpu"] for each in slow if _evidence.is_device_slow(each, typical)}
     return finding
 
 
-def _may_only_be_behind(slow: Score, typical: Score) -> bool:
-    """Whether the rank may be as fast as its peers, and merely run a little later than they do.
-
-    Where GPUs wait for their hosts, and the hosts never wait for the GPUs, a host that was held up once stays behind.
-    The peers' devices then wait for it in every step, at no cost. A host that is really slow spends its time otherwise.
-    """
-    own, lost = slow.details, slow.value - typical.value
-    waits = (own[name] - typical.details[name] for name in ("loading", "collecting"))
-    if not own["gpu"] or own["is_device_busy"] or max(waits) >= lost / 2:
-        return False
-    excesses = [*_excesses(slow, typical).values(), *_excesses(typical, slow).values()]
-    return not any(share >= lost / own["total"] / 2 and sigmas >= _SIGMAS for share, sigmas in excesses)
-
-
-def _excesses(one: Score, other: Score) -> dict[str, tuple[float, float]]:
-    """By line, how much more of its time one rank spends there than the other: as a share, and in standard errors."""
-    (lines, total), (theirs, their_total) = ((each.details["lines"], each.details["samples"]) for each in (one, other))
-    unlisted = min(theirs.values()) if len(theirs) == TOP_LINES else 0  # at most
-    found = {}
-    for line, count in lines.items() if their_total else ():
-        their_count = theirs.get(line, unlisted)
-        share, pooled = count / total - their_count / their_total, (count + their_count) / (total + their_total)
-        if share > 0:
-            found[line] = share, share / math.sqrt(pooled * (1 - pooled) * (1 / total + 1 / their_total))
-    return found
-
-
-def _cause(slow: Score, typical: Score) -> tuple[str, str]:
-    own, lost = slow.details, slow.value - typical.value
+def _cause(slow: Score, typical: Score, lost: float) -> tuple[str, str]:
+    own = slow.details
     loading, collecting = (own[name] - typical.details[name] for name in ("loading", "collecting"))
-    if own["is_device_busy"]:
+    if _evidence.is_device_slow(slow, typical):
         return (
             f"The time goes on its device, {own['gpu']}.",
             "see whether that rank gets longer samples than the others. If not, look at its GPU's clocks, "
@@ -121,8 +98,8 @@ def _cause(slow: Score, typical: Score) -> tuple[str, str]:
         )
     if collecting >= lost / 2:
         return f"It collects garbage for {_time(own['collecting'])} in each step.", _COLLECTING_FIX
-    excesses = _excesses(slow, typical)
-    place = f", most of all at {max(excesses, key=excesses.__getitem__)}" if excesses else ""
+    line = _evidence.slow_line(slow, typical)
+    place = f", most of all at {line}" if line else ""
     return f"The time goes on its host{place}.", "look for work that only this rank does there, or for larger batches."
 
 

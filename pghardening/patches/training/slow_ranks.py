@@ -63,7 +63,7 @@ class _Training:
 
     def end_step(self) -> None:
         before, self._clocks, self.number = self._clocks, self._read_clocks(), self.number + 1
-        step = Step._make([*map(sub, self._clocks, before), self.number])
+        step = Step._make([*map(sub, self._clocks, before), self.number, 0])
         devices = self.session.streams.devices
         if devices:
             self._end_on_the_device(step, self._device or devices[0])
@@ -97,7 +97,7 @@ class _Training:
 
     def post_score(self) -> None:
         for step, total, waiting in self.stream.read_steps() if self.stream else ():
-            self.pace.steps.append(step._replace(total=total, waiting=waiting))
+            self.pace.steps.append(step._replace(total=total, waiting=waiting, on_host=step.total))
         latest = self.pace.steps[-1].number if self.pace.steps else 0
         score = self.pace.score() if latest != self._posted else None
         if self.ranking and score:
@@ -111,12 +111,11 @@ class _Training:
         return 1 + 3 * self.pace.steps[-1].total * (1 + self._skipped)
 
     def sample_the_job(self) -> None:
-        """Notes what the job is doing. It runs on our own thread, and only while the job takes steps."""
-        if self.pace.steps and time.monotonic() - self._clocks[0] < 3 * self.pace.steps[-1].total + 0.25:
+        """Notes what the job is doing. It runs on our own thread, and leaves out pauses such as a save."""
+        if self.pace.steps and time.monotonic() - self._clocks[0] < 1.5 * self.pace.usual_seconds():
             state, frame = self.session.state, background.current_frames().get(self.thread)
             line = callsite.user_place(frame) if frame and self.thread not in state.blocked else ""
-            self.pace.lines.append(line)
-            self.pace.had_work.append(bool(self.stream and self.stream.has_work))
+            self.pace.samples.append((line, bool(self.stream and self.stream.has_work)))
 
 
 class _State:
