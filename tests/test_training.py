@@ -372,6 +372,12 @@ def test_a_nan_on_the_gpu_is_traced_without_a_host_sync(wrap):
 
 
 @needs_gpu
+def test_a_nan_is_traced_though_the_optimizer_is_gone_before_the_device_gets_there():
+    outcomes = job(lambda rank: on_the_gpu(by_hand, device=0.2, count=14, bad_at=13 if rank else None), gpu="nccl")
+    assert has(said(outcomes), "since step 14", "began on rank 1")
+
+
+@needs_gpu
 def test_events_and_buffers_stay_few():
     def body(rank):
         on_the_gpu(DDP, host=0.004, device=0, count=300)

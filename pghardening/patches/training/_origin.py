@@ -24,7 +24,8 @@ class Judge:
 
 def _explain(standing: Standing, members: int) -> Finding:
     first, own = standing.top[0], standing.top[0].details
-    head = f"the weights hold NaN since step {own['step']}, first seen in `{own['parameter']}`"
+    head = f"the weights hold NaN since step {own['step']}"
+    head += f", first seen in `{own['parameter']}`" if own["parameter"] else ""
     if not own["what"] and standing.count < members:
         problem = (
             f"{head}\n  So far {standing.count} of the {members} ranks have reported it. Their own losses and "

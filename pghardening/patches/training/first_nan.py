@@ -64,17 +64,18 @@ class _Optimizer:
         parts = {key: each for key, each in parts.items() if each is not None and each.device == device}
         return (list(parts), Sample(list(parts.values()))) if parts else None
 
-    def first_spoilt(self, weights: Weights) -> str:
-        """The name of the first parameter that has more NaN than it began with."""
+    def first_spoilt(self, weights: Weights) -> str | None:
+        """Names the first parameter that has more NaN than it began with, if any. It is "" if the optimizer is gone."""
         (ids, sample), before = weights, self._at_first
         if not before or before[0] != ids:
             self._at_first = weights
-            return ""
+            return None
         counts = sample.count_nans()
         if not any(counts):
-            return ""
+            return None
         spoilt = [key for key, now, then in zip(ids, counts, before[1].count_nans()) if now > then]
-        return next((name_of(each) for each in self.parameters(_PARAMETERS) if id(each) in spoilt), "")
+        names = (name_of(each) for each in self.parameters(_PARAMETERS) if id(each) in spoilt)
+        return next(names, "") if spoilt else None
 
 
 class _Step(NamedTuple):
@@ -178,8 +179,8 @@ def _read_the_samples() -> None:
         state.steps_read += step.backward_passes not in state.history
         state.history[step.backward_passes] = state.history.get(step.backward_passes) or _own_nan(step)
         state.history = dict(list(state.history.items())[-_STEPS_BACK:])
-        parameter = step.optimizer.first_spoilt(step.weights) if step.weights else ""
-        if parameter:
+        parameter = step.optimizer.first_spoilt(step.weights) if step.weights else None
+        if parameter is not None:
             _post(step.number, parameter)
 
 
