@@ -39,7 +39,7 @@ def share(dedup, is_stock_deduped, rank):
         )
         start = time.perf_counter()
         if dedup:
-            list(kjt_unique_indices.check_ids(invocation))
+            list(kjt_unique_indices.check_ids(invocation) or ())
         else:
             kjt_lengths.check_lengths(invocation)
             kjt_keys.check_keys(invocation)
