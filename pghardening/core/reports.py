@@ -59,13 +59,25 @@ def _store(name: str, finding: dict[str, Any], replaces: bool) -> None:
             os.makedirs(folder, exist_ok=True)
             with open(draft, "w", encoding="utf-8") as file:
                 json.dump(finding, file)
-            os.replace(draft, path)
+            (os.replace if replaces else _move_unless_present)(draft, path)
     except OSError as error:
         with suppress(OSError):
             os.remove(draft)
         if not _has_complained:
             _has_complained = True
             log.write(f"pghardening: no report is written to {folder}: {error}")
+
+
+def _move_unless_present(draft: str, path: str) -> None:
+    """Another rank may have written its correction of this finding since we looked, and that one must stay."""
+    try:
+        os.link(draft, path)
+    except FileExistsError:
+        pass
+    except OSError:  # the file system has no hard links
+        os.replace(draft, path)
+        return
+    os.remove(draft)
 
 
 def _attempt() -> str:
