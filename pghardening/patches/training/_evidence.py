@@ -37,9 +37,11 @@ def slow_line(slow: Score, typical: Score) -> str:
 
 
 def _has_more_device_work(slow: Score, typical: Score) -> bool:
-    own, other = slow.details, typical.details
-    _, sigmas = _excess(own["with_work"], own["samples"], other["with_work"], other["samples"])
-    return own["busy"] > 0.5 and sigmas >= _SIGMAS
+    """Returns whether the rank's device is at work for clearly longer than the whole of its peer's own time."""
+    own = slow.details
+    peers = min(max(typical.value / own["total"], 0.1), 0.9)  # as a share of the step
+    excess = own["with_work"] - peers * own["samples"]
+    return bool(own["busy"] > 0.5 and excess >= _SIGMAS * math.sqrt(own["samples"] * peers * (1 - peers)))
 
 
 def _excesses(one: Score, other: Score) -> dict[str, tuple[float, float]]:
