@@ -33,7 +33,7 @@ PATCH = Patch(
 PATCH.uses(lifetime.launches_and_waits, lifetime.speaking_of(FAILURE))
 
 _ERROR_FILE = "TORCHELASTIC_ERROR_FILE"
-_DEVICE_ERROR = re.compile(r"(CUDA|HIP) error", re.I)
+_DEVICE_ERROR = re.compile(r"(CUDA|HIP) error|unhandled cuda error")
 _MOST_CAUSES = 2
 _pid = os.getpid()  # lets us recognise a forked child, which is not a rank
 
