@@ -237,7 +237,8 @@ def note_copies(invocation: Invocation) -> Iterator[None]:
     yield
     tensor = next(_tensors(invocation.result), None)
     asked = list(map(steps.unwrapped, invocation["optimizers"]))
-    fresh = [each for each in asked if each in (*state.stepped, *state.spared)]
+    fresh_ids = set(map(id, [*state.stepped, *state.spared]))
+    fresh = [each for each in asked if id(each) in fresh_ids]
     # A weak reference to an optimizer's own tensor would make torch.utils.swap_tensors fail.
     if fresh and tensor is not None and not any(tensor is own for each in asked for own in _tensors(each.state)):
         state.copies.update(dict.fromkeys(fresh, ref(tensor)))
