@@ -117,7 +117,7 @@ class _Hang:
         lines += _stacks({rank: self.snapshots[rank] for rank in absent}, statuses)
         lines += self._unheard_lines(self.dead, "did not answer, and the process is gone") + self._kill_lines()
         lines += self._unheard_lines(self.stopped, "did not answer, and the process is stopped")
-        lines += self._unheard_lines(self.cut_off, "did not answer, and no other rank can see that host")
+        lines += self._unheard_lines(self.cut_off, "did not answer, and no rank of that host has")
         lines += self._unheard_lines(self.silent, "did not answer, but may be healthy and in compiled code")
         for how in list(dict.fromkeys(statuses[rank].left for rank in self.left))[:3]:
             alike = [rank for rank in self.left if statuses[rank].left == how]
