@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.nn.functional as through
-from jobs import has, job, needs_gpu, quiet, refused, said, since, values
+from jobs import after, has, job, needs_gpu, quiet, refused, said, signal, since, values
 
 from pghardening.core.upstream import torch_release
 from pghardening.ranks import facts
@@ -195,16 +195,22 @@ def test_premul_sum_and_all_gather_base_on_nccl():
 
 
 @needs_gpu
+@pytest.mark.parametrize("late", [0, 1])
 @pytest.mark.parametrize("factors", [(0.5, 0.5), (0.25, 0.75)])
-def test_premul_sum_is_warned_of_only_if_the_factors_differ(factors):
+def test_premul_sum_is_warned_of_only_if_the_factors_differ(factors, late):
     def body(rank):
         x = torch.ones(2, device="cuda", requires_grad=True)
-        through.all_reduce(x, dist._make_nccl_premul_sum(factors[rank])).sum().backward()
+        dist.barrier()
+        if rank == late:  # on NCCL, a host can finish backward before its peer has begun forward
+            after("backward")
+        for step in (1, 2):  # a factor may change from step to step
+            through.all_reduce(x, dist._make_nccl_premul_sum(factors[rank] * step)).sum().backward()
+        signal("backward")
         return x.grad.tolist()
 
     outcomes = job(body, gpu="nccl")
-    assert values(outcomes) == [[1, 1]] * 2
-    assert [has(each, r"\[0.25, 0.75\]") for each in said(outcomes)] == [True] * (len(set(factors)) - 1)
+    assert values(outcomes) == [[3, 3]] * 2
+    assert [has(each, r"\[0.\d+, [01].\d+\]") for each in said(outcomes)] == [True] * (len(set(factors)) - 1)
 
 
 # FSDP2

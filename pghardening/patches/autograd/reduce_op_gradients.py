@@ -1,13 +1,16 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any, Iterator
+from typing import Iterator, Sequence
 
 from ...core import callsite, text
+from ...core.finding import Finding
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch
 from ...core.upstream import dist, own_rank
-from ...ranks import facts, lifetime
+from ...ranks import facts, lifetime, streams
+from ...ranks.protocol.records import CallRecord
+from ...ranks.protocol.rules import minority
 from ._functional import backward, forward
 
 PATCH = Patch(
@@ -42,10 +45,9 @@ def note_the_op(invocation: Invocation) -> None:
     factor = op.__getstate__()[1] if name == "PREMUL_SUM" else 1 / size
     if call == "all_reduce" and name == "PREMUL_SUM" and size > 1:
         premultiplied[id(group)] += 1
-        # Publish only a few times: each costs a store request, and a host sync if the factor is a tensor.
-        if premultiplied[id(group)] in (1, 2, 4, 8):
-            facts.publish(group, PATCH.name, float(factor))
-            ctx.pghardening_reduction = call, name, None, callsite.user_line()
+        # Compare only a few times, and never in a CUDA graph: reading a factor that is a tensor is a host sync.
+        if premultiplied[id(group)] in (1, 2, 4, 8) and not streams.is_capturing():
+            ctx.pghardening_factor = premultiplied[id(group)], float(factor), callsite.user_line()
     elif (name in _FOLDS and size > 1) or (call != "all_reduce" and name in ("AVG", "PREMUL_SUM")):
         ctx.pghardening_reduction = call, name, factor, callsite.user_line()
 
@@ -67,8 +69,6 @@ def mend_or_report(invocation: Invocation) -> Iterator[None]:
             f"write `torch.stack(all_gather(x)).{_FOLDS[name]}(0)`, with the `all_gather` of the same module.",
             once=line,
         )
-    elif factor is None:
-        _compare_factors(ctx.group, what, line)
     elif isinstance(factor, float) and factor == 1:
         return
     elif facts.is_on_everywhere(PATCH, ctx.group):
@@ -78,12 +78,23 @@ def mend_or_report(invocation: Invocation) -> Iterator[None]:
         PATCH.doubt(f"{what} gives the gradient of a sum", "scale the input yourself, and reduce with SUM.", once=line)
 
 
-def _compare_factors(group: Any, what: str, line: str) -> None:
-    factors = facts.collect(group, PATCH.name) if dist.get_rank(group) == 0 else {}
-    if len(set(factors.values())) > 1:
-        PATCH.doubt(
-            f"{what} has the factors {text.listing(list(factors.values()))}, and its gradient is right only if "
-            "they are equal",
-            "multiply first, as in `all_reduce(x * factor)`.",
-            once=line,
-        )
+@PATCH.guard(backward("_AllReduce"))
+def compare_the_factors(invocation: Invocation) -> None:
+    """Leaves the comparison to the audit, since on NCCL a host can finish backward before its peers have begun."""
+    ctx = invocation["ctx"]
+    if hasattr(ctx, "pghardening_factor"):
+        number, factor, line = ctx.pghardening_factor
+        series = facts.Series(PATCH, ctx.group, f"factor-{number}", _diagnose, "factors")
+        series.add([factor], series.launches, {"line": line}, is_urgent=True)
+
+
+def _diagnose(earliest: Sequence[CallRecord], latest: Sequence[CallRecord], is_exact: bool) -> Finding:
+    factors = dict(sorted((each.rank, factor) for each in latest for factor in each.what.values or ()))
+    return Finding(
+        f"on {text.ranks(factors)}, torch.distributed.nn.functional.all_reduce with ReduceOp.PREMUL_SUM at "
+        f"{latest[0].what.details['line']} has the factors {text.listing(list(factors.values()))}, and its gradient "
+        "is right only if they are equal",
+        "multiply first, as in `all_reduce(x * factor)`.",
+        "warning",
+        suspects=minority(factors),
+    )
