@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import gc
-from typing import Any, NamedTuple
+from typing import Any, Iterator, NamedTuple
 from weakref import ref
 
 from ..core import text
 from ..core.upstream import torch
+
+_MOST_LEVELS, _MOST_LIST_ITEMS = 6, 16
 
 
 class Slot(NamedTuple):
@@ -23,6 +25,15 @@ class Slot(NamedTuple):
             if self.attribute in table:  # a scripted module's table has no get()
                 return table[self.attribute]
         return None
+
+
+def leaves(value: Any, depth: int = 0) -> Iterator[Any]:
+    """Yields the values inside nested dicts, lists and tuples. A list may be huge, so only its start is read."""
+    if isinstance(value, (dict, list, tuple)) and depth < _MOST_LEVELS:
+        for each in list(dict.values(value)) if isinstance(value, dict) else value[:_MOST_LIST_ITEMS]:
+            yield from leaves(each, depth + 1)
+    else:
+        yield value
 
 
 def is_dtensor(value: Any) -> bool:

@@ -14,7 +14,7 @@ from ...ranks import facts, lifetime, streams
 from .. import _starting_state as starting_state
 from .. import _steps as steps
 from .._samples import readable, unobserved
-from .._tensors import any_nonzero, is_plain, local
+from .._tensors import any_nonzero, is_plain, leaves, local
 from . import _templates as templates
 from . import _upstream as upstream
 
@@ -33,8 +33,6 @@ PATCH = Patch(
 )
 PATCH.uses(lifetime.meeting)
 PATCH.probe(upstream.probe)
-
-_MOST_ITEMS = 16  # of a saved list, that are searched for an optimizer's state
 
 
 class _Step(NamedTuple):
@@ -273,9 +271,5 @@ def _speak_if_saved(saved: Any) -> None:
                 _announce(optimizer)
 
 
-def _tensors(value: Any, depth: int = 0) -> Iterator[Any]:
-    if isinstance(value, (dict, list, tuple)) and depth < 6:
-        for each in list(dict.values(value)) if isinstance(value, dict) else value[:_MOST_ITEMS]:
-            yield from _tensors(each, depth + 1)
-    elif torch.is_tensor(value):
-        yield value
+def _tensors(value: Any) -> Iterator[Any]:
+    return filter(torch.is_tensor, leaves(value))

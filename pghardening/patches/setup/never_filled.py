@@ -31,6 +31,11 @@ _MOST_CALLS = 64
 _NEVER_EVEN = re.compile(r"freq|rope|rotary|position_ids|(^|_)(cos|sin)(_|$)")
 
 
+def _is_judge() -> bool:
+    """Only rank 0 looks for unfilled tensors. The others' may be filled by a broadcast, which leaves no trace."""
+    return not own_rank()
+
+
 def _stamp(slot: Slot) -> tuple[int, ...] | None:
     """Returns a value that changes when the tensor is replaced, and at any write that autograd sees."""
     tensor, part = slot.get(), readable(slot.get())
@@ -45,7 +50,7 @@ class _Emptied:
     def __init__(self, slots: list[Slot], ties: list[list[Slot]]) -> None:
         self.where, self.ties = f"to_empty at {callsite.user_line()}", ties
         self._slots = slots
-        stamps = {slot: _stamp(slot) for slot in slots}
+        stamps = {slot: _stamp(slot) for slot in slots if _is_judge()}
         self._stamps = {slot: stamp for slot, stamp in stamps.items() if stamp}
         self._excused: set[tuple[str, tuple[int, ...] | None]] = set()
         self._before = self._sample()
@@ -122,7 +127,8 @@ def note_the_memory(invocation: Invocation) -> Iterator[None]:
     sharing: dict[int, list[Slot]] = {}
     for slot in (each for each in slots if getattr(each.get(), "requires_grad", False)):
         sharing.setdefault(id(slot.get()), []).append(slot)
-    state.old_buffers += _sample_the_buffers(slots)
+    if _is_judge():
+        state.old_buffers += _sample_the_buffers(slots)
     yield
     if invocation.error is None:
         state.emptied.append(_Emptied(slots, [each for each in sharing.values() if len(each) > 1]))
@@ -159,13 +165,15 @@ def check(optimizer: Any) -> None:
             _check_the_ties(emptied)
         names = emptied.unfilled()
         state.emptied += [emptied] * (names is None)
-        if names and not own_rank():  # the others may have been filled by a broadcast, which leaves no trace
+        if names and _is_judge():
             PATCH.doubt(
                 f"training has begun, and {text.names(names)} still hold{'s' * (len(names) == 1)} the "
                 f"uninitialised memory of {emptied.where}",
                 "fill them after to_empty. A checkpoint holds no buffer with persistent=False, and no new layer.",
                 once="unfilled",
             )
+    if not state.emptied:
+        state.old_buffers.clear()
 
 
 def _check_the_ties(emptied: _Emptied) -> None:

@@ -13,7 +13,7 @@ from ...core.upstream import own_rank
 from ...ranks import facts, lifetime, session
 from ...ranks.protocol.channel import VALUES, Moment
 from ...ranks.protocol.records import Standing
-from .._tensors import is_dtensor
+from .._tensors import is_dtensor, leaves
 
 PATCH = Patch(
     __name__,
@@ -65,17 +65,9 @@ def _calls() -> int:
     return sum(each.position for each in channels if each.kind != VALUES)
 
 
-def _leaves(value: Any, depth: int = 0) -> Iterator[Any]:
-    if isinstance(value, dict) and depth < 3:
-        for each in dict.values(value):
-            yield from _leaves(each, depth + 1)
-    else:
-        yield value
-
-
 def _holds_shards(saved: Any) -> bool:
-    leaves = islice(_leaves(saved), _MOST_LEAVES)
-    return any(is_dtensor(each) and each._local_tensor.numel() < each.numel() for each in leaves)
+    values = islice(leaves(saved), _MOST_LEAVES)
+    return any(is_dtensor(each) and each._local_tensor.numel() < each.numel() for each in values)
 
 
 @PATCH.guard(Target("torch.serialization", "save", "obj f"))

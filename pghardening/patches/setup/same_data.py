@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import zlib
 from collections import deque
+from itertools import islice
 from typing import Any, Iterator, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -18,6 +19,7 @@ from ...ranks.protocol.records import Standing
 from .._digests import digests
 from .._samples import Sample, readable, sums
 from .._steps import AFTER_STEP, parameters
+from .._tensors import leaves
 
 PATCH = Patch(
     __name__,
@@ -35,7 +37,7 @@ PATCH.probe(facts.require_audit)
 
 # A window is _WINDOW steps. The first _FIRST_WINDOWS are watched, and then those whose number is a power of two.
 _WINDOW, _FIRST_WINDOWS = 8, 3
-_MOST_READINGS, _MOST_LOADERS = 512, 16
+_MOST_INPUTS, _MOST_READINGS, _MOST_LOADERS = 64, 512, 16
 
 
 class _Step(NamedTuple):
@@ -66,13 +68,6 @@ def _is_watched() -> bool:
     return bool(is_due and session.current and PATCH.is_active(BACKWARD.module) and not streams.is_capturing())
 
 
-def _leaves(value: Any, depth: int = 0) -> list[Any]:
-    if isinstance(value, (list, tuple, dict)) and depth < 3:
-        items = list(dict.values(value) if isinstance(value, dict) else value)[:16]
-        return [leaf for each in items for leaf in _leaves(each, depth + 1)]
-    return [value]
-
-
 @PATCH.guard(
     Target("torch.nn.parallel.distributed", "DistributedDataParallel._pre_forward", "self"),
     Target("torch.distributed.fsdp._fully_shard._fsdp_state", "FSDPState._root_pre_forward", "self", optional=True),
@@ -83,7 +78,8 @@ def _leaves(value: Any, depth: int = 0) -> list[Any]:
 def note_the_batch(invocation: Invocation) -> None:
     """Samples the model's inputs, to rule out a benchmark on one constant batch, whose equal gradients are meant."""
     if not state.inputs and _is_watched() and torch.is_grad_enabled():
-        found = (readable(each, of_any_dtype=True) for each in _leaves([*invocation.args[1:], invocation.kwargs]))
+        inputs = islice(leaves([*invocation.args[1:], invocation.kwargs]), _MOST_INPUTS)
+        found = (readable(each, of_any_dtype=True) for each in inputs)
         tensors = [each for each in found if each is not None]
         state.inputs = Sample([each for each in tensors if each.device == tensors[0].device]) if tensors else None
 
@@ -169,12 +165,12 @@ def compare_the_workers(invocation: Invocation) -> Iterator[None]:
     seen = state.first_batches.get(iterator)
     if seen is None or invocation.error:
         return
-    batch = [each for each in _leaves(invocation.result) if not getattr(each, "is_cuda", False)]
-    parts = digests(batch)
+    batch = list(islice(leaves(invocation.result), _MOST_INPUTS))
+    is_on_host = not any(getattr(each, "is_cuda", False) for each in batch)
+    parts = digests(batch) if is_on_host else []
     seen.append(hash(tuple(parts)))
     # The workers take turns, so the first round of batches, and the second, each hold one of every worker.
-    is_readable = all(parts) and len(batch) == len(_leaves(invocation.result))
-    is_repeated = is_readable and len(set(seen[:workers])) == 1 and len(set(seen[workers:])) <= 1
+    is_repeated = is_on_host and all(parts) and len(set(seen[:workers])) == 1 and len(set(seen[workers:])) <= 1
     if len(seen) == workers and not all(getattr(iterator, "_workers_status", ())):  # a worker has given no batch
         is_repeated = False
     if not is_repeated or len(seen) == 2 * workers:
