@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from jobs import (
     IS_EMULATED,
+    after,
     configure_nccl,
     free_port,
     has,
@@ -22,6 +23,7 @@ from jobs import (
     refused,
     said,
     seconds,
+    signal,
     since,
     until,
     values,
@@ -175,19 +177,48 @@ def test_a_failed_device_is_the_first_failure_before_python_meets_it():
     )
 
 
+@since(2, 14)
+@pytest.mark.parametrize("has_a_peer_failed", [False, True])
+def test_an_abort_on_nccl2_is_explained_only_by_a_peers_failure(has_a_peer_failed):
+    def body(rank):
+        connect()
+        if rank:
+            after("launched")
+            if has_a_peer_failed:
+                try:
+                    raise ValueError("corrupt sample")
+                except ValueError:
+                    dist.distributed_c10d._abort_process_group()
+            signal("absent")
+            load_the_data()
+        work = dist.all_reduce(ones(1), async_op=True)
+        signal("launched")
+        after("absent")
+        dist.group.WORLD.abort()
+        work.wait(seconds(5))
+
+    error = job(body, gpu="nccl2", unawaited=[1])[0].value
+    assert has(error, "NCCL operation failed"), error
+    assert has(error, "rank 1 .* ValueError: corrupt sample") == has_a_peer_failed, error
+
+
 def test_a_receive_needs_the_senders_count_and_coalesced_calls_pair_up():
     def receive(rank):
         time.sleep(0.5 * rank)
         (dist.recv if rank else dist.send)(ones(4 + 4 * rank), 1 - rank)
 
-    def coalesce(rank):
-        time.sleep(0.5 * rank)
-        with dist._coalescing_manager():
-            for size in (8, 4) if rank else (4, 8):
-                dist.all_reduce(ones(size))
+    def coalesce(*sizes):
+        def body(rank):
+            time.sleep(0.5 * rank)
+            with dist._coalescing_manager():
+                for size in sizes[rank]:
+                    dist.all_reduce(ones(size))
+
+        return body
 
     refused(receive, "the recv buffer does not fit", gpu="nccl", absent=[0])
-    refused(coalesce, "their sizes differ", gpu="nccl", absent=[0])
+    refused(coalesce([4, 8], [8, 4]), "their sizes differ", gpu="nccl", absent=[0])
+    refused(coalesce([8], [4, 4]), "their sizes differ", gpu="nccl", absent=[0])
 
 
 @since(2, 13)

@@ -21,8 +21,11 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 import pghardening
 from pghardening import cli
-from pghardening.core import text
+from pghardening.core import reports, text
+from pghardening.core.finding import Finding
+from pghardening.ranks import waits
 from pghardening.ranks.io.store import PREFIX
+from pghardening.ranks.protocol.report import ABORTED, LATE
 
 pytestmark = since(2, 4)
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -67,6 +70,28 @@ for _ in range(2): model(torch.ones(2)).sum().backward()
     assert not any(each["suspects"] for each in findings(tmp_path))
     told = python("-m", "pghardening", "report", tmp_path / "reports").stdout
     assert told.count("`spare` got no gradient") == 1 and "no one rank is to blame" in told
+
+
+@pytest.mark.parametrize(
+    ("words", "is_the_devices"), [("HIP error: launch failure", True), ("membership error", False)]
+)
+def test_only_the_devices_errors_blame_the_gpu(words, is_the_devices, tmp_path):
+    code = f"""
+pghardening.ranks.session.current.machine.device_described("cuda:1", False)  # a stand-in, since this is Gloo
+dist.barrier()
+if rank: raise RuntimeError({words!r})
+dist.barrier()
+"""
+    log = forked(tmp_path, code)
+    assert has(log, f"rank 1 .* failed first.*{words}") and has(log, "on its device cuda:1") == is_the_devices
+
+
+@pytest.mark.parametrize(
+    ("words", "failure"),
+    [("NCCL timeout in: NCCLUtils.cpp:213", LATE), ("NCCL operation failed", ABORTED), ("CUDA out of memory", "")],
+)
+def test_nccls_errors_tell_how_a_wait_has_failed(words, failure):
+    assert waits.failure_of(RuntimeError(words)) == failure
 
 
 def test_a_long_error_keeps_its_end():
@@ -329,3 +354,35 @@ def test_inspect_survives_nonsense(world):
     store.set(f"{PREFIX}job", f' {{"_":"LatestRun","name":"a","world":{world}}}')
     ran = python("-m", "pghardening", "inspect", f"127.0.0.1:{store.port}")
     assert (ran.returncode, "make no sense" in ran.stderr, "Traceback" in ran.stderr) == (1, True, False), ran.stderr
+
+
+def test_inspect_after_every_rank_has_left():
+    port = free_port()
+
+    def body(rank):
+        store = dist.TCPStore("127.0.0.1", port, is_master=rank == 2)
+        if rank == 2:  # hosts the store, as torchrun does
+            store.wait(["left0", "left1"])
+            ran = python("-m", "pghardening", "inspect", f"127.0.0.1:{port}")
+            return ran.stdout + ran.stderr
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+        dist.destroy_process_group()
+        return store.set(f"left{rank}", "")
+
+    assert has(quiet(body, world=3, init=False)[2], r"\Aranks 0, 1: .*already finished")
+
+
+def test_a_report_does_not_replace_the_correction_that_a_peer_has_just_filed(tmp_path, monkeypatch):
+    def write(words, **details):
+        monkeypatch.setattr(reports, "_written", set())  # each call stands for another rank
+        reports.write("first_failure", "failure", words, Finding("", "", **details), "one failure")
+
+    def let_the_peer_come_between(*args, **kwargs):
+        monkeypatch.setattr(os, "makedirs", makedirs)
+        write("the correction", is_correction=True)
+
+    makedirs = os.makedirs
+    monkeypatch.setattr(reports, "folder", str(tmp_path))
+    monkeypatch.setattr(os, "makedirs", let_the_peer_come_between)
+    write("the first guess")
+    assert [json.loads(each.read_text())["text"] for each in tmp_path.iterdir()] == ["the correction"]

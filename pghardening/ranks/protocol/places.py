@@ -53,7 +53,7 @@ def fold(places: list[dict[str, Any]]) -> list[str]:
         words = {
             "waiting": f"waiting in {place['call']}",
             "no answer": f"no answer (dead, or waiting in compiled code); last known to reach {place['last_call']}",
-            "unknown": "not known: not started, or without pghardening",
+            "unknown": "not known: not started, already finished, or without pghardening",
         }.get(place["state"], place["state"])
         stack = place["stack"] if place["state"] != "waiting" else []
         alike.setdefault((words, *stack, *place["notes"]), []).append(place)
