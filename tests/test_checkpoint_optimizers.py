@@ -207,6 +207,17 @@ def test_any_other_optimizer_takes_upstreams_step_and_is_warned_of():
     run(body, world=1)
 
 
+@since(2, 13)
+@pytest.mark.parametrize("kind", ["Adafactor", "Muon"])
+def test_an_optimizer_that_cannot_step_raises_only_torchs_error(kind):
+    def body(rank):
+        model = torch.nn.Linear(2, 2, bias=False, dtype=torch.cfloat)
+        with says(), pytest.raises(RuntimeError, match="does not support complex"):
+            get_optimizer_state_dict(model, getattr(optim, kind)(model.parameters()))
+
+    run(body, world=1)
+
+
 def test_a_job_that_takes_the_step_back_itself_is_left_alone():
     def body(rank):
         for make in (ADAM, partial(ADAM, fused=True), lambda parameters: Wrapper(ADAM(parameters))):

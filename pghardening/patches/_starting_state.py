@@ -23,6 +23,9 @@ def is_known(optimizer: Any) -> bool:
     """Returns whether we know everything that the optimizer's first step does."""
     if not is_torchs(optimizer) or type(optimizer).__name__ not in _KNOWN.split() or steps.has_hooks(optimizer):
         return False
+    trained = (each for each in steps.parameters(optimizer) if each.requires_grad)
+    if type(optimizer).__name__ in ("Adafactor", "Muon") and any(each.is_complex() for each in trained):
+        return False  # their first step raises
     return is_torchs_own(optimizer.step) and not any(group.get("dampening") for group in optimizer.param_groups)
 
 
