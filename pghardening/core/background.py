@@ -6,9 +6,10 @@ import _thread
 import gc
 import sys
 import threading
+from functools import partial
 from operator import methodcaller
 from types import FrameType
-from typing import Callable
+from typing import Any, Callable
 
 
 def start(work: Callable[[], None]) -> None:
@@ -21,13 +22,24 @@ def stay_unlisted() -> None:
         del vars(threading)["_active"][threading.get_ident()]
 
 
-def current_frames() -> dict[int, FrameType]:
-    """Returns sys._current_frames(), called with the garbage collector off: Python 3.11.0 to 3.11.8 can deadlock."""
+def frames_of(thread: int) -> list[FrameType]:
+    """Returns another thread's frames, innermost first, or none if it has ended. Never follow their `f_back`.
+
+    Python 3.11 may collect garbage, and so let that thread run on, while it makes a frame object. That can deadlock
+    in `sys._current_frames()`, and crash in `f_back`.
+    """
+    frames, frame = [], _without_collection(sys._current_frames).get(thread)
+    while frame:
+        frames.append(frame)
+        frame = _without_collection(partial(getattr, frame, "f_back"))
+    return frames
+
+
+def _without_collection(builtin: Callable[[], Any]) -> Any:
     if not gc.isenabled():
-        return sys._current_frames()
+        return builtin()
     # No bytecode runs between these four calls, so no other thread sees the collector off.
-    steps = gc.isenabled, gc.disable, sys._current_frames, gc.enable
-    was_enabled, _, frames, _ = map(methodcaller("__call__"), steps)
+    was_enabled, _, result, _ = map(methodcaller("__call__"), (gc.isenabled, gc.disable, builtin, gc.enable))
     if not was_enabled:  # the job has turned it off just now
         gc.disable()
-    return frames  # type: ignore[no-any-return]
+    return result

@@ -7,7 +7,7 @@ import sys
 from functools import lru_cache
 from traceback import walk_tb
 from types import FrameType
-from typing import Iterator
+from typing import Iterator, Sequence
 
 from . import text
 from .settings import PACKAGE_FOLDER
@@ -62,17 +62,17 @@ def user_frame(frame: FrameType | None = None) -> FrameType:
     return best
 
 
-def has_user_code(frame: FrameType) -> bool:
-    return _owner(user_frame(frame).f_code.co_filename) == _USER
+def has_user_code(frames: Sequence[FrameType]) -> bool:
+    return any(_owner(each.f_code.co_filename) == _USER for each in frames)
 
 
 def _place(frame: FrameType) -> str:
     return f"{frame.f_code.co_filename.rpartition(os.sep)[2]}:{frame.f_lineno}"
 
 
-def user_line(frame: FrameType | None = None) -> str:
+def user_line() -> str:
     """Returns the user's line as `file:line`. The strings are cached, because every launch asks for one."""
-    user = user_frame(frame or sys._getframe(1))
+    user = user_frame(sys._getframe(1))
     key = user.f_code.co_filename, user.f_lineno
     return _lines.get(key) or (_lines.setdefault(key, _place(user)) if len(_lines) < _MOST_LINES else _place(user))
 
@@ -84,13 +84,14 @@ def calling_file_of_torch() -> str:
     return os.path.basename(file) if _owner(file) == _PLUMBING and f"{os.sep}torch{os.sep}" in file else ""
 
 
-def user_place(frame: FrameType) -> str:
-    user = user_frame(frame)
-    return text.printable(f"{_place(user)} in {user.f_code.co_name}")
+def user_place(frames: Sequence[FrameType]) -> str:
+    """Returns the user's line and function, given a thread's frames from the innermost outwards."""
+    user = min(frames, key=lambda each: _owner(each.f_code.co_filename), default=None)
+    return text.printable(f"{_place(user)} in {user.f_code.co_name}") if user else ""
 
 
-def stack(frame: FrameType) -> list[str]:
-    return _summary([(each, each.f_lineno) for each in _outwards(frame)])
+def stack(frames: Sequence[FrameType]) -> list[str]:
+    return _summary([(each, each.f_lineno) for each in frames])
 
 
 def stack_of(error: BaseException) -> list[str]:

@@ -175,13 +175,15 @@ class Session:
             yield Log(own)
 
     def _observe(self, action: Observe) -> Observation:
-        frames, main = background.current_frames(), threading.main_thread().ident or 0
+        thread, frames = self.thread, background.frames_of(self.thread)
         # Training may run off the main thread. Ignore a thread with no user code, such as one saving in the background.
-        thread = self.thread if self.thread in frames and callsite.has_user_code(frames[self.thread]) else main
+        if not callsite.has_user_code(frames):
+            thread = threading.main_thread().ident or 0
+            frames = background.frames_of(thread)
         absentees, own_space = self.startup.meeting.absentees, self.state.process.pid_space
         return Observation(
-            callsite.stack(frames[thread]) if thread in frames else [],
-            callsite.user_place(frames[thread]) if thread in frames else "",
+            callsite.stack(frames),
+            callsite.user_place(frames),
             [note for notes in OBSERVED.emit(thread) for note in notes],
             absentees.problem.splitlines()[1:] if absentees else [],
             machine.oom_kills() - self._oom_kills,

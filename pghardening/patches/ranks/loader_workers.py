@@ -52,11 +52,14 @@ def _keep_noting(worker: int) -> None:
 
     Asking for the stack with a signal could disturb the worker.
     """
-    with suppress(OSError, AttributeError, KeyError):
+    with suppress(OSError, AttributeError):
         file = os.memfd_create(_FILE_NAME)
         while True:
             time.sleep(1)
-            note = json.dumps([time.time(), callsite.stack(background.current_frames()[worker])])
+            stack = callsite.stack(background.frames_of(worker))
+            if not stack:  # the worker's thread has ended
+                return
+            note = json.dumps([time.time(), stack])
             os.pwrite(file, note.encode().ljust(_FILE_SIZE), 0)
 
 

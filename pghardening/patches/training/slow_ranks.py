@@ -113,8 +113,8 @@ class _Training:
     def sample_the_job(self) -> None:
         """Notes what the job is doing. It runs on our own thread, and leaves out pauses such as a save."""
         if self.pace.steps and time.monotonic() - self._clocks[0] < 1.5 * self.pace.usual_seconds():
-            state, frame = self.session.state, background.current_frames().get(self.thread)
-            line = callsite.user_place(frame) if frame and self.thread not in state.blocked else ""
+            is_waiting = self.thread in self.session.state.blocked
+            line = "" if is_waiting else callsite.user_place(background.frames_of(self.thread))
             self.pace.samples.append((line, bool(self.stream and self.stream.has_work)))
 
 
