@@ -28,8 +28,10 @@ from torch.utils.data import DataLoader
 import pghardening
 from pghardening.cli import inspect
 from pghardening.patches._samples import sums
-from pghardening.patches.training._pace import CollectionClock
+from pghardening.patches.training._evidence import proven_loss
+from pghardening.patches.training._pace import CollectionClock, Pace, Step
 from pghardening.ranks import session
+from pghardening.ranks.protocol.records import Score
 
 pytestmark = since(2, 4)
 
@@ -299,6 +301,17 @@ def test_the_collection_clock_runs_no_python_in_which_a_signal_would_be_lost():
     finally:
         signal.signal(signal.SIGALRM, before)
         clock.stop()
+
+
+@pytest.mark.parametrize(("preempted", "is_slow"), [(0.0, True), (0.03, False)])
+def test_on_a_gpu_a_crowded_hosts_noise_does_not_prove_that_a_rank_is_slow(preempted, is_slow):
+    def score(rank, waiting, on_host):
+        pace = Pace()
+        pace.steps.extend(Step(0.05, waiting, 0, 0, preempted, at, on_host + preempted) for at in range(50))
+        value, details = pace.score()
+        return Score(rank, "host", value, {**details, "gpu": "cuda:0"})
+
+    assert (proven_loss(score(0, 0.005, 0.019), score(1, 0.047, 0.012)) > 0.005) == is_slow
 
 
 def test_inspect_puts_the_ranks_that_wait_least_first():

@@ -19,7 +19,10 @@ def proven_loss(slow: Score, typical: Score) -> float:
     own, apparent = slow.details, slow.value - typical.value
     if not own["gpu"] or _has_more_device_work(slow, typical):
         return apparent
-    measured = [own[name] - typical.details[name] for name in ("loading", "collecting", "on_host")]
+    measured = [own[name] - typical.details[name] for name in ("loading", "collecting")]
+    # On a crowded host, autograd's thread waits for a core too, which we can't subtract. So the rank's own time must
+    # exceed all that its peer takes, with the peer's wait for a core.
+    measured.append(own["on_host"] - typical.details["on_host"] - typical.details["preempted"])
     # The slow rank has a line at which it spends the time, or its peer has one at which it waits for the device.
     excesses = [*_excesses(slow, typical).values(), *_excesses(typical, slow).values()]
     sampled = [share * own["total"] for share, sigmas in excesses if sigmas >= _SIGMAS]

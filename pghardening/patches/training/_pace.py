@@ -15,6 +15,7 @@ _MOST_STEPS, FEWEST_STEPS, FEWEST_SECONDS = 512, 32, 2.0  # the bounds of the wi
 TOP_LINES = 3
 _MOST_COLLECTIONS = 32
 _LONG_COLLECTION = 0.005
+_MEDIANS = "total", "loading", "collecting", "preempted"
 
 
 class Step(NamedTuple):
@@ -106,7 +107,7 @@ class Pace:
         details = {
             # In three steps of four it needs this long, even with a core to itself.
             "at_least": sorted(step.total - step.waiting - step.preempted for step in steps)[len(steps) // 4],
-            **{name: median(getattr(step, name) for step in steps) for name in ("total", "loading", "collecting")},
+            **{name: median(getattr(step, name) for step in steps) for name in _MEDIANS},
             "mean": span / len(steps),
             "steps": [steps[0].number, steps[-1].number],
             "on_host": sorted(step.on_host - step.preempted for step in steps)[len(steps) // 4],
