@@ -213,6 +213,22 @@ def test_premul_sum_is_warned_of_only_if_the_factors_differ(factors, late):
     assert [has(each, r"\[0.\d+, [01].\d+\]") for each in said(outcomes)] == [True] * (len(set(factors)) - 1)
 
 
+@needs_gpu
+def test_premul_factors_are_compared_after_the_first_step_too_and_by_value():
+    def with_factors(factor_of):
+        def body(rank):
+            x = torch.ones(2, device="cuda", requires_grad=True)
+            for step in range(4):
+                loss = through.all_reduce(x, dist._make_nccl_premul_sum(factor_of(rank, step))).sum()
+                for _ in range(2):
+                    loss.backward(retain_graph=True)
+
+        return body
+
+    assert len(said(job(with_factors(lambda rank, step: 0.5 + rank * step), gpu="nccl"))) == 1
+    quiet(with_factors(lambda rank, step: torch.tensor([0.1], device="cuda") if rank else 0.1), gpu="nccl")
+
+
 # FSDP2
 
 

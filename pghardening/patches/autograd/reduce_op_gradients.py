@@ -1,8 +1,10 @@
 from __future__ import annotations
 
-from collections import Counter
-from typing import Iterator, Sequence
+from itertools import count
+from typing import Any, Iterator, Sequence
+from weakref import WeakKeyDictionary
 
+from ...calls import groups
 from ...core import callsite, text
 from ...core.finding import Finding
 from ...core.guards import Invocation
@@ -31,7 +33,10 @@ PATCH.uses(lifetime.meeting)
 _FOLDS = {"MAX": "amax", "MIN": "amin", "PRODUCT": "prod"}
 _CALLS = {"_AllReduce": "all_reduce", "_Reduce": "reduce", "_Reduce_Scatter": "reduce_scatter"}
 
-premultiplied: Counter[int] = PATCH.keeps(Counter)  # counts all_reduce calls with PREMUL_SUM, by the group's id
+_MOST_GROUPS = 8  # whose factors are compared, so as not to crowd out the series of other patches
+
+# By group: the series of its PREMUL_SUM factors, and a counter of the backward passes that had one.
+premultiplied: WeakKeyDictionary[Any, tuple[facts.Series, Iterator[int]]] = PATCH.keeps(WeakKeyDictionary)
 
 
 @PATCH.guard(*map(forward, _CALLS))
@@ -44,10 +49,7 @@ def note_the_op(invocation: Invocation) -> None:
     call, size = _CALLS[type(ctx).__name__[: -len("Backward")]], dist.get_world_size(group)
     factor = op.__getstate__()[1] if name == "PREMUL_SUM" else 1 / size
     if call == "all_reduce" and name == "PREMUL_SUM" and size > 1:
-        premultiplied[id(group)] += 1
-        # Compare only a few times, and never in a CUDA graph: reading a factor that is a tensor is a host sync.
-        if premultiplied[id(group)] in (1, 2, 4, 8) and not streams.is_capturing():
-            ctx.pghardening_factor = premultiplied[id(group)], float(factor), callsite.user_line()
+        ctx.pghardening_factor = factor, callsite.user_line()
     elif (name in _FOLDS and size > 1) or (call != "all_reduce" and name in ("AVG", "PREMUL_SUM")):
         ctx.pghardening_reduction = call, name, factor, callsite.user_line()
 
@@ -82,10 +84,17 @@ def mend_or_report(invocation: Invocation) -> Iterator[None]:
 def compare_the_factors(invocation: Invocation) -> None:
     """Leaves the comparison to the audit, since on NCCL a host can finish backward before its peers have begun."""
     ctx = invocation["ctx"]
-    if hasattr(ctx, "pghardening_factor"):
-        number, factor, line = ctx.pghardening_factor
-        series = facts.Series(PATCH, ctx.group, f"factor-{number}", _diagnose, "factors")
-        series.add([factor], series.launches, {"line": line}, is_urgent=True)
+    if not hasattr(ctx, "pghardening_factor"):
+        return
+    group, (factor, line) = groups.resolve(ctx.group), ctx.pghardening_factor
+    if group not in premultiplied and len(premultiplied) < _MOST_GROUPS:
+        premultiplied[group] = facts.Series(PATCH, group, "factors", _diagnose), count(1)
+    if group in premultiplied:
+        series, counter = premultiplied[group]
+        # Compare only a few times, and never in a CUDA graph: reading a factor that is a tensor is a host sync.
+        if next(counter) in (1, 2, 4, 8) and not streams.is_capturing():
+            # Rounding makes a float equal to the float32 tensor of the same number.
+            series.add([float(f"{float(factor):.6g}")], series.launches, {"line": line}, is_urgent=True)
 
 
 def _diagnose(earliest: Sequence[CallRecord], latest: Sequence[CallRecord], is_exact: bool) -> Finding:
