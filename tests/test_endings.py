@@ -11,9 +11,10 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import error_of, free_port, has, job, python, quiet, said, since, until, values
+from jobs import alone, error_of, free_port, has, job, python, quiet, said, since, until, values
 
 from pghardening.core import background
+from pghardening.patches._tensors import root_modules
 from pghardening.ranks import session
 
 SCRIPT = """
@@ -225,9 +226,45 @@ def test_handlers_keep_their_flags_and_native_layers_and_sigpipe_is_never_sent(t
 
 @pytest.mark.parametrize("is_enabled", [True, False])
 def test_stacks_are_read_with_the_collector_off_and_it_is_left_as_it_was(is_enabled, monkeypatch):
-    monkeypatch.setattr(sys, "_current_frames", gc.isenabled)
+    seen = []
+    monkeypatch.setattr(sys, "_current_frames", lambda: seen.append(gc.isenabled()) or {})
     try:
         gc.enable() if is_enabled else gc.disable()
-        assert (background.current_frames(), gc.isenabled()) == (False, is_enabled)
+        assert (background.frames_of(1), seen, gc.isenabled()) == ([], [False], is_enabled)
     finally:
         gc.enable()
+
+
+def test_the_stack_of_a_running_thread_is_read_safely_amid_collections():
+    """Following `f_back` with the collector on crashes Python 3.11 here."""
+    code = """
+import gc, threading, time
+from pghardening.core import background, callsite
+
+def few(depth, *filler): return few(depth - 1, {}, {}) if depth else time.sleep(0)
+def many(depth, a, b, c): return many(depth - 1, {}, {}, {}) if depth else time.sleep(0)
+def read(): print({callsite.stack(background.frames_of(main))[-1].split()[-1] for _ in range(300)})
+
+main, reader = threading.get_ident(), threading.Thread(target=read)
+gc.callbacks.append(lambda *_: threading.get_ident() == main or time.sleep(0.0001))
+gc.set_threshold(3, 1000, 1000)
+reader.start()
+while reader.is_alive(): few(30), many(20, {}, {}, {})
+"""
+    ran = python("-c", code)
+    assert (ran.returncode, ran.stderr) == (0, "") and has(ran.stdout, "few|many")
+
+
+def test_the_search_for_a_model_spares_a_thread_that_is_building_a_tuple():
+    def body():
+        def build():
+            while not is_done:
+                tuple(each for each in range(1000))
+
+        is_done, builder, model = False, threading.Thread(target=build), torch.nn.Sequential(torch.nn.Linear(1, 1))
+        builder.start()
+        found = [any(each is model for each in root_modules()) for _ in range(5)]
+        has_survived, is_done = builder.is_alive(), True
+        return all(found), has_survived
+
+    assert alone(body).value == (True, True)

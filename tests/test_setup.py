@@ -221,6 +221,11 @@ def test_strict_raises_and_one_process_is_left_alone():
     quiet(lambda rank: buffer_after_to_empty(True), world=1, mode="strict")
 
 
+class Unreadable(list):
+    def __getitem__(self, index):
+        raise AssertionError("this could have drawn a random number")
+
+
 def compiled_clipping(rank):
     model = DDP(net())
     train(model)
@@ -256,6 +261,31 @@ def one_worker_repeats_each_sample_and_the_other_has_none(rank):
     list(DataLoader(Echo(), None, num_workers=2))
 
 
+def workers_that_share_a_long_part_of_each_batch(rank):
+    class Episodes(IterableDataset):
+        def __iter__(self):
+            for episode in range(3):
+                yield [episode] * 100, episode * 2 + get_worker_info().id
+
+    class LongEpisodes(Episodes):
+        def __iter__(self):
+            return ((shared * 50, own) for shared, own in super().__iter__())
+
+    for kind in (Episodes, LongEpisodes):
+        list(DataLoader(kind(), None, num_workers=2))
+
+
+def a_list_with_its_own_indexing_and_a_dict_that_holds_itself(rank):
+    class Model(torch.nn.Linear):
+        def forward(self, batch):
+            return super().forward(batch["rows"])
+
+    batch = {"rows": ROWS, "augmented": Unreadable([1, 2])}
+    batch.update({at: {"parent": batch} for at in range(1000)})
+    train(DDP(Model(4, 4)), [batch] * 2)
+    torch.save(batch, f"batch{rank}.pt")
+
+
 def a_load_between_two_evaluations(rank):
     model = fsdp1(net())
     with torch.no_grad():
@@ -272,6 +302,8 @@ def a_load_between_two_evaluations(rank):
         a_load_between_two_evaluations,
         a_buffer_that_gets_the_memory_of_its_twin,
         one_worker_repeats_each_sample_and_the_other_has_none,
+        workers_that_share_a_long_part_of_each_batch,
+        a_list_with_its_own_indexing_and_a_dict_that_holds_itself,
     ],
 )
 def test_programs_that_look_like_a_mistake(body):

@@ -8,7 +8,7 @@ import zlib
 from typing import Any, Mapping, Sequence
 
 from ..core.upstream import torch
-from ._tensors import is_plain, local, on_host
+from ._tensors import is_plain, items, local, on_host
 
 _WHOLE_BYTES = 8192  # tensors up to this size are read whole; a random generator's state fits
 _SAMPLES = 128
@@ -45,8 +45,9 @@ def _digest(value: Any, depth: int = 0) -> int:
         return zlib.crc32(ascii(plain).encode(), 1)
     if depth > 4:
         return 0
-    if isinstance(value, (list, tuple)):
-        parts = [_digest(each, depth + 1) for each in (*value[:: len(value) // _ITEMS + 1], *value[-1:])]
+    if issubclass(type(value), (list, tuple)):
+        some = items(value, slice(None, None, len(value) // _ITEMS + 1)) + items(value, slice(-1, None))
+        parts = [_digest(each, depth + 1) for each in some]
     elif isinstance(value, (Mapping, set, frozenset)) and len(value) <= _ITEMS:
         parts = sorted(_digest(each, depth + 1) for each in (value.items() if isinstance(value, Mapping) else value))
     else:

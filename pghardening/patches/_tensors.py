@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import gc
+from functools import partial
+from itertools import chain, compress
+from operator import methodcaller
 from typing import Any, Iterator, NamedTuple
 from weakref import ref
 
 from ..core import text
 from ..core.upstream import torch
-
-_MOST_LEVELS, _MOST_LIST_ITEMS = 6, 16
 
 
 class Slot(NamedTuple):
@@ -27,13 +28,25 @@ class Slot(NamedTuple):
         return None
 
 
-def leaves(value: Any, depth: int = 0) -> Iterator[Any]:
-    """Yields the values inside nested dicts, lists and tuples. A list may be huge, so only its start is read."""
-    if isinstance(value, (dict, list, tuple)) and depth < _MOST_LEVELS:
-        for each in list(dict.values(value)) if isinstance(value, dict) else value[:_MOST_LIST_ITEMS]:
-            yield from leaves(each, depth + 1)
-    else:
-        yield value
+def leaves(value: Any, per_list: int | None = 16) -> Iterator[Any]:
+    """Yields the values inside nested dicts, lists and tuples. A list may be huge, so only its start is read.
+
+    It runs no method of a subclass, which might change the job's state or draw a random number.
+    """
+    pending, seen = [value], set()
+    while pending:
+        each = pending.pop()
+        if not issubclass(type(each), (dict, list, tuple)):
+            yield each
+        elif id(each) not in seen:
+            seen.add(id(each))
+            pending += reversed(list(dict.values(each)) if isinstance(each, dict) else items(each, slice(per_list)))
+
+
+def items(sequence: Any, part: slice) -> list[Any]:
+    """Returns a part of a list or a tuple, bypassing a subclass's own indexing."""
+    kind: Any = list if isinstance(sequence, list) else tuple
+    return list(kind.__getitem__(sequence, part))
 
 
 def is_dtensor(value: Any) -> bool:
@@ -82,10 +95,20 @@ def on_host(tensors: list[Any]) -> list[Any]:
     return list(found.values())
 
 
+def _instances(kind: type) -> list[Any]:
+    # A thread that is building a tuple fails while we refer to that tuple. So we list all objects, pick from them and
+    # let go of them with no bytecode between, which keeps other threads from running.
+    objects: list[Any] = []
+    call = methodcaller("__call__")
+    listing = partial(objects.extend, chain.from_iterable(map(call, [gc.get_objects])))
+    picking: Any = partial(list, compress(objects, map(kind.__subclasscheck__, map(type, objects))))
+    _, found, _ = map(call, (listing, picking, objects.clear))
+    return list(found)
+
+
 def root_modules() -> list[Any]:
     """Returns the modules that are no other module's child. This scans every Python object, so use it rarely."""
-    modules = [each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module)]
-    modules = [each for each in modules if "_modules" in vars(each)]
+    modules = [each for each in _instances(torch.nn.Module) if "_modules" in vars(each)]
     inner = {id(child) for each in modules for child in each._modules.values()}
     return [each for each in modules if id(each) not in inner]
 

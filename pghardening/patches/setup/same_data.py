@@ -37,7 +37,7 @@ PATCH.probe(facts.require_audit)
 
 # A window is _WINDOW steps. The first _FIRST_WINDOWS are watched, and then those whose number is a power of two.
 _WINDOW, _FIRST_WINDOWS = 8, 3
-_MOST_INPUTS, _MOST_READINGS, _MOST_LOADERS = 64, 512, 16
+_MOST_INPUTS, _MOST_READINGS, _MOST_LOADERS, _MOST_BATCH_VALUES = 64, 512, 16, 4096
 
 
 class _Step(NamedTuple):
@@ -165,12 +165,13 @@ def compare_the_workers(invocation: Invocation) -> Iterator[None]:
     seen = state.first_batches.get(iterator)
     if seen is None or invocation.error:
         return
-    batch = list(islice(leaves(invocation.result), _MOST_INPUTS))
-    is_on_host = not any(getattr(each, "is_cuda", False) for each in batch)
-    parts = digests(batch) if is_on_host else []
+    # A part of a batch proves nothing, since the workers may share that part and split the rest.
+    batch = list(islice(leaves(invocation.result, per_list=None), _MOST_BATCH_VALUES))
+    is_readable = len(batch) < _MOST_BATCH_VALUES and not any(getattr(each, "is_cuda", False) for each in batch)
+    parts = digests(batch) if is_readable else []
     seen.append(hash(tuple(parts)))
     # The workers take turns, so the first round of batches, and the second, each hold one of every worker.
-    is_repeated = is_on_host and all(parts) and len(set(seen[:workers])) == 1 and len(set(seen[workers:])) <= 1
+    is_repeated = is_readable and all(parts) and len(set(seen[:workers])) == 1 and len(set(seen[workers:])) <= 1
     if len(seen) == workers and not all(getattr(iterator, "_workers_status", ())):  # a worker has given no batch
         is_repeated = False
     if not is_repeated or len(seen) == 2 * workers:
