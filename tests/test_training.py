@@ -343,7 +343,7 @@ def on_the_gpu(wrap, host=0.0, device=0.02, count=60, bad_at=None):
 @needs_gpu
 @pytest.mark.parametrize("wrap", WRAPPERS)
 def test_a_slow_device_is_named_though_both_hosts_launch_alike(wrap):
-    outcomes = job(lambda rank: on_the_gpu(wrap, device=0.03 + 0.07 * rank), gpu="nccl")
+    outcomes = job(lambda rank: on_the_gpu(wrap, device=0.03 + 0.07 * rank, count=90), gpu="nccl")
     assert values(outcomes) == [0, 0]
     assert [has(each, r"rank 1 \(.+\) is slow", "on its device, cuda:") for each in said(outcomes)] == [True], outcomes
 

@@ -20,9 +20,10 @@ def proven_loss(slow: Score, typical: Score) -> float:
     if not own["gpu"] or _has_more_device_work(slow, typical):
         return apparent
     measured = [own[name] - typical.details[name] for name in ("loading", "collecting")]
-    # On a crowded host, autograd's thread waits for a core too, which we can't subtract. So the rank's own time must
-    # exceed all that its peer takes, with the peer's wait for a core.
-    measured.append(own["on_host"] - typical.details["on_host"] - typical.details["preempted"])
+    # On a crowded host autograd's thread waits for a core too, which we can't subtract. So a difference between the
+    # hosts counts only if it is more than the peer's own wait for a core.
+    on_host = own["on_host"] - typical.details["on_host"]
+    measured.append(on_host if on_host > typical.details["preempted"] else 0)
     # The slow rank has a line at which it spends the time, or its peer has one at which it waits for the device.
     excesses = [*_excesses(slow, typical).values(), *_excesses(typical, slow).values()]
     sampled = [share * own["total"] for share, sigmas in excesses if sigmas >= _SIGMAS]
