@@ -3,6 +3,8 @@
 import fcntl
 import math
 import time
+from collections import UserDict
+from fractions import Fraction
 
 import pytest
 import torch
@@ -226,6 +228,11 @@ class Unreadable(list):
         raise AssertionError("this could have drawn a random number")
 
 
+class Bag:
+    def __getattr__(self, name):
+        raise (AttributeError if name.startswith("__") else KeyError)(name)
+
+
 def compiled_clipping(rank):
     model = DDP(net())
     train(model)
@@ -271,7 +278,15 @@ def workers_that_share_a_long_part_of_each_batch(rank):
         def __iter__(self):
             return ((shared * 50, own) for shared, own in super().__iter__())
 
-    for kind in (Episodes, LongEpisodes):
+    class ByKey(Episodes):
+        def __iter__(self):
+            return ({f"sample{own}": shared} for shared, own in super().__iter__())
+
+    class Opaque(Episodes):
+        def __iter__(self):
+            return (UserDict(shared=shared, own=Fraction(own)) for shared, own in super().__iter__())
+
+    for kind in (Episodes, LongEpisodes, ByKey, Opaque):
         list(DataLoader(kind(), None, num_workers=2))
 
 
@@ -280,7 +295,7 @@ def a_list_with_its_own_indexing_and_a_dict_that_holds_itself(rank):
         def forward(self, batch):
             return super().forward(batch["rows"])
 
-    batch = {"rows": ROWS, "augmented": Unreadable([1, 2])}
+    batch = {"rows": ROWS, "augmented": Unreadable([1, 2]), "bag": Bag()}
     batch.update({at: {"parent": batch} for at in range(1000)})
     train(DDP(Model(4, 4)), [batch] * 2)
     torch.save(batch, f"batch{rank}.pt")

@@ -52,7 +52,7 @@ def _digest(value: Any, depth: int = 0) -> int:
         parts = sorted(_digest(each, depth + 1) for each in (value.items() if isinstance(value, Mapping) else value))
     else:
         return 0
-    return zlib.crc32(struct.pack(f"<{len(parts)}I", *parts), len(value) + 1)
+    return zlib.crc32(struct.pack(f"<{len(parts)}I", *parts), len(value) + 1) if all(parts) else 0
 
 
 def _sample(tensor: Any) -> Any:

@@ -37,7 +37,7 @@ PATCH.probe(facts.require_audit)
 
 # A window is _WINDOW steps. The first _FIRST_WINDOWS are watched, and then those whose number is a power of two.
 _WINDOW, _FIRST_WINDOWS = 8, 3
-_MOST_INPUTS, _MOST_READINGS, _MOST_LOADERS, _MOST_BATCH_VALUES = 64, 512, 16, 4096
+_MOST_INPUTS, _MOST_READINGS, _MOST_LOADERS, _MOST_BATCH_VALUES = 64, 512, 16, 1024
 
 
 class _Step(NamedTuple):
@@ -79,7 +79,7 @@ def note_the_batch(invocation: Invocation) -> None:
     """Samples the model's inputs, to rule out a benchmark on one constant batch, whose equal gradients are meant."""
     if not state.inputs and _is_watched() and torch.is_grad_enabled():
         inputs = islice(leaves([*invocation.args[1:], invocation.kwargs]), _MOST_INPUTS)
-        found = (readable(each, of_any_dtype=True) for each in inputs)
+        found = (readable(each, of_any_dtype=True) for each in inputs if torch.is_tensor(each))
         tensors = [each for each in found if each is not None]
         state.inputs = Sample([each for each in tensors if each.device == tensors[0].device]) if tensors else None
 
@@ -94,9 +94,10 @@ def watch_the_reductions(invocation: Invocation) -> None:
 @PATCH.on(launches.REDUCING)
 def note_the_gradients(argument: Any, channel: Channel) -> None:
     tensors = [each for each in map(readable, tensors_in(argument)) if each is not None and each.numel()]
-    state.sums.setdefault(channel, []).extend(sums(tensors))
+    readings = state.sums.setdefault(channel, [])
+    readings += sums(tensors)
     state.bytes[channel] = state.bytes.get(channel, 0) + sum(each.nbytes for each in tensors)
-    if len(state.sums[channel]) > _MOST_READINGS:
+    if len(readings) > _MOST_READINGS:
         stop_watching()
 
 
@@ -106,7 +107,8 @@ def end_the_step(optimizer: Any) -> None:
     if state.inputs and state.sums and _is_watched():
         # Keep only data-parallel groups, which reduce about as many bytes as the trained parameters hold.
         trained = sum(each.nbytes for each in map(readable, parameters(optimizer)) if each is not None)
-        large = {key: each for key, each in state.sums.items() if state.bytes[key] > trained / 5}
+        found = state.sums.copy()  # another thread may be reducing
+        large = {key: each[:] for key, each in found.items() if state.bytes.get(key, 0) > trained / 5}
         samples = {key: Sample(each) for key, each in large.items() if len({one.device for one in each}) == 1}
         state.window.append(_Step(state.steps, state.inputs, samples))
     state.steps, state.inputs, state.sums, state.bytes = state.steps + 1, None, {}, {}
@@ -153,6 +155,14 @@ def _decide(standing: Standing, moment: Moment) -> Finding | None:
     )
 
 
+def _digest_of_the_whole(batch: Any) -> int:
+    """Returns 0 unless all of the batch can be read, since workers may share one part and split the rest."""
+    values = list(islice(leaves(batch, per_list=None), _MOST_BATCH_VALUES))
+    if len(values) == _MOST_BATCH_VALUES or any(torch.is_tensor(each) and each.is_cuda for each in values):
+        return 0
+    return digests([batch])[0]
+
+
 @PATCH.guard(NEXT_BATCH)
 def compare_the_workers(invocation: Invocation) -> Iterator[None]:
     iterator = invocation["self"]
@@ -165,13 +175,10 @@ def compare_the_workers(invocation: Invocation) -> Iterator[None]:
     seen = state.first_batches.get(iterator)
     if seen is None or invocation.error:
         return
-    # A part of a batch proves nothing, since the workers may share that part and split the rest.
-    batch = list(islice(leaves(invocation.result, per_list=None), _MOST_BATCH_VALUES))
-    is_readable = len(batch) < _MOST_BATCH_VALUES and not any(getattr(each, "is_cuda", False) for each in batch)
-    parts = digests(batch) if is_readable else []
-    seen.append(hash(tuple(parts)))
+    digest = _digest_of_the_whole(invocation.result)
+    seen.append(digest)
     # The workers take turns, so the first round of batches, and the second, each hold one of every worker.
-    is_repeated = is_readable and all(parts) and len(set(seen[:workers])) == 1 and len(set(seen[workers:])) <= 1
+    is_repeated = bool(digest) and len(set(seen[:workers])) == 1 and len(set(seen[workers:])) <= 1
     if len(seen) == workers and not all(getattr(iterator, "_workers_status", ())):  # a worker has given no batch
         is_repeated = False
     if not is_repeated or len(seen) == 2 * workers:
