@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ import torch.distributed as dist
 from jobs import alone, error_of, free_port, has, job, python, quiet, said, since, until, values
 
 from pghardening.core import background
-from pghardening.patches._tensors import root_modules
+from pghardening.patches._tensors import models_that_hold
 from pghardening.ranks import session
 
 SCRIPT = """
@@ -230,24 +231,32 @@ def test_stacks_are_read_with_the_collector_off_and_it_is_left_as_it_was(is_enab
     monkeypatch.setattr(sys, "_current_frames", lambda: seen.append(gc.isenabled()) or {})
     try:
         gc.enable() if is_enabled else gc.disable()
-        assert (background.frames_of(1), seen, gc.isenabled()) == ([], [False], is_enabled)
+        assert (background.places_of(1), seen, gc.isenabled()) == ([], [False], is_enabled)
     finally:
         gc.enable()
+
+
+def test_the_collector_is_on_again_if_stacks_may_not_be_read(monkeypatch):
+    monkeypatch.setattr(sys, "_current_frames", lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        background.places_of(1)
+    assert gc.isenabled()
 
 
 def test_the_stack_of_a_running_thread_is_read_safely_amid_collections():
     """Following `f_back` with the collector on crashes Python 3.11 here."""
     code = """
-import gc, threading, time
+import gc, sys, threading, time
 from pghardening.core import background, callsite
 
 def few(depth, *filler): return few(depth - 1, {}, {}) if depth else time.sleep(0)
 def many(depth, a, b, c): return many(depth - 1, {}, {}, {}) if depth else time.sleep(0)
-def read(): print({callsite.stack(background.frames_of(main))[-1].split()[-1] for _ in range(300)})
+def read(): print({callsite.stack(background.places_of(main))[-1].split()[-1] for _ in range(300)})
 
 main, reader = threading.get_ident(), threading.Thread(target=read)
 gc.callbacks.append(lambda *_: threading.get_ident() == main or time.sleep(0.0001))
 gc.set_threshold(3, 1000, 1000)
+sys.setswitchinterval(0.0001)
 reader.start()
 while reader.is_alive(): few(30), many(20, {}, {}, {})
 """
@@ -255,16 +264,35 @@ while reader.is_alive(): few(30), many(20, {}, {}, {})
     assert (ran.returncode, ran.stderr) == (0, "") and has(ran.stdout, "few|many")
 
 
-def test_the_search_for_a_model_spares_a_thread_that_is_building_a_tuple():
+def test_the_search_for_a_model_spares_a_thread_that_builds_tuples_and_modules():
     def body():
         def build():
+            other = torch.nn.ModuleList()
             while not is_done:
                 tuple(each for each in range(1000))
+                other.append(torch.nn.ReLU())
+                other = other if len(other) < 200 else torch.nn.ModuleList()
 
         is_done, builder, model = False, threading.Thread(target=build), torch.nn.Sequential(torch.nn.Linear(1, 1))
+        scripted = torch.jit.script(torch.nn.Linear(1, 1))
+        assert models_that_hold(scripted) == [scripted]
         builder.start()
-        found = [any(each is model for each in root_modules()) for _ in range(5)]
+        found = [models_that_hold(model[0].weight) for _ in range(5)]
         has_survived, is_done = builder.is_alive(), True
-        return all(found), has_survived
+        return found == [[model]] * 5, has_survived
 
     assert alone(body).value == (True, True)
+
+
+@pytest.mark.parametrize("is_own_thread", [False, True])
+def test_reading_a_stack_keeps_none_of_its_variables_alive(is_own_thread):
+    def step():
+        activations, reader = torch.ones(1), threading.Thread(target=background.places_of, args=[threading.get_ident()])
+        reader.run() if is_own_thread else (reader.start(), reader.join())
+        return weakref.ref(activations)
+
+    def body():
+        gc.set_threshold(10**6)
+        return step()() is None
+
+    assert alone(body).value

@@ -1,4 +1,4 @@
-"""Runs our background threads, hidden from jobs that count or join all their threads."""
+"""Runs our background threads, hidden from jobs that count or join all theirs, and looks safely at other threads."""
 
 from __future__ import annotations
 
@@ -7,9 +7,14 @@ import gc
 import sys
 import threading
 from functools import partial
-from operator import methodcaller
+from itertools import chain, compress, takewhile
+from operator import attrgetter, methodcaller
 from types import FrameType
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
+
+from .callsite import Place
+
+_call = methodcaller("__call__")
 
 
 def start(work: Callable[[], None]) -> None:
@@ -22,24 +27,39 @@ def stay_unlisted() -> None:
         del vars(threading)["_active"][threading.get_ident()]
 
 
-def frames_of(thread: int) -> list[FrameType]:
-    """Returns another thread's frames, innermost first, or none if it has ended. Never follow their `f_back`.
+def places_of(thread: int) -> list[Place]:
+    """Returns where a thread is, from its innermost frame outwards, or nothing if it has ended.
 
-    Python 3.11 may collect garbage, and so let that thread run on, while it makes a frame object. That can deadlock
-    in `sys._current_frames()`, and crash in `f_back`.
+    The thread must not run on meanwhile. A frame that we held would keep its variables alive, and on Python 3.11 a
+    collection could deadlock in `sys._current_frames()`, or crash in `f_back`.
     """
-    frames, frame = [], _without_collection(sys._current_frames).get(thread)
-    while frame:
-        frames.append(frame)
-        frame = _without_collection(partial(getattr, frame, "f_back"))
-    return frames
+    frames: list[FrameType] = []
+    innermost = map(methodcaller("get", thread), map(_call, [sys._current_frames]))
+    outwards = takewhile(bool, chain(innermost, map(attrgetter("f_back"), frames)))  # reads `frames` as it grows
+    return _uninterrupted(frames, outwards, map(attrgetter("f_code", "f_lineno"), frames))
 
 
-def _without_collection(builtin: Callable[[], Any]) -> Any:
-    if not gc.isenabled():
-        return builtin()
-    # No bytecode runs between these four calls, so no other thread sees the collector off.
-    was_enabled, _, result, _ = map(methodcaller("__call__"), (gc.isenabled, gc.disable, builtin, gc.enable))
-    if not was_enabled:  # the job has turned it off just now
+def instances_of(kind: type) -> list[Any]:
+    """Scans every Python object. No thread may run meanwhile: one that builds a tuple fails if we refer to it."""
+    objects: list[Any] = []
+    every = chain.from_iterable(map(_call, [gc.get_objects]))
+    return _uninterrupted(objects, every, compress(objects, map(kind.__subclasscheck__, map(type, objects))))
+
+
+def _uninterrupted(scratch: list[Any], source: Iterator[Any], picked: Iterator[Any]) -> list[Any]:
+    """Fills `scratch` from `source`, lists what `picked` takes from it, and empties it again.
+
+    Both iterators must be lazy and built in. Then no bytecode runs, and so no other thread, with the collector off.
+    """
+    result: list[Any] = []
+    steps: list[Any] = [partial(scratch.extend, source), partial(result.extend, picked), scratch.clear]
+    is_collecting = gc.isenabled()
+    try:
+        was_enabled, *_ = map(_call, [gc.isenabled, *([gc.disable, *steps, gc.enable] if is_collecting else steps)])
+    except Exception:  # as from an audit hook that forbids this
+        if is_collecting:
+            gc.enable()
+        raise
+    if is_collecting and not was_enabled:  # the job has turned it off just now
         gc.disable()
     return result

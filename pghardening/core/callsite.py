@@ -6,11 +6,13 @@ import os
 import sys
 from functools import lru_cache
 from traceback import walk_tb
-from types import FrameType
-from typing import Iterator, Sequence
+from types import CodeType, FrameType
+from typing import Iterator, Sequence, Tuple
 
 from . import text
 from .settings import PACKAGE_FOLDER
+
+Place = Tuple[CodeType, int]  # a frame's code and line. Lists of places go from the innermost outwards.
 
 _PACKAGE = PACKAGE_FOLDER + os.sep
 _PYTHON = (os.path.dirname(os.__file__) + os.sep, os.path.dirname(sys.executable or os.__file__) + os.sep, "<frozen")
@@ -62,8 +64,8 @@ def user_frame(frame: FrameType | None = None) -> FrameType:
     return best
 
 
-def has_user_code(frames: Sequence[FrameType]) -> bool:
-    return any(_owner(each.f_code.co_filename) == _USER for each in frames)
+def has_user_code(places: Sequence[Place]) -> bool:
+    return any(_owner(code.co_filename) == _USER for code, _ in places)
 
 
 def _place(frame: FrameType) -> str:
@@ -84,28 +86,26 @@ def calling_file_of_torch() -> str:
     return os.path.basename(file) if _owner(file) == _PLUMBING and f"{os.sep}torch{os.sep}" in file else ""
 
 
-def user_place(frames: Sequence[FrameType]) -> str:
-    """Returns the user's line and function, given a thread's frames from the innermost outwards."""
-    user = min(frames, key=lambda each: _owner(each.f_code.co_filename), default=None)
-    return text.printable(f"{_place(user)} in {user.f_code.co_name}") if user else ""
+def user_place(places: Sequence[Place]) -> str:
+    """Returns the line and function that `user_frame` would find."""
+    return _described(*min(places, key=lambda each: _owner(each[0].co_filename))) if places else ""
 
 
-def stack(frames: Sequence[FrameType]) -> list[str]:
-    return _summary([(each, each.f_lineno) for each in frames])
+def _described(code: CodeType, line: int) -> str:
+    return text.printable(f"{os.path.basename(code.co_filename)}:{line} in {code.co_name}")
 
 
-def stack_of(error: BaseException) -> list[str]:
-    return _summary(list(walk_tb(error.__traceback__))[::-1])
-
-
-def _summary(frames: list[tuple[FrameType, int]], most: int = 6) -> list[str]:
+def stack(places: Sequence[Place], most: int = 6) -> list[str]:
     """Lists the two innermost frames and as many user frames as fit, outermost first, without source or values."""
-    owners = [_owner(frame.f_code.co_filename) for frame, _ in frames]
+    owners = [_owner(code.co_filename) for code, _ in places]
     others = [depth for depth, owner in enumerate(owners) if owner != _OURS]
     users = [depth for depth, owner in enumerate(owners) if owner == _USER]
     kept = sorted(list(dict.fromkeys([*others[:2], *(users or others)]))[:most], reverse=True)
-    places = [(frames[depth][0].f_code, frames[depth][1]) for depth in kept]
-    return [text.printable(f"{os.path.basename(code.co_filename)}:{line} in {code.co_name}") for code, line in places]
+    return [_described(*places[depth]) for depth in kept]
+
+
+def stack_of(error: BaseException) -> list[str]:
+    return stack([(frame.f_code, line) for frame, line in walk_tb(error.__traceback__)][::-1])
 
 
 def uncaught_error() -> BaseException | None:

@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import gc
-from functools import partial
-from itertools import chain, compress
-from operator import methodcaller
 from typing import Any, Iterator, NamedTuple
 from weakref import ref
 
-from ..core import text
+from ..core import background, text
 from ..core.upstream import torch
 
 
@@ -95,26 +91,27 @@ def on_host(tensors: list[Any]) -> list[Any]:
     return list(found.values())
 
 
-def _instances(kind: type) -> list[Any]:
-    # A thread that is building a tuple fails while we refer to that tuple. So we list all objects, pick from them and
-    # let go of them with no bytecode between, which keeps other threads from running.
-    objects: list[Any] = []
-    call = methodcaller("__call__")
-    listing = partial(objects.extend, chain.from_iterable(map(call, [gc.get_objects])))
-    picking: Any = partial(list, compress(objects, map(kind.__subclasscheck__, map(type, objects))))
-    _, found, _ = map(call, (listing, picking, objects.clear))
-    return list(found)
+def models_that_hold(wanted: Any) -> list[Any]:
+    """Returns the outermost modules around a module or a parameter. This scans every object, so use it rarely.
 
-
-def root_modules() -> list[Any]:
-    """Returns the modules that are no other module's child. This scans every Python object, so use it rarely."""
-    modules = [each for each in _instances(torch.nn.Module) if "_modules" in vars(each)]
-    inner = {id(child) for each in modules for child in each._modules.values()}
-    return [each for each in modules if id(each) not in inner]
+    Another thread may be building a model, so the tables of all modules are copied before they are read.
+    """
+    holders: dict[int, list[Any]] = {}
+    for module in background.instances_of(torch.nn.Module):
+        for table in filter(None, map(vars(module).get, ("_modules", "_parameters"))):
+            for held in list(table.values()):
+                holders.setdefault(id(held), []).append(module)
+    found, pending = {}, [wanted]
+    while pending:
+        each = pending.pop()
+        if id(each) not in found:
+            found[id(each)] = each
+            pending += holders.get(id(each), [])
+    return [each for key, each in found.items() if key not in holders and isinstance(each, torch.nn.Module)]
 
 
 def name_of(parameter: Any) -> str:
-    named = (pair for each in root_modules() for pair in torch.nn.Module.named_parameters(each))
+    named = (pair for each in models_that_hold(parameter) for pair in torch.nn.Module.named_parameters(each))
     name = max((name for name, each in named if each is parameter), key=len, default="")
     return (
         text.printable(name.replace("module.", "", name.startswith("module."))) or f"of shape {list(parameter.shape)}"

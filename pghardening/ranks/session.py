@@ -175,15 +175,15 @@ class Session:
             yield Log(own)
 
     def _observe(self, action: Observe) -> Observation:
-        thread, frames = self.thread, background.frames_of(self.thread)
+        thread, places = self.thread, background.places_of(self.thread)
         # Training may run off the main thread. Ignore a thread with no user code, such as one saving in the background.
-        if not callsite.has_user_code(frames):
+        if not callsite.has_user_code(places):
             thread = threading.main_thread().ident or 0
-            frames = background.frames_of(thread)
+            places = background.places_of(thread)
         absentees, own_space = self.startup.meeting.absentees, self.state.process.pid_space
         return Observation(
-            callsite.stack(frames),
-            callsite.user_place(frames),
+            callsite.stack(places),
+            callsite.user_place(places),
             [note for notes in OBSERVED.emit(thread) for note in notes],
             absentees.problem.splitlines()[1:] if absentees else [],
             machine.oom_kills() - self._oom_kills,

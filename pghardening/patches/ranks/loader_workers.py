@@ -56,7 +56,7 @@ def _keep_noting(worker: int) -> None:
         file = os.memfd_create(_FILE_NAME)
         while True:
             time.sleep(1)
-            stack = callsite.stack(background.frames_of(worker))
+            stack = callsite.stack(background.places_of(worker))
             if not stack:  # the worker's thread has ended
                 return
             note = json.dumps([time.time(), stack])

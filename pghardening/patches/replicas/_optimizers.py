@@ -37,7 +37,8 @@ def count_step(stepper: object) -> None:
 
 
 def alive() -> list[Any]:
-    return [each for each in list(_alive.values()) if hasattr(each, "param_groups")]
+    optimizers = [each() for each in _alive.valuerefs()]  # unlike values(), it lets another thread add one
+    return [each for each in optimizers if hasattr(each, "param_groups")]
 
 
 def of(parameter: Any) -> Any:

@@ -13,7 +13,7 @@ from ...core.upstream import torch
 from ...ranks import facts, lifetime, session, streams
 from .._samples import readable
 from .._steps import AFTER_STEP, BEFORE_STEP, parameters
-from .._tensors import Slot, fsdp_parameter_groups, is_dtensor, root_modules
+from .._tensors import Slot, fsdp_parameter_groups, is_dtensor, models_that_hold
 from . import _optimizers
 from ._replicas import Replicas
 
@@ -96,7 +96,7 @@ def _watch_what_fsdp_does_not_hold(sharded: list[Any]) -> None:
     has_experts = session.current and any(each.has_splits for each in list(session.current.state.channels.values()))
     if not plain or has_experts or len(meshes) != 1 or next(iter(meshes)).ndim != 1:
         return
-    for root in (each for each in root_modules() if any(sharded[0] is inner for inner in each.modules())):
+    for root in models_that_hold(sharded[0]):
         slots = [slot for slot in _slots(root) if id(slot.get()) in plain]
         if slots:
             state.watched.append(Replicas(PATCH, meshes.pop().get_group(), slots, type(root).__name__, outside="FSDP"))

@@ -114,7 +114,7 @@ class _Training:
         """Notes what the job is doing. It runs on our own thread, and leaves out pauses such as a save."""
         if self.pace.steps and time.monotonic() - self._clocks[0] < 1.5 * self.pace.usual_seconds():
             is_waiting = self.thread in self.session.state.blocked
-            line = "" if is_waiting else callsite.user_place(background.frames_of(self.thread))
+            line = "" if is_waiting else callsite.user_place(background.places_of(self.thread))
             self.pace.samples.append((line, bool(self.stream and self.stream.has_work)))
 
 
