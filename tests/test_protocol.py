@@ -295,6 +295,15 @@ def test_keys_and_memory_are_bounded(backend):
     assert len(job.ranks[0].channels["world"].log) == LOG_LENGTH
 
 
+def test_slots_are_deleted_after_a_burst_of_calls():
+    def program(rank):
+        yield from [Collective("world", all_reduce(1))] * 600
+        yield 100
+
+    job = Job(2, "gloo", mode="strict", latency=0.00001).start(program).advance(10)
+    assert len(job.store) < 300
+
+
 def test_the_load_on_nccl_does_not_grow_with_the_call_rate():
     slow, fast = (Job(4, "nccl").start(steady(round(10 / pause), pause=pause)).advance(9) for pause in (0.1, 0.001))
     assert sum(fast.requests.values()) == pytest.approx(sum(slow.requests.values()), rel=0.1)

@@ -20,7 +20,7 @@ _PAIRWISE_RANKS = 64
 _ASYNC_SECONDS, _PAUSE_SECONDS = 0.4, 0.3
 _SILENT_SECONDS = 10
 _SLOW_SECONDS, _SLOW_REQUESTS = 0.015, 8
-_SLOTS_BEFORE_TIDYING, _MOST_SLOTS = 128, 65_536
+_SLOTS_BEFORE_TIDYING, _SLOTS_PER_ROUND, _MOST_SLOTS = 128, 16, 65_536
 
 
 def must_ask(state: RankState, entry: Entry) -> bool:
@@ -139,6 +139,7 @@ def tidy(state: RankState) -> Procedure[None]:
     """Deletes the slots that every member has passed, and those that a dead member would keep for ever."""
     # Tidying reads every member's status, which is too much for each round.
     if len(state.slots) < state.kept_slots + _SLOTS_BEFORE_TIDYING:
+        state.kept_slots = max(0, state.kept_slots - _SLOTS_PER_ROUND)  # so that a job at rest is tidied too
         return
     channels = [state.channels[name] for name in {name for name, _, _ in state.slots} if name in state.channels]
     yield from state.read_peers(sorted({rank for each in channels for rank in each.members} - {state.rank}))

@@ -66,7 +66,7 @@ class RankState(Clocked):
 
         self.must_ask_until: dict[str, int] = {}  # by channel: calls up to here must use the gate, as a peer has asked
         self.slots: list[tuple[str, int, str]] = []  # the gate's keys, each with its channel and position
-        self.kept_slots = 0  # how many slots the last `gate.tidy` kept
+        self.kept_slots = 0  # how many slots the last `gate.tidy` kept, less a few for each round since
         self.slow_requests = 0  # how many store requests in a row have been slow
         self.verdicts: deque[Verdict] = deque(maxlen=32)  # the latest verdicts that are errors
         self.undelivered: list[Verdict] = []  # verdicts that the job's own thread has yet to raise or warn of
