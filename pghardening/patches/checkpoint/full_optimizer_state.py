@@ -62,7 +62,7 @@ def show_the_device(invocation: Invocation) -> Iterator[None]:
     parameters = steps.parameters(optimizer)
     has_saved_state = templates.state_keys(loading.given, templates.listings(invocation.result))
     is_plain_sgd = type(optimizer) is torch.optim.SGD and not any(each["momentum"] for each in optimizer.param_groups)
-    if is_plain_sgd and parameters and not has_saved_state:
+    if is_plain_sgd and parameters and not has_saved_state and not steps.has_hooks(optimizer):
         _announce("for plain SGD")
         invocation.result["state"][_DEVICE] = torch.empty(0, device=parameters[0].device)
 

@@ -103,7 +103,7 @@ def split_for_plain_sgd(invocation: Invocation) -> Iterator[None]:
     Upstream refuses it for lack of state or, if the others are plain SGD too, gives it the groups of all of them.
     """
     optimizer, given, info = invocation["optim"], invocation["optim_state_dict"], invocation["info"]
-    is_plain_sgd = type(optimizer) is torch.optim.SGD and not optimizer.state
+    is_plain_sgd = type(optimizer) is torch.optim.SGD and not optimizer.state and not steps.has_hooks(optimizer)
     if not is_plain_sgd or len(given["param_groups"]) == len(optimizer.param_groups):
         return
     groups = templates.listings(given)

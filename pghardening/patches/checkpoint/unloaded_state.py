@@ -56,26 +56,34 @@ def make_room(load: Load) -> None:
             is_lost = member.saved and not offer.keys and member.is_certain and offer.is_live
             if is_lost and getattr(parameter, "requires_grad", False) and not optimizer.state.get(parameter):
                 lacking[optimizer][parameter] = member
+        entries = {}
         for optimizer, members in lacking.items():
-            entries = starting_state.of(optimizer, list(members)) if _can_repair(optimizer) else {}
-            added = [members[each] for each, entry in entries.items() if _add(load, template, members[each], entry)]
-            _announce(optimizer, [each.offer.name for each in added])
+            made = starting_state.of(optimizer, list(members)) if _can_repair(optimizer) else {}
+            entries.update({each: entry for each, entry in made.items() if _fits(load, template, members[each], entry)})
+        trained = (each.parameter for each in template.members if getattr(each.parameter, "requires_grad", True))
+        if template.node.get("state") == {} and not all(each in entries for each in trained):
+            continue  # set_state_dict accepts a dict without any state, but not one with only a part
+        for optimizer, members in lacking.items():
+            added = {member.offer.name: entries[each] for each, member in members.items() if each in entries}
+            _add(load, template, added)
+            _announce(optimizer, list(added))
 
 
-def _add(load: Load, template: Template, member: Member, entry: dict[str, Any]) -> bool:
-    """Adds a parameter's state entry to the load and returns True, if the checkpoint holds exactly these tensors."""
-    flat = {f"state.{member.offer.name}.{key}": value for key, value in entry.items()}
-    stored = load.planner.metadata.state_dict_metadata
+def _fits(load: Load, template: Template, member: Member, entry: dict[str, Any]) -> bool:
+    """Returns whether the checkpoint holds exactly the tensors of this state entry."""
     if entry.keys() != member.saved or not all(torch.is_tensor(each) and not each.is_meta for each in entry.values()):
         return False
-    if any(getattr(stored.get(template.prefix + key), "size", None) != value.shape for key, value in flat.items()):
-        return False
+    stored, prefix = load.planner.metadata.state_dict_metadata, f"{template.prefix}state.{member.offer.name}."
+    return all(getattr(stored.get(prefix + key), "size", None) == value.shape for key, value in entry.items())
+
+
+def _add(load: Load, template: Template, entries: dict[str, dict[str, Any]]) -> None:
+    flat = {f"state.{name}.{key}": value for name, entry in entries.items() for key, value in entry.items()}
     load.planner.state_dict.update({template.prefix + key: value for key, value in flat.items()})
     if "state" in template.node:
-        template.node["state"][member.offer.name] = entry
+        template.node["state"].update(entries)
     else:
         template.node.update(flat)
-    return True
 
 
 @PATCH.on(templates.LOADED)
