@@ -390,6 +390,40 @@ def test_what_cannot_be_repaired_ends_as_on_stock_with_a_warning():
     run(body, world=1)
 
 
+def test_an_error_is_lifted_only_for_an_optimizer_without_hooks():
+    def ending(make, options, is_scheduled, has_hook):
+        old, new = fresh(make), fresh(make)
+        for _, optimizer in (old, new) if has_hook else ():
+            optimizer.register_step_post_hook(lambda *_: None)
+        if is_scheduled:
+            lr_scheduler.StepLR(old[1], 5)
+        train(*old)
+        try:
+            set_optimizer_state_dict(*new, get_optimizer_state_dict(*old, options=options), options=options)
+        except (AssertionError, KeyError, ValueError) as error:
+            return type(error)
+
+    def with_two_empty_groups(parameters):
+        return ADAM([{"params": []}, {"params": parameters}, {"params": []}])
+
+    def body(rank):
+        full_and_flat = StateDictOptions(full_state_dict=True, flatten_optimizer_state_dict=True)
+        for fix, *case in [
+            ("make the scheduler", ADAM, FULL, True),
+            ("without flatten_optimizer_state_dict", ADAM, full_and_flat, False),
+            (r"its own `optimizer.state_dict\(\)`", SGD, FULL, False),
+            ("leave empty groups out", with_two_empty_groups, None, False),
+        ]:
+            with stock():
+                error = ending(*case, has_hook=True)
+            with says(fix):
+                assert ending(*case, has_hook=True) is error is not None
+            with says("Unpatched, it fails"):
+                assert ending(*case, has_hook=False) is None
+
+    run(body, world=1)
+
+
 def test_state_that_only_rank_0_gets():
     def body(rank):
         old, new = fresh(hooked), fresh(hooked)

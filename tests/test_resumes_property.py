@@ -45,6 +45,7 @@ def test_a_resume_ends_as_on_stock_or_as_if_never_interrupted(seeds):
 
 def test_rare_jobs():
     saves_a_fresh_optimizer_and_ends, counts_in_an_empty_group = [1424, 1991, 2016], [2013]
-    can_be_given_only_some_state, has_a_hook_on_plain_sgd = [5179], [5394]
+    can_be_given_only_some_state = [5179]
+    has_a_fault_behind_stocks_error = [5394, 10179, 10954, 15909, 15914]
     seeds = saves_a_fresh_optimizer_and_ends + counts_in_an_empty_group
-    check(seeds + can_be_given_only_some_state + has_a_hook_on_plain_sgd, any_job, complaints_of)
+    check(seeds + can_be_given_only_some_state + has_a_fault_behind_stocks_error, any_job, complaints_of)

@@ -15,8 +15,8 @@ PATCH = Patch(
     symptom="After `set_state_dict`, an optimizer with an empty parameter group has groups without settings, and its "
     "next step raises KeyError. With two such groups, or a flattened dict, the call itself fails.",
     cause="Saved groups are matched by their parameters' names, and an empty one is taken to be the last.",
-    remedy="Matches empty groups by their position. A flattened dict has no settings for them, so that form "
-    "fails as it does unpatched, after a warning that says what to write.",
+    remedy="Matches empty groups by their position. A flattened dict, which has no settings for them, and an "
+    "optimizer with step hooks fail as they do unpatched, after a warning that says what to write.",
     affected="torch 2.4, 2.13 and 2.16.",
     link="https://github.com/pytorch/pytorch/issues/143828",
 )
@@ -45,6 +45,14 @@ def match_by_position(invocation: Invocation) -> Iterator[None]:
     # An empty group of another optimizer, saved beside this one, would lack some of these settings.
     if len(saved) != len(nested["param_groups"]) and any(optimizer.defaults.keys() - saved[at].keys() for at in empty):
         return
+    is_upstream_wrong = empty != [len(groups) - 1] or len(nested["param_groups"]) != len(groups)
+    if steps.has_hooks(steps.unwrapped(optimizer)):  # the load may have left out a setting that a hook keeps
+        if is_upstream_wrong and any(isinstance(name, str) for name in nested["state"]):
+            PATCH.warn(
+                f"set_state_dict can't match the empty parameter groups of {type(optimizer).__name__} to saved ones",
+                "leave empty groups out of the optimizer.",
+            )
+        return
     view = SimpleNamespace(param_groups=[group for group in groups if group["params"]], state=optimizer.state)
 
     # Swap the argument inside the function and not in the invocation, so that other patches see the real optimizer.
@@ -58,7 +66,7 @@ def match_by_position(invocation: Invocation) -> Iterator[None]:
         and invocation.result is not nested
         and len(invocation.result["param_groups"]) == len(view.param_groups)
     ):
-        if empty != [len(groups) - 1] or len(nested["param_groups"]) != len(groups):
+        if is_upstream_wrong:
             PATCH.announce(
                 "set_state_dict matches empty parameter groups by position. Unpatched, it fails or mixes up settings."
             )

@@ -6,7 +6,8 @@ from typing import Any, Iterator
 from ...core import text
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch, Target
-from ...core.upstream import dist, torch
+from ...core.upstream import dist, own_rank, torch
+from .. import _starting_state as starting_state
 from .. import _steps as steps
 from .._tensors import is_dtensor
 from . import _templates as templates
@@ -20,7 +21,9 @@ PATCH = Patch(
     "`full_state_dict`, a saved setting that it lacks raises KeyError, and so does the flattened form. Plain SGD "
     "fails an assertion.",
     cause="`set_state_dict` shards and delivers only the keys that each rank's optimizer already holds.",
-    remedy="Warns of state that only rank 0 gets. The calls that could only fail now load all that they are given.",
+    remedy="Warns of state that only rank 0 gets. For the optimizers that `phantom_step` repairs, also inside a "
+    "wrapper, the calls that could only fail load all that they are given. Others fail as they do unpatched, after a "
+    "warning that says what to write.",
     affected="torch 2.4, 2.13 and 2.16.",
     link="https://github.com/pytorch/pytorch/issues/192202",
 )
@@ -32,6 +35,7 @@ _DEVICE = "pghardening"  # the key of an empty tensor, which is there only to sh
 class _Loading(threading.local):
     def __init__(self) -> None:
         self.given: Any = None  # the full state dict, while it is being set
+        self.optimizers: Any = ()
 
 
 loading = PATCH.keeps(_Loading)
@@ -41,12 +45,14 @@ loading = PATCH.keeps(_Loading)
 def follow_the_load(invocation: Invocation) -> Iterator[None]:
     info = invocation["info"]
     if info.full_state_dict and not info.fsdp_modules:
-        if info.flatten_optimizer_state_dict:
-            _announce("in the flattened form")
-        info.flatten_optimizer_state_dict = False  # upstream has unflattened the dict by the time it compares
         loading.given = invocation["state_dict"] or {}  # ranks other than 0 may pass None
+        loading.optimizers = invocation["optimizers"]
+        if info.flatten_optimizer_state_dict and _may_repair(
+            "in the flattened form", "save and load without flatten_optimizer_state_dict."
+        ):
+            info.flatten_optimizer_state_dict = False  # upstream has unflattened the dict by the time it compares
         yield
-        loading.given = None
+        loading.given, loading.optimizers = None, ()
         for optimizer in invocation["optimizers"]:
             if type(optimizer) is torch.optim.SGD:  # another optimizer's `state` may not be a dict
                 optimizer.state.pop(_DEVICE, None)
@@ -56,14 +62,14 @@ def follow_the_load(invocation: Invocation) -> Iterator[None]:
 def show_the_device(invocation: Invocation) -> Iterator[None]:
     """Adds an empty tensor to plain SGD's empty state, because upstream finds the device from a tensor there."""
     yield
-    if loading.given is None or not invocation.result or invocation.result["state"]:
+    if loading.given is None or not invocation.result or invocation.result.get("state") != {}:
         return
     (optimizer,) = invocation["optimizers"]
     parameters = steps.parameters(optimizer)
     has_saved_state = templates.state_keys(loading.given, templates.listings(invocation.result))
     is_plain_sgd = type(optimizer) is torch.optim.SGD and not any(each["momentum"] for each in optimizer.param_groups)
-    if is_plain_sgd and parameters and not has_saved_state and not steps.has_hooks(optimizer):
-        _announce("for plain SGD")
+    lacks_a_tensor = is_plain_sgd and parameters and not has_saved_state
+    if lacks_a_tensor and _may_repair("for plain SGD", "save and load its own `optimizer.state_dict()`."):
         invocation.result["state"][_DEVICE] = torch.empty(0, device=parameters[0].device)
 
 
@@ -89,10 +95,19 @@ def distribute_known_keys(invocation: Invocation) -> None:
     whole, own = invocation["full_state_dict"], invocation["local_state_dict"]
     extras = [whole[key] for key in whole if key not in own] if loading.given else []
     needs_sharding = any(getattr(each, "ndim", 0) for each in extras) and any(map(is_dtensor, own.values()))
-    if not all(getattr(each, "ndim", 0) for each in extras) and not needs_sharding:
-        _announce("with keys that the optimizer does not have yet")
+    would_fail = not all(getattr(each, "ndim", 0) for each in extras)
+    fix = "make the scheduler, and whatever else adds keys to the optimizer, before the load."
+    if would_fail and not needs_sharding and _may_repair("with keys that the optimizer does not have yet", fix):
         invocation["full_state_dict"] = {key: value for key, value in whole.items() if key in own}
 
 
-def _announce(how: str) -> None:
-    PATCH.announce(f"set_state_dict takes a full optimizer state dict {how}. Unpatched, it fails.")
+def _may_repair(how: str, fix: str) -> bool:
+    """Logs the repair, or warns where there is none.
+
+    Upstream steps an optimizer that we don't know while it loads. That may leave a trace, so its error must stay.
+    """
+    if all(starting_state.is_known(steps.unwrapped(each)) for each in loading.optimizers):
+        PATCH.announce(f"set_state_dict takes a full optimizer state dict {how}. Unpatched, it fails.")
+        return True
+    PATCH.warn(f"set_state_dict on rank {own_rank()} can't take a full optimizer state dict {how}", fix)
+    return False

@@ -25,7 +25,7 @@ PATCH = Patch(
     "that needs no splitting.",
     remedy="If the saved optimizer lists a parameter without state, a fresh optimizer of torch's own keeps its "
     "starting state for it. Otherwise the load fails as it does unpatched, and a warning says what to write. Plain "
-    "SGD needs no saved state.",
+    "SGD without step hooks needs no saved state.",
     affected="torch 2.4, 2.13 and 2.16.",
     link="https://github.com/pytorch/pytorch/issues/192202",
     needs="phantom_step",
