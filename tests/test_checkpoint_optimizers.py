@@ -390,6 +390,7 @@ def test_what_cannot_be_repaired_ends_as_on_stock_with_a_warning():
     run(body, world=1)
 
 
+@since(2, 13)
 def test_an_error_is_lifted_only_for_an_optimizer_without_hooks():
     def ending(make, options, is_scheduled, has_hook):
         old, new = fresh(make), fresh(make)
@@ -403,16 +404,12 @@ def test_an_error_is_lifted_only_for_an_optimizer_without_hooks():
         except (AssertionError, KeyError, ValueError) as error:
             return type(error)
 
-    def with_two_empty_groups(parameters):
-        return ADAM([{"params": []}, {"params": parameters}, {"params": []}])
-
     def body(rank):
         full_and_flat = StateDictOptions(full_state_dict=True, flatten_optimizer_state_dict=True)
         for fix, *case in [
             ("make the scheduler", ADAM, FULL, True),
             ("without flatten_optimizer_state_dict", ADAM, full_and_flat, False),
             (r"its own `optimizer.state_dict\(\)`", SGD, FULL, False),
-            ("leave empty groups out", with_two_empty_groups, None, False),
         ]:
             with stock():
                 error = ending(*case, has_hook=True)
@@ -420,6 +417,8 @@ def test_an_error_is_lifted_only_for_an_optimizer_without_hooks():
                 assert ending(*case, has_hook=True) is error is not None
             with says("Unpatched, it fails"):
                 assert ending(*case, has_hook=False) is None
+        with says():
+            set_state_dict(Net(), [], model_state_dict=Net().state_dict(), optim_state_dict={}, options=full_and_flat)
 
     run(body, world=1)
 
@@ -471,6 +470,35 @@ def test_a_frozen_parameter_is_spoken_of_only_when_it_thaws():
                 new[0].requires_grad_(True)
                 with says(r"\['expert'\]", "frozen", case=options):
                     train(*new)
+
+    run(body, world=1)
+
+
+@since(2, 13)
+@pytest.mark.parametrize("steps", [0, 2])
+def test_a_frozen_parameter_that_has_state_from_the_start(steps):
+    def body(rank):
+        old, new = fresh(optim.Adagrad), fresh(optim.Adagrad)
+        train(*old, steps=steps)
+        new[0].expert.requires_grad_(False)
+        resume(old, new)
+        new[0].requires_grad_(True)
+        with says(*[r"\['expert'\]", "frozen"] * bool(steps)):
+            train(*new)
+
+    run(body, world=1)
+
+
+@since(2, 13)
+def test_a_parameter_that_thaws_between_the_load_and_set_state_dict():
+    def body(rank):
+        old, new = fresh(), fresh()
+        new[0].expert.requires_grad_(False)
+        gradients_present(old, new)
+        with says(r"skipped saved optimizer state of the parameters \['trunk'\]"):
+            state = round_trip(both(old), both(new))
+            new[0].requires_grad_(True)
+            set_optimizer_state_dict(*new, state["optim"])
 
     run(body, world=1)
 

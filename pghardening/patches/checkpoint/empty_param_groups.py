@@ -2,10 +2,13 @@ from __future__ import annotations
 
 from types import SimpleNamespace
 from typing import Any, Iterator
+from weakref import WeakKeyDictionary
 
+from ...core import text
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch
 from .. import _steps as steps
+from . import _templates as templates
 from . import _upstream as upstream
 
 PATCH = Patch(
@@ -15,12 +18,22 @@ PATCH = Patch(
     symptom="After `set_state_dict`, an optimizer with an empty parameter group has groups without settings, and its "
     "next step raises KeyError. With two such groups, or a flattened dict, the call itself fails.",
     cause="Saved groups are matched by their parameters' names, and an empty one is taken to be the last.",
-    remedy="Matches empty groups by their position. A flattened dict, which has no settings for them, and an "
-    "optimizer with step hooks fail as they do unpatched, after a warning that says what to write.",
+    remedy="Matches empty groups by their position. A flattened dict has no settings for them, so that form "
+    "fails as it does unpatched, after a warning that says what to write.",
     affected="torch 2.4, 2.13 and 2.16.",
     link="https://github.com/pytorch/pytorch/issues/143828",
 )
 PATCH.probe(upstream.probe)
+
+unread: WeakKeyDictionary[Any, set[str]] = PATCH.keeps(WeakKeyDictionary)  # saved settings that dcp.load has skipped
+
+
+@PATCH.on(templates.LOADED)
+def note_unread_settings(load: templates.Load) -> None:
+    for template in load.templates:
+        keys = (key for key in template.saved if key.startswith("param_groups."))
+        names = {key.rpartition(".")[2] for key in keys if template.prefix + key not in load.planner.state_dict}
+        unread.update(dict.fromkeys((each.optimizer for each in template.members), names))
 
 
 @PATCH.guard(upstream.UNFLATTEN)
@@ -45,14 +58,6 @@ def match_by_position(invocation: Invocation) -> Iterator[None]:
     # An empty group of another optimizer, saved beside this one, would lack some of these settings.
     if len(saved) != len(nested["param_groups"]) and any(optimizer.defaults.keys() - saved[at].keys() for at in empty):
         return
-    is_upstream_wrong = empty != [len(groups) - 1] or len(nested["param_groups"]) != len(groups)
-    if steps.has_hooks(steps.unwrapped(optimizer)):  # the load may have left out a setting that a hook keeps
-        if is_upstream_wrong and any(isinstance(name, str) for name in nested["state"]):
-            PATCH.warn(
-                f"set_state_dict can't match the empty parameter groups of {type(optimizer).__name__} to saved ones",
-                "leave empty groups out of the optimizer.",
-            )
-        return
     view = SimpleNamespace(param_groups=[group for group in groups if group["params"]], state=optimizer.state)
 
     # Swap the argument inside the function and not in the invocation, so that other patches see the real optimizer.
@@ -66,12 +71,24 @@ def match_by_position(invocation: Invocation) -> Iterator[None]:
         and invocation.result is not nested
         and len(invocation.result["param_groups"]) == len(view.param_groups)
     ):
-        if is_upstream_wrong:
+        if empty != [len(groups) - 1] or len(nested["param_groups"]) != len(groups):
             PATCH.announce(
                 "set_state_dict matches empty parameter groups by position. Unpatched, it fails or mixes up settings."
             )
+            _warn_of_unread_settings(optimizer, saved)
         for place in empty:
             invocation.result["param_groups"].insert(place, {**saved[place], "params": []})
+
+
+def _warn_of_unread_settings(optimizer: Any, loaded: list[Any]) -> None:
+    """Keeps the repair from hiding a loss. The patch group_settings speaks of initial_lr."""
+    lost = sorted(unread.pop(optimizer, set()).difference(["params", "initial_lr"], *loaded))
+    if lost:
+        PATCH.warn(
+            f"dcp.load skipped the saved settings {text.listing(lost)}, which the groups of "
+            f"{type(optimizer).__name__} do not have yet",
+            "give each group those keys before `get_state_dict`, so that the load fills them.",
+        )
 
 
 def _saved_groups(groups: list[Any], saved: list[Any], info: Any) -> list[Any]:

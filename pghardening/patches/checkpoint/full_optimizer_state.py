@@ -30,12 +30,18 @@ PATCH = Patch(
 PATCH.probe(upstream.probe)
 
 _DEVICE = "pghardening"  # the key of an empty tensor, which is there only to show upstream the device
+_UNFLATTENED = "save and load without flatten_optimizer_state_dict."
+_OWN_DICT = "save and load its own `optimizer.state_dict()`."
+_SETTINGS_FIRST = "make the scheduler, and whatever else adds keys to the optimizer's groups, before the load."
+_FRESH = (
+    "resume before any backward pass, or after `optimizer.zero_grad(); optimizer.state.clear()`. A dict from "
+    "`optimizer.state_dict()` goes to `optimizer.load_state_dict`."
+)
 
 
 class _Loading(threading.local):
     def __init__(self) -> None:
-        self.given: Any = None  # the full state dict, while it is being set
-        self.optimizers: Any = ()
+        self.call: Invocation | None = None  # the call that is setting a full state dict
 
 
 loading = PATCH.keeps(_Loading)
@@ -45,44 +51,51 @@ loading = PATCH.keeps(_Loading)
 def follow_the_load(invocation: Invocation) -> Iterator[None]:
     info = invocation["info"]
     if info.full_state_dict and not info.fsdp_modules:
-        loading.given = invocation["state_dict"] or {}  # ranks other than 0 may pass None
-        loading.optimizers = invocation["optimizers"]
-        if info.flatten_optimizer_state_dict and _may_repair(
-            "in the flattened form", "save and load without flatten_optimizer_state_dict."
-        ):
-            info.flatten_optimizer_state_dict = False  # upstream has unflattened the dict by the time it compares
+        loading.call = invocation
         yield
-        loading.given, loading.optimizers = None, ()
+        loading.call = None
         for optimizer in invocation["optimizers"]:
             if type(optimizer) is torch.optim.SGD:  # another optimizer's `state` may not be a dict
                 optimizer.state.pop(_DEVICE, None)
 
 
+def _given() -> Any:
+    return (loading.call["state_dict"] if loading.call else None) or {}  # ranks other than 0 may pass None
+
+
 @PATCH.guard(upstream.GET)
-def show_the_device(invocation: Invocation) -> Iterator[None]:
-    """Adds an empty tensor to plain SGD's empty state, because upstream finds the device from a tensor there."""
+def mend_the_local_dict(invocation: Invocation) -> Iterator[None]:
+    """Upstream asks for the optimizer's own dict while it loads, and compares it with the given one, unflattened.
+
+    So that dict must be nested too. Upstream also finds the device from a tensor in it, so plain SGD gets an empty one.
+    """
+    info = invocation["info"]
+    if not loading.call or info is not loading.call["info"]:
+        return
+    if info.flatten_optimizer_state_dict and _may_repair("in the flattened form", _UNFLATTENED):
+        info.flatten_optimizer_state_dict = False
     yield
-    if loading.given is None or not invocation.result or invocation.result.get("state") != {}:
+    if not invocation.result or invocation.result.get("state") != {}:
         return
     (optimizer,) = invocation["optimizers"]
     parameters = steps.parameters(optimizer)
-    has_saved_state = templates.state_keys(loading.given, templates.listings(invocation.result))
+    has_saved_state = templates.state_keys(_given(), templates.listings(invocation.result))
     is_plain_sgd = type(optimizer) is torch.optim.SGD and not any(each["momentum"] for each in optimizer.param_groups)
     lacks_a_tensor = is_plain_sgd and parameters and not has_saved_state
-    if lacks_a_tensor and _may_repair("for plain SGD", "save and load its own `optimizer.state_dict()`."):
+    if lacks_a_tensor and _may_repair("for plain SGD", _OWN_DICT):
         invocation.result["state"][_DEVICE] = torch.empty(0, device=parameters[0].device)
 
 
 @PATCH.guard(Target(upstream.HELPERS, "_broadcast_state_dict", "full_state_dict local_state_dict"))
 def report_what_stays_on_rank_0(invocation: Invocation) -> Iterator[None]:
     whole, own = invocation["full_state_dict"], invocation["local_state_dict"]
-    extras = [key for key in whole if key not in own and key.startswith("state.")] if loading.given else []
+    extras = [key for key in whole if key not in own and key.startswith("state.")] if _given() else []
     yield
     if extras and not invocation.error and dist.get_rank() == 0 and dist.get_world_size() > 1:
         PATCH.doubt(
             f"set_state_dict with broadcast_from_rank0 gives the optimizer state {text.listing(extras, 6)} to rank 0 "
             "alone, because the optimizer does not have those keys yet",
-            "resume before any backward pass, or after `optimizer.zero_grad(); optimizer.state.clear()`.",
+            _FRESH,
         )
 
 
@@ -93,10 +106,10 @@ def distribute_known_keys(invocation: Invocation) -> None:
     Upstream adds those afterwards, unsharded, but raises KeyError for a scalar that this call has already copied.
     """
     whole, own = invocation["full_state_dict"], invocation["local_state_dict"]
-    extras = [whole[key] for key in whole if key not in own] if loading.given else []
+    extras = [whole[key] for key in whole if key not in own] if _given() else []
     needs_sharding = any(getattr(each, "ndim", 0) for each in extras) and any(map(is_dtensor, own.values()))
     would_fail = not all(getattr(each, "ndim", 0) for each in extras)
-    fix = "make the scheduler, and whatever else adds keys to the optimizer, before the load."
+    fix = _FRESH if extras and any(key.startswith("state.") for key in whole.keys() - own.keys()) else _SETTINGS_FIRST
     if would_fail and not needs_sharding and _may_repair("with keys that the optimizer does not have yet", fix):
         invocation["full_state_dict"] = {key: value for key, value in whole.items() if key in own}
 
@@ -106,7 +119,7 @@ def _may_repair(how: str, fix: str) -> bool:
 
     Upstream steps an optimizer that we don't know while it loads. That may leave a trace, so its error must stay.
     """
-    if all(starting_state.is_known(steps.unwrapped(each)) for each in loading.optimizers):
+    if loading.call and all(starting_state.is_known(steps.unwrapped(each)) for each in loading.call["optimizers"]):
         PATCH.announce(f"set_state_dict takes a full optimizer state dict {how}. Unpatched, it fails.")
         return True
     PATCH.warn(f"set_state_dict on rank {own_rank()} can't take a full optimizer state dict {how}", fix)

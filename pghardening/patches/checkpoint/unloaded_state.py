@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from itertools import compress
 from typing import Any, Iterator
 from weakref import WeakKeyDictionary
 
@@ -11,6 +12,7 @@ from ...core.upstream import dist, own_rank, torch
 from ...ranks import facts, lifetime
 from .. import _starting_state as starting_state
 from .. import _steps as steps
+from .._tensors import any_nonzero
 from . import _templates as templates
 from . import _upstream as upstream
 from ._templates import Load, Member, Template
@@ -60,8 +62,7 @@ def make_room(load: Load) -> None:
         for optimizer, members in lacking.items():
             made = starting_state.of(optimizer, list(members)) if _can_repair(optimizer) else {}
             entries.update({each: entry for each, entry in made.items() if _fits(load, template, members[each], entry)})
-        trained = (each.parameter for each in template.members if getattr(each.parameter, "requires_grad", True))
-        if template.node.get("state") == {} and not all(each in entries for each in trained):
+        if template.node.get("state") == {} and not all(each.parameter in entries for each in template.members):
             continue  # set_state_dict accepts a dict without any state, but not one with only a part
         for optimizer, members in lacking.items():
             added = {member.offer.name: entries[each] for each, member in members.items() if each in entries}
@@ -112,6 +113,7 @@ def keep_what_is_given(invocation: Invocation) -> Iterator[None]:
         saved = templates.state_keys(given, aliases)
         names = {aliases[name]: name for name in saved}
         dropped += [(optimizer, name, each) for each, name in names.items() if is_flat or not each.requires_grad]
+        dropped += _frozen_after_a_step(optimizer, given.get("state", {}), info)
         lacking = [each for each in (stateless if has_all else () if is_sent else names) if each.requires_grad]
         if lacking and not info.fsdp_modules and _can_repair(optimizer):
             entries = starting_state.of(optimizer, lacking).items()
@@ -121,6 +123,16 @@ def keep_what_is_given(invocation: Invocation) -> Iterator[None]:
     yield
     if not invocation.error:
         _report([each for each in dropped if not each[0].state.get(each[2])], "set_state_dict")
+
+
+def _frozen_after_a_step(optimizer: Any, saved: Any, info: Any) -> list[tuple[Any, Any, Any]]:
+    """Finds the frozen parameters that have state already, as under Adagrad, and were trained before the save."""
+    every = steps.parameters(optimizer) if starting_state.is_torchs(optimizer) else []
+    held = [each for each in every if not each.requires_grad and optimizer.state.get(each)]
+    found = [
+        (optimizer, name, each) for each in held for name in info.fqn_param_mapping.get(each, ()) if saved.get(name)
+    ]
+    return list(compress(found, any_nonzero([starting_state.witness(saved[name]) for _, name, _ in found])))
 
 
 def _announce(optimizer: Any, names: list[Any]) -> None:
