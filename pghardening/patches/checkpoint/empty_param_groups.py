@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 from ...core import text
 from ...core.guards import Invocation
 from ...core.patch import Harm, Patch
+from ...core.upstream import torch_release
 from .. import _steps as steps
 from . import _templates as templates
 from . import _upstream as upstream
@@ -71,7 +72,8 @@ def match_by_position(invocation: Invocation) -> Iterator[None]:
         and invocation.result is not nested
         and len(invocation.result["param_groups"]) == len(view.param_groups)
     ):
-        if empty != [len(groups) - 1] or len(nested["param_groups"]) != len(groups):
+        # From torch 2.7 on, upstream gets one case right: a lone optimizer whose last group is the only empty one.
+        if empty != [len(groups) - 1] or len(nested["param_groups"]) != len(groups) or torch_release() < (2, 7):
             PATCH.announce(
                 "set_state_dict matches empty parameter groups by position. Unpatched, it fails or mixes up settings."
             )
