@@ -29,6 +29,8 @@ SPARE_SYNCS = {
     "subgroups": 5,
 }
 STRAY_CONTEXTS = {"gloo_subgroup"}  # stock too opens one on GPU 0, in some runs
+if torch_release()[:2] == (2, 14):  # so does its new backend, in most jobs that last over a second
+    STRAY_CONTEXTS |= {"ddp_on_nccl2", "ddp_on_lazy", "1f1b_lazy"}
 UNCHECKED = {"graphed_ddp_step": "CUDA graph", "estimator": "time estimator"}
 SLOW = {"compiled", "hsdp", "gpipe", "interleaved", "1f1b_lazy", "dcp_ddp", "dcp_full", "fsdp1", "zero"}
 SLOW |= {"ddp_static", "ddp_detail", "ddp_hooks", "ddp_on_nccl2", "ddp_on_lazy", "ddp_on_default"}
