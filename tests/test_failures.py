@@ -188,6 +188,15 @@ def test_the_roll_call(places, facts):
     assert has(said(outcomes), "has waited", *facts), outcomes
 
 
+def test_the_stores_host_is_not_named_while_it_waits_for_an_absent_rank():
+    port = free_port()
+
+    def body(rank):
+        dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", seconds(8), 3, rank)
+
+    assert has(job(body, init=False, grace=10)[1].value, "on rank 1: rank 2 did not come")
+
+
 @since(2, 4)
 def test_a_slow_start_says_nothing_and_leaves_no_thread():
     port = free_port()

@@ -93,7 +93,8 @@ def roll_call(rank: int) -> None:
     port = torch.tensor(free_port())
     dist.broadcast(port, 0)
     dist.destroy_process_group()
-    dist.init_process_group("gloo", f"tcp://127.0.0.1:{port.item()}", timedelta(seconds=6), 3, rank)
+    seconds = 10 if torch_release() < (2, 4) else 6  # there, rank 0 starts on the roll only after its first timeout
+    dist.init_process_group("gloo", f"tcp://127.0.0.1:{port.item()}", timedelta(seconds=seconds), 3, rank)
 
 
 @is_reported()

@@ -32,6 +32,8 @@ unread: WeakKeyDictionary[Any, set[str]] = PATCH.keeps(WeakKeyDictionary)  # sav
 @PATCH.on(templates.LOADED)
 def note_unread_settings(load: templates.Load) -> None:
     for template in load.templates:
+        if all(group["params"] for group in template.node.get("param_groups", ())):
+            continue
         keys = (key for key in template.saved if key.startswith("param_groups."))
         names = {key.rpartition(".")[2] for key in keys if template.prefix + key not in load.planner.state_dict}
         unread.update(dict.fromkeys((each.optimizer for each in template.members), names))

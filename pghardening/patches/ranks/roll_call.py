@@ -38,16 +38,17 @@ _DELAY_SECONDS, _CERTAIN_SECONDS = 0.5, 5
 class _RollCall:
     """Registers this rank in the store in the background, and reports ranks that are missing or in conflict."""
 
-    def __init__(self, address: tuple[str, int], rank: int, world: int) -> None:
+    def __init__(self, address: tuple[str, int], rank: int, world: int, is_host_silent: bool) -> None:
         startup, store = lifetime.startup_of(rank, world), TcpStore(ROLL, address, torch_release())
         store.keeps_connection = False
+        self._is_host_silent = is_host_silent
         self.address, self.started, self.meeting = address, time.monotonic(), startup.meeting
         self.driver = Driver(self.meeting.resume, store, startup.lock)
         self.driver.start([self._attend, self._watch], lambda error: fault([PATCH], error))
 
     def _attend(self) -> Procedure[None]:
         yield Sleep(_DELAY_SECONDS)
-        yield from self.meeting.attend_the_roll()
+        yield from self.meeting.attend_the_roll(self._is_host_silent)
 
     def _watch(self) -> Procedure[None]:
         meeting, has_logged = self.meeting, False
@@ -94,7 +95,9 @@ def _open(invocation: Invocation) -> _RollCall | None:
         rendezvous.refuse_unknown_protocol(store)
     except (StoreDown, RuntimeError):
         return None
-    return _RollCall(address, *map(int, numbers))
+    # An old TCPStore keeps the interpreter lock on its host until every rank has connected.
+    is_on_rank_0 = store is None and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    return _RollCall(address, int(numbers[0]), int(numbers[1]), is_on_rank_0 and torch_release() < (2, 4))
 
 
 @PATCH.guard(INIT)

@@ -9,16 +9,19 @@ from ...core.finding import Finding
 from .records import Process
 
 
-def find(seats: Mapping[tuple[int, int], Process]) -> tuple[Finding, bool]:
+def find(seats: Mapping[tuple[int, int], Process], is_host_silent: bool) -> tuple[Finding, bool]:
     """Returns a finding on who is absent or at odds with the others, and whether the ranks contradict each other.
 
-    `seats` holds the processes that have signed the roll, by rank and seat.
+    `seats` holds the processes that have signed the roll, by rank and seat. `is_host_silent` says that rank 0 hosts
+    the store, and can't sign while it waits for the others. It is then named only if they have all come.
     """
     by_world: dict[int, list[int]] = {}
     for (rank, _), each in sorted(seats.items()):
         by_world.setdefault(each.world, []).append(rank)
     usual = max(by_world, key=lambda world: len(by_world[world]), default=0)
     missing = [rank for rank in range(usual) if (rank, 0) not in seats]
+    if is_host_silent and len(missing) > 1:
+        missing = [rank for rank in missing if rank]
     twice = sorted(rank for rank, seat in seats if seat)
     odd = [rank for world, ranks in by_world.items() if world != usual for rank in ranks]
 

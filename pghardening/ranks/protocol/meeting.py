@@ -137,7 +137,7 @@ class Meeting(Clocked):
     def _pause(self) -> float:
         return max(0.4, self.process.world / 200)
 
-    def attend_the_roll(self) -> Procedure[None]:
+    def attend_the_roll(self, is_host_silent: bool = False) -> Procedure[None]:
         """Signs the roll, or calls it if this rank is still waiting and no other rank does.
 
         Ends once init_process_group has returned, and either all ranks have come or nobody calls the roll.
@@ -154,7 +154,7 @@ class Meeting(Clocked):
                         yield from self._sign(roll.name)
                     signed = roll.name
                 elif not self.is_over and (not roll or missed > _MISSED_BEATS):
-                    yield from self._call_the_roll(heard)
+                    yield from self._call_the_roll(heard, is_host_silent)
                 last = heard
             except StoreDown:
                 pass
@@ -166,7 +166,7 @@ class Meeting(Clocked):
             if (yield [swap(f"{name}/{self.rank}/{seat}", "", mine)])[0] == mine:
                 break
 
-    def _call_the_roll(self, before: str) -> Procedure[None]:
+    def _call_the_roll(self, before: str, is_host_silent: bool) -> Procedure[None]:
         roll, world = Roll(f"{self._nonce:x}"), self.process.world
         seats: dict[tuple[int, int], Process] = {}
         opening = records.encode(ROLL, roll)
@@ -182,7 +182,7 @@ class Meeting(Clocked):
             seats.update({place: each for place, each in found if each})
             world, roll.beat = max([world, *(each.world for each in seats.values())]), roll.beat + 1
             if roll.beat > _MISSED_BEATS:  # by now every rank that is here has signed
-                roll.absentees, roll.is_certain = absentees.find(seats)
+                roll.absentees, roll.is_certain = absentees.find(seats, is_host_silent)
                 self.roll = roll
             yield [put("call", records.encode(ROLL, roll))]
             yield Sleep(self._pause)
