@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import HAS_GPU, IS_EMULATED, configure_nccl, free_port, gpu_of, job, needs_gpu, record, seconds, values
+from jobs import HAS_GPU, IS_EMULATED, configure_nccl, free_port, gpu_of, job, needs_gpu, record, seconds, until, values
 
 from pghardening.core.upstream import torch_release
 
@@ -55,6 +55,8 @@ def observe(program, mode):
         if IS_EMULATED:  # which also counts the waits for events and devices, of which torch does not warn
             seen["syncs"] = emugpu.host_syncs()
         time.sleep(1.2 * (mode == "on"))  # a round of the audit
+        # torch's store stands still for 5 s if a DNS query is lost. The checks must be back on after that.
+        until(lambda: mode == "off" or "the store " not in record("rank_agreement").reason)
         seen["unchecked"] = record("rank_agreement").reason if mode != "off" else ""
         dist.barrier()
         dist.destroy_process_group()
