@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 import torch
-from checkpointing import dcp, folder, round_trip, run, says, stock
+from checkpointing import dcp, folder, heard, round_trip, run, says, stock
 from jobs import error_of, since
 from torch import optim
 from torch.distributed.checkpoint.state_dict import (
@@ -407,7 +407,7 @@ def test_an_error_is_lifted_only_for_an_optimizer_without_hooks():
     def body(rank):
         full_and_flat = StateDictOptions(full_state_dict=True, flatten_optimizer_state_dict=True)
         for fix, *case in [
-            ("make the scheduler", ADAM, FULL, True),
+            (r"(?s)param_groups.0.initial_lr.*make the scheduler", ADAM, FULL, True),
             ("without flatten_optimizer_state_dict", ADAM, full_and_flat, False),
             (r"its own `optimizer.state_dict\(\)`", SGD, FULL, False),
         ]:
@@ -566,6 +566,20 @@ def test_a_checkpoint_of_another_optimizer_still_fails_to_load(options):
                 round_trip(*({"optim": both(each, options)["optim"]} for each in (other, fresh())))
 
     run(body, world=1)
+
+
+@pytest.mark.parametrize("setting", ["initial_lr", "seen"])
+def test_matching_empty_groups_hides_no_skipped_setting(setting):
+    def body(rank):
+        old, new = (fresh(lambda parameters: ADAM([{"params": []}, {"params": parameters}])) for _ in range(2))
+        train(*old)
+        for group in old[1].param_groups:
+            group[setting] = 0.1
+        with heard() as said:
+            resume(old, new)
+        return [f"['{setting}']" in each for each in said if "skipped the saved settings" in each]
+
+    assert run(body, world=1) == [[True] * (setting == "seen")]
 
 
 def test_groups_and_several_optimizers():

@@ -79,5 +79,5 @@ def test_a_correct_program_runs_as_on_stock(name):
         for before, seen in zip(stock, observe(program, mode)):
             assert seen["result"] == before["result"], mode
             assert seen["syncs"] <= before["syncs"] + SPARE_SYNCS.get(name, 0), mode
-            assert seen["contexts"] == before["contexts"] or name in STRAY_CONTEXTS, mode
+            assert set(seen["contexts"]) ^ set(before["contexts"]) <= ({0} if name in STRAY_CONTEXTS else set()), mode
             assert not seen["unchecked"] or (name in UNCHECKED and UNCHECKED[name] in seen["unchecked"]), mode

@@ -63,7 +63,7 @@ def has_hooks(optimizer: Any) -> bool:
     """Returns whether any step hooks other than ours run at this optimizer's step."""
     module = sys.modules[_MODULE]
     tables = [module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks]
-    tables += [getattr(optimizer, f"_optimizer_step_{when}_hooks", ()) for when in ("pre", "post")]
+    tables += [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
     return sum(map(len, tables)) > len(_hooks)
 
 

@@ -106,11 +106,12 @@ def distribute_known_keys(invocation: Invocation) -> None:
     Upstream adds those afterwards, unsharded, but raises KeyError for a scalar that this call has already copied.
     """
     whole, own = invocation["full_state_dict"], invocation["local_state_dict"]
-    extras = [whole[key] for key in whole if key not in own] if _given() else []
-    needs_sharding = any(getattr(each, "ndim", 0) for each in extras) and any(map(is_dtensor, own.values()))
-    would_fail = not all(getattr(each, "ndim", 0) for each in extras)
-    fix = _FRESH if extras and any(key.startswith("state.") for key in whole.keys() - own.keys()) else _SETTINGS_FIRST
-    if would_fail and not needs_sharding and _may_repair("with keys that the optimizer does not have yet", fix):
+    extras = [key for key in whole if key not in own] if _given() else []
+    are_arrays = [getattr(whole[key], "ndim", 0) for key in extras]
+    if all(are_arrays) or (any(are_arrays) and any(map(is_dtensor, own.values()))):  # it works, or they need sharding
+        return
+    fix = _FRESH if any(key.startswith("state.") for key in extras) else _SETTINGS_FIRST
+    if _may_repair(f"with the keys {text.listing(extras, 6)}, which the optimizer does not have yet", fix):
         invocation["full_state_dict"] = {key: value for key, value in whole.items() if key in own}
 
 
