@@ -291,4 +291,6 @@ def test_fsdp_correct_jobs_are_silent():
 @since(2, 13)
 @pytest.mark.parametrize("used", [([0], [1]), ([0, 1, 2], [0])])
 def test_fsdp_ranks_that_use_different_parameters_are_refused(used):
-    refused(lambda rank: sharded_gradients(used[rank]), "rank_agreement", "unused or frozen", "index 1, 2", "0 \\*")
+    refused(
+        lambda rank: sharded_gradients(used[rank]), "rank_agreement", "unused or frozen", "index 1, 2", "has not used `"
+    )

@@ -193,6 +193,40 @@ def test_the_user_is_not_told_to_call_what_a_framework_has_called():
     assert "called `save`" in cause.headline and "same settings" in cause.fix and "call `save`" not in cause.fix
 
 
+def test_a_rank_between_epochs_is_not_said_to_have_left_the_loop():
+    epochs, batches = LOOP._replace(loops=[10]), LOOP._replace(line=12, loops=[10, 11])
+    saving = Trail([USER, epochs, within("_hooks"), within("Checkpoint.save")], [USER, batches], Counts(8, 4))
+    training = Trail([USER, batches, within("backward")], [USER, batches], Counts(8, 1), is_in_backward=True)
+    cause = fork_causes.of_calls(Fork([Side([0], saving), Side([1], training)]))
+    assert cause.headline == "rank 0 has called `Checkpoint.save` during a backward pass of rank 1"
+    assert "as many collectives on each" in cause.fix
+
+
+def test_a_librarys_function_with_hidden_collectives_gets_its_own_advice():
+    generating = side(1, LOOP._replace(line=21), Frame("GenerationMixin.generate", "utils.py", 9, "transformers"))
+    assert "synced_gpus=True" in fork_causes.advice_on_functions(Fork([side(0, LOOP, within("log")), generating]))
+    assert not fork_causes.advice_on_functions(Fork([side(0, LOOP, within("log")), side(1, LOOP, within("save"))]))
+
+
+def test_an_evaluation_through_ddp_on_one_rank_is_told_to_call_the_module():
+    def body(rank, is_mended=False):
+        model = DDP(torch.nn.BatchNorm1d(2))
+        for step in range(5):
+            model(torch.rand(3, 2) + rank).sum().backward()
+            evaluate()
+            if (rank, step) == (0, 3):
+                (model.module if is_mended else model)(torch.rand(3, 2))
+            dist.barrier()
+
+    refused(body, "on one rank alone call `model.module`")
+    quiet(lambda rank: body(rank, is_mended=True))
+
+
+def test_the_last_batch_is_not_blamed_for_a_later_dimension():
+    outcomes = refused(lambda rank: dist.all_reduce(torch.ones(4, 5 + rank)), "pad the dimension that differs")
+    assert not has(outcomes, "last batch")
+
+
 def test_without_evidence_no_side_is_blamed():
     sides = [side(rank, LOOP._replace(line=20 + rank), within("gather")) for rank in range(2)]
     assert fork_causes.of_calls(Fork(sides)) is None

@@ -33,7 +33,6 @@ _WORDS = {
         unused_parameters="pass ddp_find_unused_parameters=True to TrainingArguments",
         stopping="set `control.should_training_stop` on every rank in the same step",
         batches="let the Trainer split one dataset that is the same on every rank",
-        timeout="raise `ddp_timeout` in TrainingArguments",
     ),
     "lightning": _LIGHTNING,
     "pytorch_lightning": _LIGHTNING,
@@ -43,6 +42,19 @@ _WORDS = {
         timeout="pass kwargs_handlers=[InitProcessGroupKwargs(timeout=...)]",
     ),
 }
+
+# Libraries' functions whose collectives are easy to overlook, by file and name. Each sentence follows a fix.
+_FUNCTIONS = {
+    ("distributed.py", "forward"): "DDP's forward broadcasts the buffers, so on one rank alone call `model.module`.",
+    ("module.py", "log_dict"): "With sync_dist=True, every rank must log the same keys.",
+    ("utils.py", "generate"): "With a sharded model, pass synced_gpus=True to `generate`.",
+}
+
+
+def on_function(file: str, function: str) -> str:
+    """Returns what to know of a library's function, ready to follow a fix."""
+    advice = _FUNCTIONS.get((file, function.rpartition(".")[2]))
+    return f" {advice}" if advice else ""
 
 
 def among(packages: Iterable[str]) -> Words:

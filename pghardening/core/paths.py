@@ -30,6 +30,10 @@ class Frame(NamedTuple):
     def site(self) -> str:
         return f"{self.file}:{self.line}"
 
+    @property
+    def is_public(self) -> bool:
+        return not any(part.startswith("_") for part in self.function.split("."))
+
 
 class Path:
     """Equal stacks share one Path, so it is compared by identity."""
@@ -135,6 +139,8 @@ def _only_forwards(place: Place) -> bool:
     code, _ = place
     if _owner(place) == USER:
         return False
+    if os.path.basename(code.co_filename) == "contextlib.py":
+        return True
     return bool(code.co_flags & CO_NESTED) or code.co_name in _FORWARDERS
 
 

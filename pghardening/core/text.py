@@ -74,7 +74,7 @@ def columns(*parts: str) -> str:
 
 
 def one_line(lines: str) -> str:
-    return "; ".join(" ".join(each.split()) for each in lines.splitlines())
+    return "; ".join(" ".join(each.split()) for each in lines.splitlines()).replace(":; ", ": ")
 
 
 def count(number: int, noun: str) -> str:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Iterator
+from contextlib import suppress
+from typing import Any, Iterator
 
 from ..calls.table import NEXT_BATCH
 from ..core import paths
@@ -14,6 +15,7 @@ from . import passes, recorder
 from .records import Step
 
 _passes_before: IdentityMap[int] = IdentityMap()  # by a loader's iterator: the backward passes before its first batch
+_training_samplers: IdentityMap[None] = IdentityMap()  # by which the next epoch's iterator is known from its start
 
 
 def counted(patch: Patch) -> None:
@@ -32,8 +34,17 @@ def _count_the_batch(invocation: Invocation) -> Iterator[None]:
     yield
     iterator = invocation["self"]
     has_run_out = isinstance(invocation.error, StopIteration)
-    feeds_training = passes.count.begun > _passes_before.setdefault(iterator, passes.count.begun)
+    feeds_training = _feeds_training(iterator)
     if has_run_out:
         _passes_before.pop(iterator)  # with persistent workers, the next epoch has the same one
     if session.current and feeds_training:
         session.current.machine.calls.note_batches(iterator._num_yielded, has_run_out)
+
+
+def _feeds_training(iterator: Any) -> bool:
+    sampler = iterator._index_sampler
+    if passes.count.begun <= _passes_before.setdefault(iterator, passes.count.begun):
+        return sampler in _training_samplers
+    with suppress(TypeError):  # a list takes no weak reference
+        _training_samplers.setdefault(sampler, None)
+    return True

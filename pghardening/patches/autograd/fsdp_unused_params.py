@@ -2,12 +2,13 @@ from __future__ import annotations
 
 import threading
 import zlib
-from typing import Any, Iterator
+from typing import Any, Iterable, Iterator
 
 from ...core import text
 from ...core.guards import Invocation
 from ...core.identity import IdentityMap
 from ...core.patch import Harm, Kind, Patch, Target
+from ...core.upstream import own_rank
 from ...peers import job
 from ...steps import passes
 
@@ -91,8 +92,14 @@ def label_the_reduction(invocation: Invocation) -> Iterator[None]:
     group = getattr(_reducing, "group", None)
     if group is not None and group.fsdp_params:
         reduced = set(map(id, invocation["fsdp_params"]))
-        purpose = _describe([at for at, each in enumerate(group.fsdp_params) if id(each) not in reduced])
-        yield from job.labelled(job.Label(purpose, _FIX, _module_of(group, is_in_backward=True)))
+        left_out = {at: each for at, each in enumerate(group.fsdp_params) if id(each) not in reduced}
+        label = job.Label(_describe(list(left_out)), _fix(left_out.values()), _module_of(group, is_in_backward=True))
+        yield from job.labelled(label)
+
+
+def _fix(left_out: Iterable[Any]) -> str:
+    unused = [str(each._param_fqn) for each in left_out if each.sharded_param.requires_grad]
+    return f"{_FIX} Rank {own_rank()} has not used {text.names(unused)}." if unused else _FIX
 
 
 def _describe(left_out: list[int]) -> str:

@@ -133,9 +133,9 @@ def _write_error_file(error: BaseException, is_first: bool) -> None:
     # torchrun blames the error with the earliest timestamp, in whole seconds, so later failures add a second below.
     whole = "".join(traceback.format_exception(type(error), error, error.__traceback__))
     if isinstance(error, HardeningError):  # the rank has just printed all of it
-        whole = "\n".join(
-            [*callsite.stack_of(error), str(error).partition("\n")[0], "The rank's own error has the rest."]
-        )
+        headline = str(error).partition("\n")[0]
+        fixes = [line for line in str(error).splitlines() if line.startswith("Fix: ")]
+        whole = "\n".join([*callsite.stack_of(error), headline, *fixes])
     details = {
         "py_callstack": whole,
         "timestamp": str(int(time.time()) + (not is_first)),

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ...core import frameworks, text
 from ...core.frameworks import Words
-from ...core.paths import Frame
+from ...core.paths import TORCH, Frame
 from ..records.trails import Trail
 from .forks import COLLECTIVES_FILE, Fork, Side, batches
 
@@ -18,6 +18,7 @@ SAME_PASSES = (
     "let every rank run the same backward passes, through the same parameters. Look for a batch or a backward pass "
     "that only some ranks skip."
 )
+_ALIKE = "If every rank does call it, see that it makes as many collectives on each, whatever its data."
 
 
 class Cause(NamedTuple):
@@ -40,6 +41,13 @@ def of_calls(fork: Fork) -> Cause | None:
     if _oddness(first, second) > _oddness(second, first):
         return _of_the_odd_call(fork, first, second)
     return _of_the_odd_call(fork, second, first)
+
+
+def advice_on_functions(fork: Fork) -> str:
+    """Returns what to know of the libraries' functions that the sides have called after the fork."""
+    branches = [fork.branch(side) for side in fork.sides if not side.trail.is_in_backward]
+    frames = [frame for branch in branches for frame in branch if frame.package]
+    return "".join(dict.fromkeys(frameworks.on_function(each.file, each.function) for each in frames))
 
 
 def of_an_absence(fork: Fork, is_moving_on: bool) -> Cause | None:
@@ -111,7 +119,7 @@ def _of_the_odd_call(fork: Fork, odd: Side, usual: Side) -> Cause | None:
 def _may_be_between_epochs(odd: Trail, usual: Trail) -> bool:
     """Whether both sides may have ended an inner loop, and the usual one has then begun it again."""
     has_stopped_midway = 0 < odd.counts.batches <= usual.counts.batches
-    return odd.is_new and _depth(odd, odd.training) > 0 and not has_stopped_midway
+    return _depth(odd, odd.training) > 0 and not has_stopped_midway
 
 
 def _left(odd: Side, usual: Side) -> Cause:
@@ -123,7 +131,7 @@ def _left(odd: Side, usual: Side) -> Cause:
 def _skipped(fork: Fork, odd: Side, usual: Side) -> Cause:
     name = _function_called(fork, odd)
     headline = f"{_have(odd)} called `{name}` during a backward pass of {text.ranks(usual.ranks)}"
-    fix = f"{SAME_PASSES} If there is none, call `{name}` on every rank, not under `if rank == ...`."
+    fix = f"{SAME_PASSES} If there is none, call `{name}` on every rank, not under `if rank == ...`. {_ALIKE}"
     return Cause(headline, fix, odd.ranks)
 
 
@@ -134,15 +142,20 @@ def _alone(fork: Fork, odd: Side, usual: Side) -> Cause:
         f"call `{name}` on every rank, not only on {text.ranks(odd.ranks)}, since it makes a collective. Look for an "
         "`if rank == ...` round it, or for a test of a value that differs between the ranks."
     )
+    if not usual.trail.is_in_backward or not _is_the_users(fork.branch(odd)):
+        fix += f" {_ALIKE}"
     framework = fork.shared[-1].package if fork.shared else ""
     if framework and all(each.package for each in fork.branch(odd)):
         fix = (
-            f"`{fork.shared[-1].function}` has decided that from something that differs between the ranks. Give all "
-            "the same settings, and let callbacks set its flags on every rank, not only on some."
+            "no code of yours is on that way, so look for what the framework is given differently. Give every rank "
+            "the same settings, log the same metrics on all, and let callbacks set its flags on all."
         )
-    frames = [*fork.branch(odd), *fork.branch(usual)]
-    is_the_users = all(each.file == COLLECTIVES_FILE or not each.package for each in frames)
+    is_the_users = _is_the_users([*fork.branch(odd), *fork.branch(usual)])
     return Cause(headline, fix, odd.ranks, may_belong_together=is_the_users and not usual.trail.is_in_backward)
+
+
+def _is_the_users(frames: list[Frame]) -> bool:
+    return all(each.file == COLLECTIVES_FILE or not each.package for each in frames)
 
 
 def _function_called(fork: Fork, side: Side) -> str:
@@ -152,7 +165,7 @@ def _function_called(fork: Fork, side: Side) -> str:
         return side.trail.frames[-1].function if side.trail.frames else "it"
     users = [at for at, each in enumerate(branch) if not each.package]
     if not users:
-        return branch[0].function
+        return next((each for each in branch if each.is_public and each.package != TORCH), branch[0]).function
     called = branch[min(users[-1] + 1, len(branch) - 1)]
     named = [branch[at] for at in users if not branch[at].function.startswith("<")]
     if called.file == COLLECTIVES_FILE and named:
@@ -165,4 +178,4 @@ def _have(side: Side) -> str:
 
 
 def words_of(trail: Trail) -> Words:
-    return frameworks.among(each.package for each in trail.training or trail.frames)
+    return frameworks.among(each.package for each in (*trail.training, *trail.frames))

@@ -86,11 +86,12 @@ def _last_of_the_users(frames: Sequence[Frame]) -> int:
 
 
 def _shortened(frames: Sequence[Frame]) -> list[str]:
-    """Names the frames. Of many, it keeps both ends, and the user's last line with what that has called."""
+    """Names the frames. Of many, it keeps both ends, the user's last line, and the first names that a user knows."""
     if len(frames) <= _MOST_NAMES:
         return list(map(_name, frames))
     users = _last_of_the_users(frames)
-    kept = {0, 1, users, users + 1, len(frames) - 1}
+    public = [at for at in range(users + 1, len(frames)) if frames[at].is_public]
+    kept = {0, 1, users, users + 1, *public[:2], len(frames) - 1}
     names = []
     for at, frame in enumerate(frames):
         if at in kept:

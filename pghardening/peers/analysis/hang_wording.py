@@ -121,7 +121,7 @@ def finding(analysis: Analysis, cause: Role, may_be_expected: bool = False) -> F
     if parting:
         lines.insert(0, f"  As a result, {headline}.")
         headline = parting.headline
-        fix = parting.fix
+        fix = parting.fix + fork_causes.advice_on_functions(fork)
         suspects = parting.suspects
     suspects = suspects[:_MOST_SUSPECTS]
     statuses = {rank: analysis.snapshots[rank].status for rank in suspects if rank in analysis.snapshots}

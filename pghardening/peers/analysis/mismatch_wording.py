@@ -33,16 +33,18 @@ def finding(title: str, difference: Difference, records: Sequence[CallRecord], f
     cause = fork_causes.of_calls(fork) if _may_paths_tell(difference, records) else None
     headline = cause.headline if cause else difference.what
     paths = [] if difference.is_the_cause else fork.lines()
+    fix = _fix_of(cause, difference) if cause else _fix(difference, records, fork)
+    if _may_paths_tell(difference, records):
+        fix += fork_causes.advice_on_functions(fork)
+    suspects = cause.suspects if cause else minority({each.rank: each.what.text for each in records})
     return Finding(
         problem="\n".join([f"ranks disagree on {title}: {headline}", *_table(records), *paths]),
-        fix=_fix_of(cause, difference) if cause else _fix(difference, records, fork),
+        fix=fix,
         kind="mismatch",
         topic=MISMATCH,
         identity=identity(difference, records),
         ranks=text.runs(sorted(each.rank for each in records)),
-        suspects=cause.suspects[:_MOST_SUSPECTS]
-        if cause
-        else minority({each.rank: each.what.text for each in records}),
+        suspects=suspects[:_MOST_SUSPECTS],
     )
 
 
@@ -50,9 +52,9 @@ def _may_paths_tell(difference: Difference, records: Sequence[CallRecord]) -> bo
     """A sender's path rightly differs from a receiver's, and so may those of calls that can work together."""
     if difference.is_the_cause or not difference.is_certain:
         return False
-    if all(each.what.label for each in records) or any(
-        each.what.label_fix and not each.what.module for each in records
-    ):
+    if all(each.what.label for each in records):
+        return False
+    if any(each.what.label_fix and not each.what.module for each in records):
         return False
     return records[0].what.family not in ("message", "new_group")
 
@@ -78,9 +80,9 @@ def _fix_of(cause: Cause, difference: Difference) -> str:
 def _fix(difference: Difference, records: Sequence[CallRecord], fork: Fork) -> str:
     if difference.is_the_cause:
         return difference.fix
-    for record in records:
-        if record.what.label_fix:
-            return record.what.label_fix
+    fullest_advice = max((each.what.label_fix for each in records), key=len)
+    if fullest_advice:
+        return fullest_advice
     # These calls don't carry the batch's tensors, so the usual advice would mislead.
     if any(each.site.endswith("in backward()") for each in records):
         return SAME_PASSES

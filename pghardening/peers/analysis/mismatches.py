@@ -13,6 +13,7 @@ SAME_CALLS = (
     "or for a loop that is longer on some ranks."
 )
 _SAME_SHAPE = "give every rank the same shape, for example by padding or dropping the last batch."
+_SAME_LENGTH = "give every rank the same shape: pad the dimension that differs to the greatest length on any rank."
 _SAME_DTYPE = "give the tensor the same dtype on every rank."
 _SAME_GROUPS = (
     "call new_group on every rank for every group, members or not, with the same ranks and in the same order."
@@ -120,7 +121,16 @@ def _judge_the_sizes(records: Sequence[CallRecord], members: Sequence[int], back
         return Difference("a receiver's buffer is larger than the data, so its end is not written", _SAME_SHAPE, False)
     if family == "message":
         return Difference("the recv buffer does not fit what is sent", "receive into a tensor of the sender's size.")
+    if _is_only_a_later_dimension(records):
+        return Difference("their sizes differ, and not in the first dimension", _SAME_LENGTH)
     return Difference("their sizes differ", _SAME_SHAPE)
+
+
+def _is_only_a_later_dimension(records: Sequence[CallRecord]) -> bool:
+    shapes = [each.what.shape or [] for each in records]
+    if any(len(shape) < 2 or len(shape) != len(shapes[0]) for shape in shapes):
+        return False
+    return differ(records, "shape") and len({shape[0] for shape in shapes}) == 1
 
 
 def _may_have_room(family: str, backend: str) -> bool:

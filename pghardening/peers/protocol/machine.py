@@ -15,7 +15,7 @@ from ...core.limits import LIMITS
 from ...core.paths import Path
 from ..analysis import hang_wording
 from ..records.outcomes import Verdict
-from ..records.snapshot import ABORTED, LOST
+from ..records.snapshot import ABORTED, LOST, TIMED_OUT
 from ..records.status import Posting, Process
 from .actions import Procedure, Sleep, StoreDown, add, delete, read
 from .audit import Audit
@@ -178,6 +178,8 @@ class RankMachine:
             return hang_wording.of_an_unknown_call(what, self.me.rank)
         if not report.finding:
             return None
+        if how == LOST and report.failure == TIMED_OUT:
+            what += f", after a wait on rank {report.leader} had timed out"
         return replace(report.finding, problem=what + report.finding.problem)
 
     # Facts

@@ -76,12 +76,12 @@ def slow(**more):
     return {"at_step_3": lambda *_: work_on_rank_0(), **more}
 
 
+STEADY = {"lr_scheduler_type": "constant"}  # or the shorter schedule makes the rates differ first
 case("set `control.should_training_stop` on every rank", transformers, stop([0]), stop([0, 1]))
 case("call `Trainer.evaluate` on every rank", transformers, evaluate([0]), evaluate([0, 1]))
 case("ddp_find_unused_parameters=True", transformers, spare(), spare(ddp_find_unused_parameters=True))
-case("split one dataset that is the same on every rank", transformers, {"rows": (48, 32)}, {})
+case("split one dataset that is the same on every rank", transformers, {"rows": (48, 32), **STEADY}, STEADY)
 case("give every rank the same settings", transformers, {"rates": (1, 2)}, {})
-case("raise `ddp_timeout`", transformers, slow(ddp_timeout=SHORT), slow(ddp_timeout=LONG))
 
 
 def pytorch_lightning(rank, world, at_step_3=lambda module, loss: None, batches=(8, 8), has_a_spare=False, **options):
@@ -115,6 +115,13 @@ def log(ranks):
     return {"at_step_3": lambda module, loss: module.global_rank in ranks and module.log("x", loss, sync_dist=True)}
 
 
+def log_keys(counts):
+    def at_step_3(module, loss):
+        module.log_dict({f"key{at}": loss for at in range(counts[module.global_rank])}, sync_dist=True)
+
+    return {"at_step_3": at_step_3}
+
+
 def stop_alone(module, loss):
     module.trainer.should_stop = module.global_rank == 0
 
@@ -126,6 +133,7 @@ def stop_together(module, loss):
 UNEVEN = {"batches": (8, 6)}
 case("set `limit_train_batches`", pytorch_lightning, UNEVEN, {**UNEVEN, "limit_train_batches": 6})
 case("call `LightningModule.log` on every rank", pytorch_lightning, log([0]), log([0, 1]))
+case("must log the same keys", pytorch_lightning, log_keys([3, 2]), log_keys([3, 3]))
 case("reduce_boolean_decision", pytorch_lightning, {"at_step_3": stop_alone}, {"at_step_3": stop_together})
 case("ddp_find_unused_parameters_true", pytorch_lightning, spare(), spare(strategy="ddp_find_unused_parameters_true"))
 case("DDPStrategy(timeout=", pytorch_lightning, slow(timeout=SHORT), slow(timeout=LONG))
