@@ -264,8 +264,11 @@ def values(outcomes):
 
 
 def said(outcomes):
-    """Every warning and log message of ours."""
-    return re.findall(r"pghardening\[.*?(?:=off|after about \d+ s)", "".join(each.log for each in outcomes), re.S)
+    """Every warning and log message of ours. Each rank has a log of its own, so rank 0's repeats are left out."""
+    pattern = re.compile(r"pghardening\[.*?(?:=off|after about \d+ s)", re.S)
+    first, *others = [pattern.findall(each.log) for each in outcomes]
+    others = [message for messages in others for message in messages]
+    return [each for each in first if each not in others or len(set(others)) < len(others)] + others
 
 
 def quiet(body, unchecked=None, **options):

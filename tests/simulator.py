@@ -15,7 +15,7 @@ from pghardening.core.finding import Finding
 from pghardening.core.parties import minority
 from pghardening.core.paths import Path
 from pghardening.patches.training import _stragglers
-from pghardening.peers.protocol.actions import AwaitKey, End, Log, LookUp, Observe, Sleep, StoreDown
+from pghardening.peers.protocol.actions import AwaitKey, End, Examine, Log, LookUp, Observe, Sleep, StoreDown
 from pghardening.peers.protocol.channel import COLLECTIVES, CREATIONS, MESSAGES
 from pghardening.peers.protocol.device_progress import Marker, StreamProgress
 from pghardening.peers.protocol.entries import Shares, Signature
@@ -33,6 +33,7 @@ STORE_SECONDS = 1 / 50_000  # for one request, or ten keys of a read_many
 COUNTERS = "counters"  # in place of a run's name, for the job's own store object
 SITE, THREAD = "train.py:7", 1
 PATH = Path(SITE)
+ONE_LOG = "the log of all ranks"
 DIE, SYNCHRONIZE, HOLD_THE_LOCK = "die", "synchronize", "hold the interpreter lock"
 
 
@@ -421,13 +422,16 @@ class Job:
         elif isinstance(action, Observe):
             observed = Observation([f"{SITE} in step"], f"{SITE} in step", **self.observed(rank.rank, self.now))
             self.schedule(0, self._step, rank, task, then, observed)
+        elif isinstance(action, Examine):
+            self.schedule(0, self._step, rank, task, then, None)
         elif isinstance(action, LookUp):
             self.schedule(0, self._step, rank, task, then, {})
         elif isinstance(action, End):
             rank.is_alive, rank.ending = False, "ended"
         elif isinstance(action, Log):
-            self.logs.append((self.now, rank.rank, action.finding))
-            self.schedule(0, self._step, rank, task, then, None)
+            if ONE_LOG not in action.unless_in:
+                self.logs.append((self.now, rank.rank, action.finding))
+            self.schedule(0, self._step, rank, task, then, [ONE_LOG])
         else:
             self.schedule(self._delay(), self._serve, rank, task, then, action)
 

@@ -33,7 +33,7 @@ from jobs import (
 import pghardening
 from pghardening import cli
 from pghardening.cli import inspect
-from pghardening.core import host, text
+from pghardening.core import memory, text
 from pghardening.patches.ranks import roll_call
 
 SAMPLES = Path(__file__).parent / "reports"
@@ -395,8 +395,8 @@ def test_text_from_another_rank_is_one_bounded_line():
     ],
 )
 def test_kills_for_memory_are_those_of_the_own_control_group(groups, file, tmp_path):
-    assert host.oom_kills(tmp_path) == 0
+    assert memory.oom_kills(tmp_path) == 0
     for path, content in {"proc/self/cgroup": groups, f"sys/fs/cgroup/{file}": "oom 9\noom_kill 3"}.items():
         (tmp_path / path).parent.mkdir(parents=True)
         (tmp_path / path).write_text(content + "\n")
-    assert host.oom_kills(tmp_path) == 3
+    assert memory.oom_kills(tmp_path) == 3

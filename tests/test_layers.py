@@ -77,7 +77,10 @@ def test_the_protocol_has_no_socket_thread_clock_or_torch():
         "operator",
         "functools",
         "itertools",
+        "heapq",
         "json",
+        "re",
+        "statistics",
         "typing",
         "zlib",
         "pghardening.core.finding",
@@ -94,6 +97,7 @@ def test_the_protocol_has_no_socket_thread_clock_or_torch():
 
 def test_patches_keep_out_of_the_sessions_insides():
     interface = {f"pghardening.peers.{name}" for name in ("job", "facts", "consent", "outside", "roll_caller")}
+    interface |= {"pghardening.peers.records.last_states", "pghardening.peers.records"}
     for module in filter(lambda each: layer_of(each) == LAYERS.index("patches"), FILES):
         assert {each for each in imports_of(module) if each.startswith("pghardening.peers")} <= interface, module
 
@@ -111,7 +115,7 @@ def test_only_the_listed_modules_compile_code_or_call_c():
             getattr(node.func, "id", "") for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Call)
         }
         assert not called & {"eval", "exec"} or module.endswith(".method_wrapper"), module
-        callers_of_c = ".exit_status", ".signals", ".device", ".streams", ".rendezvous"
+        callers_of_c = ".exit_status", ".signals", ".device", ".streams", ".rendezvous", ".sigterm_mark"
         assert "ctypes" not in imports_of(module) or module.endswith(callers_of_c), module
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import io
 import os
+import signal
 import sys
 from functools import partial
 from typing import Sequence
@@ -27,6 +28,27 @@ def _verify(command: argparse.ArgumentParser, given: argparse.Namespace) -> int:
     return verify_gpu.show(names, given.json) if given.gpu else verify.show(names)
 
 
+def _inspect(command: argparse.ArgumentParser, given: argparse.Namespace) -> int:
+    if given.watch and (given.prometheus or given.trace is not None):
+        command.error("--watch goes with neither --prometheus nor --trace")
+    return inspect.run(
+        inspect.Request(given.address, given.pid, given.json, given.prometheus, given.trace, given.watch)
+    )
+
+
+def _add_inspects_options(command: argparse.ArgumentParser) -> None:
+    job = command.add_mutually_exclusive_group()
+    meaning = "its store or rendezvous; default: MASTER_ADDR:MASTER_PORT, or else your jobs on this host"
+    job.add_argument("address", nargs="?", metavar="HOST:PORT", help=meaning)
+    job.add_argument("--pid", type=int, help="one of its ranks on this host, or their launcher")
+    form = command.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print JSON")
+    form.add_argument("--prometheus", action="store_true", help="print metrics for a textfile collector")
+    form.add_argument("--trace", metavar="FILE", help="write the ranks' recent calls as a timeline for Perfetto")
+    command.add_argument("--watch", action="store_true", help="ask again every two seconds, until the job ends")
+    command.set_defaults(act=partial(_inspect, command))
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("pghardening", description="Hardens distributed PyTorch.")
     parser.add_argument("--version", action="version", version=f"pghardening {__version__}")
@@ -47,11 +69,7 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--json", action="store_true", help="print JSON (with --gpu)")
     command.set_defaults(act=partial(_verify, command))
 
-    command = commands.add_parser("inspect", help="ask a live job where each of its ranks is")
-    command.add_argument("address", nargs="?", metavar="HOST:PORT", help="its store; default: MASTER_ADDR:MASTER_PORT")
-    command.add_argument("--json", action="store_true", help="print JSON")
-    command.add_argument("--watch", action="store_true", help="ask again every two seconds, until the job ends")
-    command.set_defaults(act=lambda given: (inspect.watch if given.watch else inspect.show)(given.address, given.json))
+    _add_inspects_options(commands.add_parser("inspect", help="ask a live job where each of its ranks is"))
 
     command = commands.add_parser("report", help="tell a job's story from its PGHARDENING_REPORT_DIR")
     command.add_argument("folder", metavar="DIR")
@@ -67,6 +85,8 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     given = _parser().parse_args(arguments)
     LIMITS.set_patience(settings.Settings(os.environ).patience)
+    if sys.stdout is None:  # it is closed
+        sys.stdout = io.StringIO()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a message may hold what the terminal can't show
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -74,4 +94,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except BrokenPipeError:  # as under `| head`
         os._exit(1)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
     return int(code)

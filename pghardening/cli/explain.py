@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 import sys
 import textwrap
+from difflib import get_close_matches
 
 from ..core.patch import Kind, Patch, load_patches
-from ..core.settings import KINDS, nearest, toggle
+from ..core.settings import KINDS, toggle
 
 
 def facts(patch: Patch) -> dict[str, str]:
@@ -31,9 +32,7 @@ def find(typed: str) -> int:
         return _show(name)
     if name in KINDS:
         return _show_the_kind(Kind(name))
-    words = [re.compile(rf"(?<![a-z]){re.escape(word)}", re.I) for word in typed.split()]
-    texts = {each: f"{each.name} {each.bug} {each.symptom}" for each in patches.values()}
-    found = [each for each, said in texts.items() if words and all(word.search(said) for word in words)]
+    found = _named_in(typed) or _seen_as(typed) or _described_by(typed)
     if len(found) == 1:
         return _show(found[0].name)
     for kind in Kind:
@@ -41,9 +40,25 @@ def find(typed: str) -> int:
     if found:
         print("`pghardening explain NAME` describes one of these.")
         return 0
-    guess = nearest(name, patches)
-    print(f"pghardening explain: there is no patch or symptom {typed!r}. Did you mean {guess}?", file=sys.stderr)
+    guesses = get_close_matches(name, patches, n=1)
+    advice = f"Did you mean {guesses[0]}?" if guesses else "`pghardening status --all` lists every patch."
+    print(f"pghardening explain: there is no patch or symptom {typed[:200]!r}. {advice}", file=sys.stderr)
     return 2
+
+
+def _named_in(typed: str) -> list[Patch]:
+    """For a message of our own."""
+    return [each for each in load_patches().values() if f"pghardening[{each.name}]" in typed]
+
+
+def _seen_as(typed: str) -> list[Patch]:
+    return [each for each in load_patches().values() if each.pasted and re.search(each.pasted, typed, re.I)]
+
+
+def _described_by(typed: str) -> list[Patch]:
+    words = [re.compile(rf"(?<![a-z]){re.escape(word)}", re.I) for word in typed.split()]
+    texts = {each: f"{each.name} {each.bug} {each.symptom}" for each in load_patches().values()}
+    return [each for each, said in texts.items() if words and all(word.search(said) for word in words)]
 
 
 def _list(title: str, patches: list[Patch]) -> None:

@@ -1,4 +1,4 @@
-"""`pghardening inspect HOST:PORT`."""
+"""`pghardening inspect`."""
 
 from __future__ import annotations
 
@@ -8,131 +8,161 @@ import signal
 import sys
 import time
 from dataclasses import asdict
-from itertools import accumulate
-from statistics import fmean
-from urllib.parse import urlsplit
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
 from ..core import text
 from ..core.limits import LIMITS
 from ..peers import outside
-from ..peers.analysis.places import MOST_SETS, Place, fold
+from ..peers.analysis.places import Place, fold
 from ..peers.outside import Address, StoreDown
+from ..peers.records.calls import RecentCall
+from . import addresses, exports
+from .pace import pace
 
 _MOST_RANKS = 1 << 20
 _WATCHING_SECONDS = 2.0
-_BAR = 20  # characters
-_SHARES = {
-    "work_share": ("#", "own work"),
-    "loader_share": ("L", "loader"),
-    "gc_share": ("G", "garbage collection"),
-    "peers_share": (".", "waiting for peers"),
-}
+_CALLS_OF_A_RANK = 512
+_CALLS_OF_THE_JOB = 1 << 17
+
+
+class Request(NamedTuple):
+    address: str | None = None
+    pid: int | None = None
+    as_json: bool = False
+    as_prometheus: bool = False
+    trace_file: str | None = None
+    watches: bool = False
+
+
+class _Answer(NamedTuple):
+    places: list[Place]
+    lines: list[str]
+    calls: dict[int, list[RecentCall]]
 
 
 class _Refusal(Exception):
     pass
 
 
-def _address(typed: str | None) -> Address:
-    host, port = (os.environ.get(name, "").strip() for name in ("MASTER_ADDR", "MASTER_PORT"))
-    if typed is None and not (host and port):
-        raise _Refusal("give the job's store as HOST:PORT, or set MASTER_ADDR and MASTER_PORT")
-    typed = typed.strip() if typed is not None else f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+def run(request: Request) -> int:
     try:
-        url = urlsplit(typed if "://" in typed else f"//{typed}")
-        if url.hostname and url.port:
-            url.hostname.encode("idna")
-            return Address(url.hostname, url.port)
-    except ValueError:
-        pass
-    raise _Refusal(f"{typed!r} is not HOST:PORT, as in node1:29500")
+        jobs = addresses.find(request.address, request.pid)
+    except addresses.BadAddress as reason:
+        return _complain(str(reason), 2)
+    if request.as_prometheus:
+        return _print_the_metrics(jobs, is_a_search=request.address is None and request.pid is None)
+    if not jobs:
+        return _complain("no job of yours with pghardening runs on this host. For another host, give HOST:PORT", 1)
+    if len(jobs) == 1:
+        return _watch(jobs[0], request) if request.watches else _show(jobs[0], request)
+    if request.as_json or request.trace_file or request.watches:
+        return _complain(f"there are several jobs, so give one of these: {', '.join(map(str, jobs))}", 2)
+    statuses = []
+    for address in jobs:
+        print(f"== The job at {address}", flush=True)
+        statuses.append(_show(address, request))
+    return min(statuses)
 
 
-def pace(places: list[Place]) -> list[str]:
-    """Returns lines that show how each rank's step time divides up. Ranks with similar shares get one line.
-
-    The ranks that wait least hold the others up, so they come first.
-    """
-    measured = sorted((each for each in places if each.metrics), key=lambda each: each.metrics["peers_share"])
-    sets: list[list[Place]] = []
-    for place in measured:
-        like = (each for each in sets if all(abs(each[0].metrics[s] - place.metrics[s]) < 0.07 for s in _SHARES))
-        same = next(like, None)
-        if same is None:
-            sets.append([place])
-        else:
-            same.append(place)
-    lines = []
-    for same in sets:
-        mean = {name: fmean(each.metrics[name] for each in same) for name in ("step_seconds", *_SHARES)}
-        ends = [round(_BAR * each) for each in accumulate(mean[name] for name in _SHARES)]
-        bar = "".join(sign * (end - start) for (sign, _), start, end in zip(_SHARES.values(), [0, *ends], ends))
-        shares = ", ".join(f"{word} {mean[name]:.0%}" for name, (_, word) in _SHARES.items() if mean[name] >= 0.005)
-        named = text.ranks_on_hosts([each.rank for each in same], [each.host for each in same if each.host])
-        lines.append(text.printable(f"{mean['step_seconds'] * 1000:.0f} ms [{bar}] {named}: {shares}", 600))
-    key = ", ".join(f"{sign} {word}" for sign, word in _SHARES.values())
-    return ["", f"A step ({key}):", *text.capped([f"  {each}" for each in lines], MOST_SETS, "sets")] if lines else []
+def _complain(words: str, status: int) -> int:
+    print(f"pghardening inspect: {words}", file=sys.stderr)
+    return status
 
 
-def _ask(address: Address) -> list[Place]:
-    job = outside.visit(address)
-    if not job:
-        raise _Refusal(_why_no_job(address))
-    with job:
-        if not 0 < job.world <= _MOST_RANKS:
-            raise ValueError(job.world)
-        return job.ask_where(range(job.world), LIMITS.inspection)
+def _print_the_metrics(jobs: list[Address], is_a_search: bool) -> int:
+    """A search that finds no job succeeds, so that a collector's file does not keep the last job's numbers."""
+    answers = {str(address): _ask(address, wants_calls=False) for address in jobs}
+    answered = {address: each.places for address, each in answers.items() if each}
+    print(exports.prometheus(answered))
+    return 0 if answered or is_a_search else 1
 
 
-def _why_no_job(address: Address) -> str:
-    absentees = outside.absentees(address)
-    if not absentees:
-        return "the store answers, but no job on it runs with pghardening on rank 0"
-    lines = "\n  ".join(map(text.printable, absentees.problem.splitlines()))
-    return f"the job has not got through init_process_group: {lines}"
-
-
-def _give_up(*_: object) -> None:
-    raise _Refusal(f"no answer within {LIMITS.whole_inspection:g} s")
-
-
-def watch(typed: str | None, as_json: bool) -> int:
+def _watch(address: Address, request: Request) -> int:
     """Shows the job again and again, until it ends or the user presses Ctrl-C."""
     try:
-        status = show(typed, as_json, is_update=True)
+        status = _show(address, request)
         while not status:
             sys.stdout.flush()
             time.sleep(_WATCHING_SECONDS)
-            if show(typed, as_json, is_update=True):
+            if _show(address, request):
                 break
     except KeyboardInterrupt:
         return 0
     return status
 
 
-def show(typed: str | None, as_json: bool, is_update: bool = False) -> int:
-    signal.signal(signal.SIGALRM, _give_up)
-    signal.setitimer(signal.ITIMER_REAL, LIMITS.whole_inspection)
-    where = ""
-    try:
-        address = _address(typed)
-        where = f"{address.host}:{address.port}: "
-        places = _ask(address)
-        lines = [*fold(places), *pace(places)]
-    except (_Refusal, StoreDown) as reason:
-        hint = ". Is that the address of a live job's TCPStore?" if isinstance(reason, StoreDown) else ""
-        print(f"pghardening inspect: {where}{reason}{hint}", file=sys.stderr)
-        return 1 if where else 2
-    except (TypeError, ValueError, LookupError, AttributeError):  # records whose fields are of other types
-        print(f"pghardening inspect: {where}its answers make no sense. Is that a job of this release?", file=sys.stderr)
+def _show(address: Address, request: Request) -> int:
+    answer = _ask(address, wants_calls=request.trace_file is not None)
+    if not answer:
         return 1
+    if request.trace_file is not None:
+        return _write_the_trace(answer, request.trace_file)
+    if request.as_json:
+        ranks = list(map(asdict, answer.places))
+        print(json.dumps({"world_size": len(ranks), "ranks": ranks}, indent=None if request.watches else 1))
+        return 0
+    if request.watches:
+        print("\x1b[H\x1b[2J" if sys.stdout.isatty() else "\n", end="")
+    print("\n".join(answer.lines))
+    return 0
+
+
+def _write_the_trace(answer: _Answer, file: str) -> int:
+    if not answer.calls:
+        return _complain("no rank has told of any call", 1)
+    trace = exports.trace(answer.calls, {each.rank: each.host for each in answer.places})
+    try:
+        Path(os.path.expanduser(file)).write_text(json.dumps(trace), encoding="utf-8")
+    except OSError as error:
+        return _complain(f"{file}: {error.strerror}", 1)
+    print(f"The latest calls of {text.ranks(answer.calls)} are in {file}. Open it at https://ui.perfetto.dev")
+    return 0
+
+
+def _ask(address: Address, wants_calls: bool) -> _Answer | None:
+    """Says why, if there is no answer."""
+    seconds = LIMITS.whole_inspection + LIMITS.inspection * wants_calls
+    signal.signal(signal.SIGALRM, partial(_give_up, seconds))
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        return _question(outside.followed(address), wants_calls)
+    except _Refusal as reason:
+        words = str(reason)
+    except StoreDown as reason:
+        words = f"{reason}. Is that the address of a live job's TCPStore?"
+    except (TypeError, ValueError, LookupError, AttributeError):  # records whose fields are of other types
+        words = "its answers make no sense. Is that a job of this release?"
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
-    if as_json:
-        print(
-            json.dumps({"world_size": len(places), "ranks": list(map(asdict, places))}, indent=None if is_update else 1)
+    _complain(f"{address}: {words}", 1)
+    return None
+
+
+def _give_up(seconds: float, *_: object) -> None:
+    raise _Refusal(f"no answer within {seconds:g} s")
+
+
+def _question(address: Address, wants_calls: bool) -> _Answer:
+    job = outside.visit(address)
+    if not job:
+        raise _Refusal(_why_no_job(address))
+    with job:
+        if not 0 < job.world <= _MOST_RANKS:
+            raise ValueError(job.world)
+        places = job.ask_where(range(job.world), LIMITS.inspection)
+        most = min(_CALLS_OF_A_RANK, _CALLS_OF_THE_JOB // job.world + 1)
+        calls = job.ask_for_calls(most, LIMITS.inspection) if wants_calls else {}
+    return _Answer(places, [*fold(places), *pace(places)], calls)
+
+
+def _why_no_job(address: Address) -> str:
+    absentees = outside.absentees(address)
+    if not absentees:
+        return (
+            "the store answers, but no rank 0 has told it of a job. Either pghardening is off there, or this is the "
+            "rendezvous of a torchrun that runs without PGHARDENING=1. On a host of the job, try it with no address"
         )
-    else:
-        clear = "\x1b[H\x1b[2J" if sys.stdout.isatty() else "\n"
-        print(clear * is_update + "\n".join(lines))
-    return 0
+    lines = "\n  ".join(map(text.printable, absentees.problem.splitlines()))
+    return f"the job has not got through init_process_group: {lines}"

@@ -3,15 +3,25 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
 from ..core import reports, text
+from ..peers.analysis.deaths import RUNNING, SILENCE
+from ..peers.records.last_states import SUFFIX
+from . import last_states
 
-_CAUSES = "kill", "failure", "mismatch", "start"  # the kinds of finding that start a job's failure
-_FAILED_WAITS = "timeout", "loss"
+_CAUSE, _DEATH, _FAILED_WAIT, _STALL, _STOP, _NO_ENDING = range(6)
+_PRECEDENCES = {
+    **dict.fromkeys(("kill", "failure", "mismatch", "start"), _CAUSE),
+    **dict.fromkeys(("death", SILENCE), _DEATH),
+    **dict.fromkeys(("timeout", "loss"), _FAILED_WAIT),
+    "stall": _STALL,
+    "stop": _STOP,
+}
 _FIELDS: dict[str, Any] = {"run": str, "kind": str, "text": str, "time": (int, float), "suspects": list}
 _LARGEST_FILE = 1 << 24
 
@@ -44,11 +54,9 @@ def _precedence(finding: dict[str, Any]) -> int:
     The kind counts before the time, since peers may notice a death before or after the launcher reports its cause.
     """
     kind = finding["kind"]
-    if kind == "stop" or (kind == "kill" and not finding["suspects"]):  # such as by a watchdog, after a hang
-        return 4
-    return (
-        0 if kind in _CAUSES else 1 if kind == "death" else 2 if kind in _FAILED_WAITS else 3 if kind == "stall" else 5
-    )
+    if kind in ("kill", SILENCE) and not finding["suspects"]:  # such as by a watchdog, after a hang
+        return _STOP
+    return _PRECEDENCES.get(kind, _NO_ENDING)
 
 
 def _first_cause(findings: list[dict[str, Any]]) -> dict[str, Any] | None:
@@ -57,7 +65,7 @@ def _first_cause(findings: list[dict[str, Any]]) -> dict[str, Any] | None:
     A stall counts only if it never ended: it then explains a job that was stopped from outside.
     """
     open_stalls = sum((each["kind"] == "stall") - (each["kind"] == "recovery") for each in findings)
-    endings = [each for each in findings if _precedence(each) not in (3, 5)]
+    endings = [each for each in findings if _precedence(each) not in (_STALL, _NO_ENDING)]
     stalls = [each for each in findings if each["kind"] == "stall"][-1:] * (open_stalls > 0)
     return min(endings + stalls, key=_precedence, default=None)
 
@@ -65,12 +73,19 @@ def _first_cause(findings: list[dict[str, Any]]) -> dict[str, Any] | None:
 def _summary(run: str, findings: list[dict[str, Any]]) -> dict[str, Any]:
     """Summarises a run. Its command and start come from a rank's finding if possible, rather than the launcher's.
 
-    Older report files have neither field.
+    Older report files lack these fields.
     """
     known = [each for each in findings if isinstance(each.get("started"), (int, float)) and 0 <= each["started"] < 1e11]
     best = min(known, key=lambda each: each["kind"] in ("kill", "stop"), default={})
-    facts = {"run": run, "command": best.get("command"), "started": best.get("started")}
-    return {**facts, "first_cause": _first_cause(findings), "findings": findings}
+    return {
+        "run": run,
+        "command": best.get("command"),
+        "job": best.get("job"),
+        "started": best.get("started"),
+        "is_running": any(each["kind"] == RUNNING for each in findings),
+        "first_cause": _first_cause(findings),
+        "findings": findings,
+    }
 
 
 def _moment(seconds: float) -> str:
@@ -87,10 +102,12 @@ def _tell(summary: dict[str, Any]) -> None:
     findings = summary["findings"]
     first = summary["first_cause"]
     what = f"A run of {summary['command']}" if summary["command"] else "A run"
+    if summary["job"]:
+        what += f" in job {summary['job']}"
     when = f"started {_moment(summary['started'])}" if summary["started"] else f"seen {_moment(findings[0]['time'])}"
     print(text.printable(f"== {what}, {when} ({summary['run']})"))
     for finding in sorted(findings, key=lambda each: each is not first):
-        is_later = first and finding["time"] >= first["time"] - 5 * (_precedence(finding) < 3)
+        is_later = first and finding["time"] >= first["time"] - 5 * (_precedence(finding) < _STALL)
         title = "First cause" if finding is first else "Then" if is_later else "Earlier" if first else "Finding"
         lines = finding["text"].split("\n")
         if first and _quotes(first, finding):
@@ -108,20 +125,28 @@ def _tell(summary: dict[str, Any]) -> None:
             print(f"  Suspects: {text.printable(', '.join(suspects), 600)}")
 
 
-def show(folder: str, as_json: bool) -> int:
-    runs: dict[str, list[dict[str, Any]]] = {}
+def _read_all(paths: list[Path]) -> list[dict[str, Any]]:
     findings = []
-    try:
-        paths = sorted(Path(folder).expanduser().iterdir())
-    except OSError as error:
-        print(f"pghardening report: {folder}: {error.strerror}. A job makes it at its first finding.", file=sys.stderr)
-        return 1
+    states = []
     for path in paths:
         try:
-            findings.append(_read(path))
+            if path.suffix == SUFFIX:
+                states.append(last_states.read(path))
+            else:
+                findings.append(_read(path))
         except (ValueError, OSError) as reason:
             print(f"pghardening report: skipped {text.printable(path.name)}: {reason}", file=sys.stderr)
-    for finding in sorted(findings, key=lambda each: each["time"]):
+    return findings + last_states.findings(states)
+
+
+def show(folder: str, as_json: bool) -> int:
+    runs: dict[str, list[dict[str, Any]]] = {}
+    try:
+        paths = sorted(Path(os.path.expanduser(folder)).iterdir())
+    except OSError as error:
+        print(f"pghardening report: {folder}: {error.strerror}. A job makes it when it starts.", file=sys.stderr)
+        return 1
+    for finding in sorted(_read_all(paths), key=lambda each: each["time"]):
         runs.setdefault(finding["run"], []).append(finding)
     summaries = [_summary(*each) for each in sorted(runs.items(), key=lambda each: -each[1][-1]["time"])]
     if as_json:

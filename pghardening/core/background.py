@@ -26,6 +26,24 @@ def start(work: Callable[[], None]) -> None:
         _thread.start_new_thread(work, ())
 
 
+def within(seconds: float, work: Callable[[], Any]) -> Any:
+    """Returns the result of work that may block, as on a dead disk, or None if it takes longer than that."""
+    results: list[Any] = []
+    is_done = threading.Event()
+
+    def run() -> None:
+        try:
+            results.append(work())
+        finally:
+            is_done.set()
+            stay_unlisted()
+
+    if not why_no_thread():
+        start(run)
+        is_done.wait(seconds)
+    return results[0] if results else None
+
+
 def why_no_thread() -> str:
     if has_green_threads():
         return GREEN_THREADS

@@ -11,6 +11,7 @@ import ctypes
 import os
 import threading
 from collections import deque
+from contextlib import suppress
 from ctypes import byref, c_size_t, c_void_p
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple, Sequence
@@ -70,6 +71,7 @@ class Gpu:
     def __init__(self, device: Device) -> None:
         self.device = device
         self.name = _describe(device)
+        self.model = text.printable(torch.cuda.get_device_properties(device).name)
         self.is_stopped = False
         self.error = ""  # of the call of ours that has failed, if any
         self.has_failed = False  # that error was the device's own
@@ -314,6 +316,39 @@ def prepare(device: Device) -> Gpu | None:
 def note_unseen_calls() -> None:
     """Notes that calls may be in flight on a GPU that is not prepared yet, so that it gets no kernels of ours."""
     _process.may_have_calls_in_flight = True
+
+
+def hardware() -> dict[str, str]:
+    """Returns the GPU's model and the driver's release, without asking the driver."""
+    found = {"GPU": ", ".join(sorted({each.model for each in list(_process.gpus.values())}))}
+    with suppress(OSError), open("/sys/module/nvidia/version") as file:
+        found["NVIDIA driver"] = text.printable(file.read())
+    return found
+
+
+def nccl_release() -> str:
+    return ".".join(map(str, torch.cuda.nccl.version())) if hasattr(torch._C, "_nccl_version") else ""
+
+
+def peak_bytes() -> int:
+    """Returns the most that torch has allocated on any one GPU. It asks torch's allocator, and not the driver."""
+    return max((int(torch.cuda.max_memory_allocated(each)) for each in contexts()), default=0)
+
+
+def contexts() -> list[int]:
+    """Returns the GPUs on which this process has a context. Any thread may ask."""
+    if not torch.cuda.is_initialized() or not _runtime():
+        return []
+    driver = ctypes.CDLL("libcuda.so.1")
+    count = ctypes.c_int()
+    driver.cuDeviceGetCount(byref(count))
+    return [index for index in range(count.value) if _is_active(driver, index)]
+
+
+def _is_active(driver: Any, index: int) -> bool:
+    is_active = ctypes.c_int()
+    driver.cuDevicePrimaryCtxGetState(index, byref(ctypes.c_uint()), byref(is_active))
+    return bool(is_active.value)
 
 
 def has_tensors() -> bool:

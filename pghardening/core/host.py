@@ -1,49 +1,14 @@
-"""What the kernel says of this machine's memory and processes."""
+"""What the kernel says of this machine's processes."""
 
 from __future__ import annotations
 
 import glob
 import os
 import stat
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Iterator
-
-
-def total_memory() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-
-def available_memory() -> int:
-    """The free bytes, with the file cache, which sysconf leaves out."""
-    with open("/proc/meminfo") as lines:
-        return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("MemAvailable:"))
-
-
-def oom_kills(root: Path = Path("/")) -> int:
-    """The processes of this one's control group that the kernel has killed for memory. 0 where it doesn't say.
-
-    The count in /proc/vmstat won't do, since it includes other containers' kills.
-    """
-    with suppress(OSError):
-        for file in _memory_events(root):
-            if file.exists():
-                counts = dict(line.split() for line in file.read_text().splitlines())
-                return int(counts.get("oom_kill", 0))
-    return 0
-
-
-def _memory_events(root: Path) -> Iterator[Path]:
-    """Where those counts may be. In a container, the mount may begin at this very group."""
-    mount = root / "sys/fs/cgroup"
-    for line in (root / "proc/self/cgroup").read_text(errors="surrogateescape").splitlines():
-        _, controllers, group = line.split(":", 2)
-        if not controllers:  # version 2, in which a group may leave the counting to its parent
-            own = Path(group.lstrip("/"))
-            yield from (mount / each / "memory.events" for each in (own, *own.parents))
-        elif "memory" in controllers.split(","):
-            yield mount / "memory" / group.lstrip("/") / "memory.oom_control"
-            yield mount / "memory" / "memory.oom_control"
 
 
 def pid_space() -> str:
@@ -74,17 +39,29 @@ def cpu_seconds(pid: int) -> float:
     return sum(map(int, _stat(pid)[11:15])) / os.sysconf("SC_CLK_TCK")
 
 
-def descendants() -> list[int]:
-    """This process's children, and theirs."""
+def is_alive(pid: int, started: str) -> bool:
+    """`started` is what `start_ticks` gave, since pids are reused."""
+    return process_state(pid) not in ("", "Z", "X") and start_ticks(pid) == started
+
+
+def descendants(ancestor: int) -> list[int]:
+    """That process's children, and theirs."""
     children: dict[int, list[int]] = {}
     for folder in glob.iglob("/proc/[0-9]*"):
         pid = int(os.path.basename(folder))
         for parent in _stat(pid)[1:2]:
             children.setdefault(int(parent), []).append(pid)
-    found = children.pop(os.getpid(), [])
+    found = children.pop(ancestor, [])
     for pid in found:
         found += children.pop(pid, [])
     return found
+
+
+def workers() -> dict[int, bool]:
+    """The pids of the processes that multiprocessing has started, as for a DataLoader, and whether each is a daemon."""
+    children = list(getattr(sys.modules.get("multiprocessing.process"), "_children", ()))
+    started = [(vars(each).get("_popen"), each.daemon) for each in children]  # `pid` raises once one is closed
+    return {popen.pid: is_daemon for popen, is_daemon in started if popen}
 
 
 def port_holder(port: int) -> str:

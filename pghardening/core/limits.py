@@ -24,6 +24,8 @@ class Limits:
         self.async_answer = 0.4 * factor
         # A failed rank tells its peers before it exits, while its launcher may be about to stop them.
         self.telling = 1.0 * factor
+        # Reading files for a peer's question, or ending a last state, gets this long, since the disk may be dead.
+        self.disk = 0.5 * factor
         # A slow store may cost a job's launches this much in a row. See `slow_store_share`.
         self.slow_store_burst = 3.0 * factor
         # Rank 0 may host the store, and stays until peers that are still in the meeting have got through it.
@@ -73,6 +75,12 @@ class Limits:
     contradiction = 5.0  # ranks that contradict each other will never meet, so that is reported this early
     restart = 60.0  # the longest wait for the peers on a store that was used before
     launcher_probe = 5.0  # for a connection to the rendezvous address, which tells whether anything listens
+
+    # Last states
+
+    last_state = 0.5  # between two writes in a small job, which is how far a state lags behind a death
+    clock_skew = 0.5  # between hosts, with the delay of one write
+    unflushed = 60.0  # a network file system may show another host's writes this late
 
     # Training
 

@@ -3,16 +3,48 @@
 from __future__ import annotations
 
 import logging
+import os
+import sys
 import time
+from contextlib import suppress
 from typing import Any, Iterator
+
+from . import host
 
 logger = logging.getLogger("pghardening")
 
 
-def _formatters(start: logging.Logger | None) -> Iterator[logging.Formatter]:
-    while start:
-        yield from (each.formatter for each in start.handlers if each.formatter)
-        start = start.parent if start.propagate else None
+def _handlers() -> Iterator[logging.Handler]:
+    current: logging.Logger | None = logger
+    while current:
+        yield from current.handlers
+        current = current.parent if current.propagate else None
+
+
+def _is_muted(level: int) -> bool:
+    return level < logger.getEffectiveLevel() or level <= logger.manager.disable
+
+
+def destinations() -> list[str]:
+    """Identifies the files, pipes and terminals to which `write` sends a message."""
+    if _is_muted(logging.WARNING):
+        return []
+    handlers = list(_handlers())
+    if not handlers:
+        return standard_error()
+    streams = [getattr(each, "stream", None) for each in handlers if each.level <= logging.WARNING]
+    return [name for each in streams for name in _identified(each)]
+
+
+def standard_error() -> list[str]:
+    return _identified(sys.stderr)
+
+
+def _identified(stream: Any) -> list[str]:
+    with suppress(AttributeError, OSError, ValueError):  # it is no file, or closed
+        status = os.fstat(stream.fileno())
+        return [f"{host.pid_space()}:{status.st_dev}:{status.st_ino}"]
+    return []
 
 
 def _record(level: int, said: str, fields: dict[str, Any], error: Any = None) -> logging.LogRecord | None:
@@ -20,7 +52,7 @@ def _record(level: int, said: str, fields: dict[str, Any], error: Any = None) ->
 
     It ignores `logger.disabled`, because `dictConfig` sets that by default on every logger that it doesn't name.
     """
-    if level < logger.getEffectiveLevel() or level <= logger.manager.disable:
+    if _is_muted(level):
         return None
     details = (type(error), error, error.__traceback__) if error else None
     record = logger.makeRecord(logger.name, level, "", 0, "%s", (said,), details)
@@ -31,7 +63,7 @@ def _record(level: int, said: str, fields: dict[str, Any], error: Any = None) ->
 
 def write(said: str, fields: dict[str, Any] | None = None, level: int = logging.WARNING, error: Any = None) -> None:
     """Logs a message, with the time in front unless the job's own log format shows the time."""
-    shows_time = any("asctime" in str(getattr(each, "_fmt", "")) for each in _formatters(logger))
+    shows_time = any("asctime" in str(getattr(each.formatter, "_fmt", "")) for each in _handlers())
     stamp = "" if shows_time else time.strftime("%Y-%m-%d %H:%M:%S ")
     record = _record(level, stamp + said, {**(fields or {}), "is_shown_elsewhere": False}, error)
     if record:

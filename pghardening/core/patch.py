@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import logging
-import re
 import warnings
 from enum import Enum, IntEnum, auto
 from functools import cached_property, lru_cache
@@ -12,8 +11,9 @@ from importlib import import_module
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Callable, Hashable, Iterator, NamedTuple, Optional, Sequence, TypeVar
 
-from . import callsite, log, reports, settings, signals, text
+from . import callsite, filters, log, reports, settings, signals, text
 from .errors import HardeningError, HardeningWarning, error_for, error_like, message
+from .filters import Treatment
 from .finding import Finding
 
 if TYPE_CHECKING:
@@ -155,6 +155,7 @@ class Patch:
         phase: Phase = Phase.CHECK,
         proviso: str = "",
         needs: str = "",
+        pasted: str = "",
     ) -> None:
         self.folder, self.name = module_name.split(".")[-2:]
         self.kind = kind
@@ -168,6 +169,7 @@ class Patch:
         self.phase = phase
         self.proviso = proviso  # what `status` adds while the patch is waiting
         self.needs = needs  # a patch that must also be on, such as one whose message carries this one's findings
+        self.pasted = pasted  # a pattern for the errors and words that people give to `explain`
         self.probe_release: Callable[[Any], None] = lambda module: None
         self.key = self.name  # differs between a patch and its parts
         self._start_empty()
@@ -297,7 +299,8 @@ class Patch:
     ) -> None:
         """Raises for what is certainly wrong, or warns in the mode `warn`. `like` is upstream's own error class."""
         if not self._may_refuse:
-            return self.warn(problem, fix, finding=finding)
+            self.warn(problem, fix, finding=finding)
+            return
         raise self._about(error_like(like, self._say(problem, fix, "error", finding)), finding)
 
     def replace(self, error: BaseException, problem: str, fix: str, finding: Finding = _PLAIN) -> None:
@@ -327,14 +330,14 @@ class Patch:
             self.refuse(problem, fix)
         self.warn(problem, fix, once)
 
-    def warn(self, problem: str, fix: str, once: Hashable = None, finding: Finding = _PLAIN) -> None:
+    def warn(self, problem: str, fix: str, once: Hashable = None, finding: Finding = _PLAIN) -> list[str] | None:
         """Warns once for each value of `once`, by default for each line of the user's code.
 
         A warning with a `finding` is about several ranks. If a filter that doesn't name pghardening ignores such a
-        warning, it is logged instead.
+        warning, it is logged instead. Returns the logs that it went to, or None if it is not to be shown anywhere.
         """
         if self.mode == "off":
-            return
+            return None
         frame = callsite.user_frame()
         file = frame.f_code.co_filename
         line = frame.f_lineno
@@ -342,11 +345,15 @@ class Patch:
         key = (file, line) if once is None else once
         if key in self._warned:
             self.fired += 1
-            return
+            return None
         self._warned.add(key)
-        is_hidden = _is_ignored_by_a_blanket_filter(message(self.name, problem, fix), module, line)
-        said = self._say(problem, fix, "warning", finding, key, is_logged=is_hidden and finding is not _PLAIN)
+        treatment = filters.treatment(message(self.name, problem, fix), module, line)
+        is_logged = treatment is Treatment.IGNORED_WITH_ALL and finding is not _PLAIN
+        said = self._say(problem, fix, "warning", finding, key, is_logged)
         warnings.warn_explicit(said, HardeningWarning, file, line, module)
+        if is_logged:
+            return log.destinations()
+        return log.standard_error() if treatment is Treatment.SHOWN else None
 
     def log(self, finding: Finding) -> None:
         """Logs a finding that the operator must see at once. Any thread may call this."""
@@ -393,19 +400,6 @@ class Patch:
         else:
             log.notify(said, fields, logging.ERROR if kind == "error" else logging.WARNING)
         return said
-
-
-def _is_ignored_by_a_blanket_filter(said: str, module: str, line: int) -> bool:
-    for action, words, category, modules, number in warnings.filters:
-        if number not in (0, line) or not issubclass(HardeningWarning, category):
-            continue
-        if modules is not None and not re.match(modules, module):
-            continue
-        if words is not None and not words.match(said):
-            continue
-        names_our_words = words is not None and not words.match("any other warning")
-        return action == "ignore" and category is not HardeningWarning and not names_our_words
-    return False
 
 
 def contained(patches: Sequence[Patch], function: Callable[..., Any], *arguments: Any) -> Any:

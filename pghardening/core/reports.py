@@ -16,11 +16,14 @@ from .finding import Finding
 
 VERSION = 1
 _MOST_FILES = 200  # for each process
+_JOB_IDS = "SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "FLUX_JOB_ID", "AWS_BATCH_JOB_ID", "JOB_ID"
 
 folder = ""
 run = ""  # the run's id, which the ranks of one init_process_group share
 rank: int | None = None
 started = time.time()  # when the run started or, before any run, this process
+script = ""  # in a launcher's process: what it runs
+counts: dict[str, int] = {}  # of this process's findings, by patch
 _written: set[str] = set()
 _has_complained = False
 
@@ -30,6 +33,16 @@ def begin_a_run(new_run: str, own_rank: int) -> None:
     run = new_run
     rank = own_rank
     started = time.time()
+
+
+def command() -> str:
+    """Leaves out the arguments, which may hold secrets."""
+    return text.printable(os.path.basename(script or (sys.argv or [""])[0]))
+
+
+def job_id() -> str | None:
+    """Returns the scheduler's."""
+    return next((text.printable(each) for each in map(os.environ.get, _JOB_IDS) if each), None)
 
 
 def _own_ranks() -> list[int]:
@@ -42,6 +55,7 @@ def _own_ranks() -> list[int]:
 
 def write(patch_name: str, kind: str, said: str, details: Finding, identity: object) -> dict[str, Any]:
     """Writes a finding's report file, and returns its fields. Ranks with the same `identity` share one file."""
+    counts[patch_name] = counts.get(patch_name, 0) + 1
     own_run = details.run or run or _attempt()
     own = _own_ranks()
     ranks = own if details.ranks is None else text.unpack(details.ranks)
@@ -51,7 +65,8 @@ def write(patch_name: str, kind: str, said: str, details: Finding, identity: obj
     finding = {
         "version": VERSION,
         "run": own_run,
-        "command": os.path.basename((sys.argv or [""])[0]),  # its arguments may hold secrets
+        "command": command(),
+        "job": job_id(),
         "started": started,
         "patch": patch_name,
         "kind": kind,
@@ -69,7 +84,6 @@ def write(patch_name: str, kind: str, said: str, details: Finding, identity: obj
 
 
 def _store(name: str, finding: dict[str, Any], replaces: bool) -> None:
-    global _has_complained
     path = os.path.join(folder, name)
     draft = os.path.join(folder, f".{os.urandom(8).hex()}.tmp")
     try:
@@ -82,9 +96,14 @@ def _store(name: str, finding: dict[str, Any], replaces: bool) -> None:
     except OSError as error:
         with suppress(OSError):
             os.remove(draft)
-        if not _has_complained:
-            _has_complained = True
-            log.write(f"pghardening: no report is written to {folder}: {error}")
+        complain(error)
+
+
+def complain(error: OSError) -> None:
+    global _has_complained
+    if not _has_complained:
+        _has_complained = True
+        log.write(f"pghardening: no report is written to {folder}: {error}")
 
 
 def _move_unless_present(draft: str, path: str) -> None:

@@ -101,3 +101,7 @@ def cause(error: BaseException, most: int = 400) -> str:
         return whole
     head = whole[: most // 3]
     return f"{head} ... {printable(words[-4 * most :], 4 * most)[len(head) + 5 - most :]}"
+
+
+def size(count: float) -> str:
+    return f"{count / (1 << 30):.1f} GiB" if count >= 1 << 30 else f"{count / (1 << 20):.0f} MiB"

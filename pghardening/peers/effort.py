@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections import deque
 from typing import NamedTuple, Sequence
@@ -45,7 +46,7 @@ class Effort:
 
 
 def _cores_of_the_children() -> float:
-    children = host.descendants()
+    children = host.descendants(os.getpid())
     if not children:
         return 0
     before = sum(map(host.cpu_seconds, children))

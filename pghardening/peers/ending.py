@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import atexit
-import os
 import sys
+from functools import lru_cache, partial
 from typing import Any, Iterator
 
 from ..calls import groups, operators
 from ..calls.table import ABORT
-from ..core import callsite, device, errors, exit_status, text
+from ..core import callsite, device, errors, exit_status, guards, text
 from ..core.errors import HardeningError, HardeningWarning
 from ..core.guards import Invocation
 from ..core.patch import contained
 from ..core.upstream import c10d
-from . import events, session, startup, users
+from . import events, exits, session, startup, users
 from .session import Session
 
 
@@ -35,11 +35,6 @@ def on_disable() -> None:
     startup.history.drop()
     exit_status.reason = ""
     operators.uninstall()
-
-
-def _as_error(passing: BaseException | None) -> Exception | None:
-    """An exit or an interrupt is no failure."""
-    return passing if isinstance(passing, Exception) else None
 
 
 def _end(how: str, error: Exception | None, is_uncaught: bool) -> None:
@@ -68,7 +63,7 @@ def _end(how: str, error: Exception | None, is_uncaught: bool) -> None:
 
 def on_destroy(invocation: Invocation) -> Iterator[None]:
     current = session.current
-    error = _as_error(sys.exc_info()[1])
+    error = exits.error_behind(sys.exc_info()[1])
     is_default = invocation["group"] is None or invocation["group"] is groups.default()
     if current and is_default:  # before the call, since torch may block behind one that never completes
         current.streams.catch_up()
@@ -112,18 +107,30 @@ def _abort_all(*args: Any, **kwargs: Any) -> None:
 
 
 def _end_with_the_process(passing: BaseException | None) -> None:
-    error = _as_error(passing)
+    error = exits.error_behind(passing)
+    exits.last.has_failed |= exits.is_a_failure(passing)
     how = f"has exited with {type(error).__name__}" if error else "has exited"
     device.stop(is_ending=True)
     events.ENDING.emit(error, True)
     contained(users.active(), _end, how, error, True)
 
 
-def on_child(invocation: Invocation) -> Iterator[None]:
-    """Processes that multiprocessing starts end without running the interpreter's exit hooks."""
+def on_child(invocation: Invocation) -> None:
+    """Processes that multiprocessing starts end without running the interpreter's exit hooks.
+
+    This runs in the child, and guards the process object's own `run`, which a subclass may have replaced.
+    """
+    process = invocation["self"]
+    process.run = partial(_guarded_run(), process.run, None, (), {})
+
+
+@lru_cache(maxsize=None)
+def _guarded_run() -> guards.Handler:
+    return guards.handler([(users.patches, _on_run)], {})
+
+
+def _on_run(invocation: Invocation) -> Iterator[None]:
     yield
-    if invocation["self"].pid != os.getpid():
-        return
     if session.current:
         _end_with_the_process(invocation.error)
     has_succeeded = invocation.error is None or getattr(invocation.error, "code", 1) in (None, 0)
@@ -147,7 +154,7 @@ def on_spawned(invocation: Invocation) -> None:
 
 @atexit.register
 def _at_exit() -> None:
-    error = callsite.uncaught_error()
+    error = callsite.uncaught_error() or exits.last.error
     try:
         _end_with_the_process(error)
     except (HardeningError, HardeningWarning) as verdict:  # a warning is raised under `-W error`

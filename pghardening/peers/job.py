@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
+import time
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Callable, ContextManager, Iterator
 
 from ..calls import threads
 from ..calls.dispatch import checks
 from ..calls.table import ABORT, BACKWARD, CONNECT, DESTROY, INIT, MEGATRONS_BACKWARD, NEW_GROUP, SPLIT_GROUP, WAIT
 from ..calls.threads import Label
-from ..core import host
+from ..core import background, callsite, host
+from ..core.finding import Finding
 from ..core.patch import STARTED, STATUS_IS_ASKED, STOPPING, Patch, Target, Unsupported
 from ..core.upstream import C10D, torch_release
-from . import beginning, device_errors, ending, expected, launches, session, streams, users, waits
+from . import beginning, device_errors, ending, exits, expected, launches, session, streams, users, waits
 from .beginning import RESTART
-from .events import ENDING, MEASURED, OBSERVED, OPENED, POLLED, REJECTED
+from .events import ENDING, MEASURED, OBSERVED, OPENED, POLLED, QUESTIONED, REJECTED, THREAD_FAILING
 from .io.rendezvous import base_of
 from .protocol.channel import MESSAGES, Channel
-from .records.calls import Module
+from .protocol.questions import spread
+from .records.calls import RECENT_CALLS, Module, RecentCall
+from .records.letters import AskProcess
 from .records.outcomes import FAILURE, HANG, MISMATCH, Failure
+from .records.profiles import PROFILE, Profile
+from .records.snapshot import Snapshot
 from .wait_errors import is_consequence
 
 if TYPE_CHECKING:
@@ -33,11 +40,16 @@ __all__ = [
     "OBSERVED",
     "OPENED",
     "POLLED",
+    "PROFILE",
+    "QUESTIONED",
+    "RECENT_CALLS",
     "REJECTED",
     "RESTART",
+    "THREAD_FAILING",
     "Failure",
     "Label",
     "Module",
+    "Profile",
     "base_of",
     "device_errors",
     "is_consequence",
@@ -61,7 +73,7 @@ def meeting(patch: Patch) -> None:
     patch.guard(DESTROY, ABORT)(ending.on_destroy)
     patch.guard(DESTROY)(ending.before_destroy)
     patch.guard(Target("torch.multiprocessing.spawn", "_wrap", "fn", optional=True))(ending.on_spawned)
-    patch.guard(Target("multiprocessing.process", "BaseProcess.run", "self", optional=True))(ending.on_child)
+    patch.guard(Target("multiprocessing.process", "BaseProcess._bootstrap", "self", optional=True))(ending.on_child)
 
 
 def launches_and_waits(patch: Patch) -> None:
@@ -82,6 +94,12 @@ def launches_and_waits(patch: Patch) -> None:
         patch.guard(Target(module, f"{graph}.capture_begin", "self", optional=True))(streams.on_capture_begin)
         patch.guard(Target(module, f"{graph}.capture_end", "self", optional=True))(streams.on_capture_end)
     patch.guard(Target(C10D, "_time_estimator", "group", optional=True))(launches.on_estimate)
+
+
+def quiet_endings(patch: Patch) -> None:
+    """For a patch that needs to hear of an error that ends in `sys.exit`, or that ends only a thread."""
+    patch.guard(Target("sys", "exit", optional=True))(exits.on_exit)
+    patch.guard(Target("threading", "_make_invoke_excepthook", optional=True))(exits.on_thread_made)
 
 
 def speaking_of(topic: str) -> Callable[[Patch], None]:
@@ -136,6 +154,41 @@ def gpu_name() -> str:
     return session.current.machine.device.name if session.current else ""
 
 
+def oom_kills() -> int:
+    """Counts the kernel's kills for memory in this control group since the session began."""
+    return session.current.observer.oom_kills() if session.current else 0
+
+
+def has_exited_badly() -> bool:
+    """Whether `sys.exit` is ending the process with a status other than 0."""
+    return exits.last.has_failed
+
+
+def brief_snapshot() -> Snapshot | None:
+    """Asks nothing of the store. Any thread may call this."""
+    current = session.current
+    return current.runner.run(current.machine.snapshots.take(is_brief=True)) if current else None
+
+
+def recent_calls(most: int) -> list[RecentCall]:
+    current = session.current
+    if not current:
+        return []
+    with current.lock:
+        return current.machine.calls.recent(most, time.time() - time.monotonic())
+
+
+def places_of_the_work() -> list[callsite.Place]:
+    """Returns the frames of the working thread, and then those from which the rank has made calls."""
+    current = session.current
+    if not current:
+        return []
+    with current.lock:
+        paths = [path for channel in _channels() for path in channel.known_paths]
+    places = background.places_of(current.observer.working_thread())
+    return places + [place for path in paths for place in path.places]
+
+
 def ranks_of_process(pid: int) -> list[int]:
     """Returns the rank that a process of this host has, if it is a peer that we have heard of."""
     statuses = dict(session.current.machine.directory.statuses) if session.current else {}
@@ -175,11 +228,43 @@ def deliver_verdicts() -> None:
         session.current.deliver_verdicts()
 
 
-def announce(failure: Failure) -> Failure:
-    """Tells the peers of this rank's failure. Returns the job's first of that kind, which may be another rank's."""
+def announce(failure: Failure, explain: Callable[[Finding], Finding]) -> Failure:
+    """Tells the peers of this rank's failure. Returns the job's first of that kind, which may be another rank's.
+
+    If this one is the first, `explain` may ask the peers, and add to its finding before they hear of it.
+    """
     current = session.current
-    first = current.runner.attempt(current.machine.failures.announce(failure)) if current else None
-    return first or failure
+    if not current:
+        return failure
+    failures = current.machine.failures
+    first = current.runner.attempt(failures.claim(failure)) or failure
+    if not failures.is_to_tell(first):
+        return first
+    first = replace(first, finding=explain(first.finding))
+    return current.runner.attempt(failures.tell(first)) or first
+
+
+def ask_some_peers(topic: str, subject: Any = None, near: int = 0, far: int = 0) -> dict[int, Any]:
+    """Returns the answers of QUESTIONED's listeners, by rank. It is for when something has gone wrong.
+
+    It asks the ranks up to `near` places from this one, and `far` more from all over the job.
+    """
+    current = session.current
+    if not current:
+        return {}
+    me = current.machine.me
+    peers = [rank for rank in range(me.world) if rank != me.rank]
+    asked = {rank for rank in peers if abs(rank - me.rank) <= near} | set(spread(peers, far) if far else [])
+    return current.runner.run(current.machine.questions.ask(sorted(asked), AskProcess(topic, subject)))
+
+
+def own_differences() -> list[str]:
+    """Returns lines on how this rank differs from a few of its peers."""
+    current = session.current
+    if not current:
+        return []
+    me = current.machine.me
+    return current.runner.run(current.machine.questions.differences([me.rank], range(me.world)))
 
 
 def wait_for_a_restart(rank: int, world: int, seconds: float) -> str:

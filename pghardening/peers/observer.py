@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import os
-import sys
 import threading
 import time
+from functools import partial
+from typing import Any
 
-from ..core import background, callsite, host, paths
+from ..core import background, callsite, host, memory, paths, reports
 from ..core.callsite import Place
 from ..core.limits import LIMITS
 from . import events, expected
 from .effort import Effort
 from .protocol.machine import RankMachine
 from .protocol.roll import RollCall
+from .records.letters import AskProcess
 from .records.snapshot import Observation
 
 _WAITS_FOR_THREADS = ("join", "_wait_for_tstate_lock", "_shutdown", "result")
@@ -27,6 +29,12 @@ def metrics() -> dict[str, float]:
     return found
 
 
+def examine(question: AskProcess) -> Any:
+    """The answer may take files, and a dead disk must not keep our thread from answering other questions."""
+    answers = background.within(LIMITS.disk, partial(events.QUESTIONED.emit, question.topic, question.subject))
+    return answers[0] if answers else None
+
+
 def _threads() -> list[int]:
     return [each.ident for each in threading.enumerate() if each.ident]
 
@@ -36,7 +44,7 @@ class Observer:
         self._machine = machine
         self._roll_call = roll_call
         self._effort = Effort()
-        self._oom_kills = host.oom_kills()
+        self._oom_kills = memory.oom_kills()
 
     def working_thread(self) -> int:
         """Returns the thread that stands for the rank: the one that trains, or else the main one.
@@ -58,25 +66,32 @@ class Observer:
         self._machine.calls.note_threads(working, {working, *_threads()})
         self._machine.publisher.note_expected_work(expected.seconds_left(working))
 
-    def observe(self) -> Observation:
+    def oom_kills(self) -> int:
+        """Counts those since the session began."""
+        return memory.oom_kills() - self._oom_kills
+
+    def observe(self, is_brief: bool) -> Observation:
         calls = self._machine.calls
         thread = self.working_thread()
         places = background.places_of(thread)
-        absentees = self._roll_call.absentees
         observed = Observation(
             stack=callsite.stack(places),
             place=callsite.user_place(places),
-            notes=[note for notes in events.OBSERVED.emit(thread) for note in notes],
-            absentees=absentees.problem.splitlines()[1:] if absentees else [],
-            oom_kills=host.oom_kills() - self._oom_kills,
-            metrics=metrics(),
-            is_expected=expected.seconds_left(thread) > 0,
-            is_saving=self._may_be_saving(),
+            small_shared_memory=memory.describe_shared_memory(only_if_small=True),
         )
+        if is_brief:
+            return observed
+        absentees = self._roll_call.absentees
+        observed.notes = [note for notes in events.OBSERVED.emit(thread) for note in notes]
+        observed.absentees = absentees.problem.splitlines()[1:] if absentees else []
+        observed.oom_kills = self.oom_kills()
+        observed.findings = dict(reports.counts)
+        observed.metrics = metrics()
+        observed.is_expected = expected.seconds_left(thread) > 0
+        observed.is_saving = self._may_be_saving()
         if thread not in calls.blocked:
-            observed.trail = calls.training.trail(
-                paths.of(places, calls.backward if thread == calls.training.thread else None)
-            )
+            backward = calls.backward if thread == calls.training.thread else None
+            observed.trail = calls.training.trail(paths.of(places, backward))
             observed.is_at_work = self._is_idle() and self._effort.is_at_work(places)
         return observed
 
@@ -87,8 +102,8 @@ class Observer:
 
     def _may_be_saving(self) -> bool:
         """A child that is no daemon may be writing a checkpoint, as Megatron's does."""
-        children = list(getattr(sys.modules.get("multiprocessing.process"), "_children", ()))
-        if any(not each.daemon and host.process_state(each.pid or 0) not in ("", "Z") for each in children):
+        savers = [pid for pid, is_daemon in host.workers().items() if not is_daemon]
+        if any(host.process_state(pid) not in ("", "Z") for pid in savers):
             return True
         free = [each for each in _threads() if each not in self._machine.calls.blocked]
         files = {code.co_filename for thread in free for code, _ in background.places_of(thread)}

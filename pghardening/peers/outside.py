@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Sequence
+from typing import Any, Sequence
 
 from ..core import host
 from ..core.finding import Finding
@@ -12,7 +12,7 @@ from .analysis import places
 from .analysis.causes import analyze
 from .io.rendezvous import TLS, is_tls_configured
 from .io.runner import Runner
-from .io.store import LATEST_RUN
+from .io.store import FORWARD, LATEST_RUN, PREFIX
 from .io.tcp import Address, TcpStore
 from .protocol.actions import StoreDown, delete, read
 from .protocol.directory import Directory
@@ -20,8 +20,9 @@ from .protocol.gathering import gather
 from .protocol.mail import Mail
 from .protocol.member import Checks, Member
 from .protocol.roll import CALL_KEY, ROLL
+from .records.calls import RECENT_CALLS, RecentCall
 from .records.encoding import decode
-from .records.letters import Roll
+from .records.letters import AskProcess, Roll
 from .records.status import LatestRun, Process, Status
 
 __all__ = ["Address", "StoreDown", "places"]
@@ -50,6 +51,13 @@ class Visit:
         self._runner.store.request(list(map(delete, self._mail.used_keys)))
         return places.of(analyze(snapshots), ranks)
 
+    def ask_for_calls(self, most: int, seconds: float) -> dict[int, list[RecentCall]]:
+        """Returns the latest calls of each rank that answers."""
+        present = self._runner.run(self._directory.present(range(self.world)))
+        answers = self._runner.run(self._mail.ask(present, AskProcess(RECENT_CALLS, most), seconds))
+        self._runner.store.request(list(map(delete, self._mail.used_keys)))
+        return {rank: calls for rank, calls in answers.items() if calls}
+
     def status_of(self, rank: int) -> Status | None:
         self._runner.run(self._directory.read([rank]))
         return self._directory.statuses.get(rank)
@@ -73,6 +81,21 @@ def visit(address: Address) -> Visit | None:
         if not latest:
             store.close()
     return Visit(store, latest) if latest else None
+
+
+def forward(store: Any, address: Address) -> None:
+    """Notes the address of the ranks' store in torch's client of another one, for `followed` to find."""
+    store.set(f"{PREFIX}{FORWARD[1:]}", str(address))
+
+
+def followed(address: Address) -> Address:
+    """Returns the address of the ranks' store, given that or the endpoint of torchrun's rendezvous."""
+    store = _connect(address, "")
+    try:
+        (text,) = store.request([read(FORWARD)])
+    finally:
+        store.close()
+    return Address.parse(text) or address
 
 
 def absentees(address: Address) -> Finding | None:

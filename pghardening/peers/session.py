@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+import shlex
 import time
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Sequence
 from weakref import WeakKeyDictionary
 
 from ..calls import groups, operators
-from ..core import callsite, device, exit_status, reports
+from ..core import callsite, device, exit_status, log, reports, text
 from ..core.finding import Finding
 from ..core.limits import LIMITS
 from ..core.patch import fault
@@ -17,16 +18,20 @@ from ..core.upstream import c10d
 from . import polling, users
 from .io.runner import Runner
 from .io.store import LATEST_RUN, Store
-from .observer import Observer
+from .io.tcp import Address, TcpStore
+from .observer import Observer, examine
 from .protocol.actions import Procedure, put
 from .protocol.channel import Channel
 from .protocol.entries import Entry
 from .protocol.machine import RankMachine
 from .protocol.member import Checks
 from .records.encoding import encode
+from .records.letters import Echo
 from .records.outcomes import FAILURE, HANG, MISMATCH, Verdict
+from .records.profiles import PROFILE
 from .records.status import LatestRun
 from .routes import Routes
+from .signposts import Signpost
 from .startup import Startup
 from .streams import Streams
 
@@ -39,7 +44,12 @@ _MOST_EARLY_AUDITS = 256  # for new paths
 current: Session | None = None
 
 
+def _address(store: Store) -> Address | None:
+    return store.address if isinstance(store, TcpStore) else None
+
+
 def _checks(store: Store) -> Checks:
+    address = _address(store)
     judge = users.speaker(MISMATCH)
     reporter = users.speaker(HANG)
     return Checks(
@@ -49,6 +59,8 @@ def _checks(store: Store) -> Checks:
         ends_hopeless_jobs=reporter is not None and reporter.mode == "strict",
         sees_launches=operators.is_possible(),
         audit_seconds=LIMITS.file_audit if store.grows else LIMITS.audit,
+        compares_profiles=users.speaker(PROFILE) is not None,
+        inspect_command=f"pghardening inspect {shlex.quote(text.printable(str(address)))}" if address else "",
     )
 
 
@@ -56,10 +68,13 @@ def _on_fault(error: Exception) -> None:
     fault(users.active(), error)
 
 
-def _log(finding: Finding) -> None:
+def _log(finding: Finding, unless_in: Sequence[str]) -> list[str]:
     patch = users.speaker(finding.topic)
-    if patch:
+    logs = log.destinations()
+    is_there_already = bool(logs) and set(logs) <= set(unless_in)
+    if patch and not is_there_already:
         patch.log(finding)
+    return logs
 
 
 class Launching:
@@ -81,6 +96,7 @@ class Session:
         self.observer = Observer(self.machine, meeting.roll_call)
         self.runner = Runner(self.machine.resume, store)
         self.runner.observe = self.observer.observe
+        self.runner.examine = examine
         self.runner.log = _log
         self.runner.on_answer = self._note_an_answer
         self.runner.on_pause = self.machine.stalls.note_a_pause
@@ -89,6 +105,7 @@ class Session:
         self.streams = Streams(_on_fault)
         self.launching = Launching()
         self.has_met_all = False  # the backend has connected this rank with every other
+        self.signpost = Signpost(_address(store))
         self._early_audits = 0
         self._job_store = c10d._get_default_store()  # keeps a store that this process hosts alive until we have left
         if startup.is_late and device.has_tensors():
@@ -153,7 +170,9 @@ class Session:
         if verdict.is_error and patch.mode != "warn":
             self.runner.run(self.machine.verdict_raised(verdict))
             patch.refuse(finding.problem, finding.fix, finding=finding)
-        patch.warn(finding.problem, finding.fix, finding.identity, finding)
+        logs = patch.warn(finding.problem, finding.fix, finding.identity, finding)
+        if logs is not None and not verdict.is_error and verdict.leader == self.machine.me.rank:
+            self.runner.attempt(self.machine.echoes.send(Echo(finding, logs)))
 
     def why_unchecked(self) -> list[str]:
         reasons = [self.runner.store.down, *list(self.machine.me.unchecked.values())[:3]]
@@ -167,6 +186,7 @@ class Session:
             self.runner.attempt(self.machine.process_ending(how, has_last_audit, deletes_keys))
         finally:
             self.runner.stop()
+            self.signpost.remove()
             self.startup.close()
             with self.lock:
                 self.routes.drop(everything=True)
@@ -179,6 +199,7 @@ def _after_fork() -> None:
     exit_status.reason = ""
     if current:
         current.runner.store.abandon()
+        current.signpost.remove()
         groups.inherited.append(current)  # freeing the session would free groups whose threads the child can't join
         current = None
 

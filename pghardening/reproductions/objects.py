@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import tracemalloc
 
-from ..core.host import available_memory
+from ..core import memory
 from ..core.patch import Unsupported
 from ..core.upstream import dist
 from ._declaring import is_reported, works
@@ -13,7 +13,7 @@ from ._declaring import is_reported, works
 
 @works(seconds=180)
 def broadcast_overflow(rank: int) -> str:
-    if available_memory() < 14e9:
+    if memory.available() < 14e9:
         raise Unsupported("needs 14 GB of free memory")
     objects = [None if rank else b"x" * (2**31 + 5)]
     dist.broadcast_object_list(objects, 0)

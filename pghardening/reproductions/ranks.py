@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager
 from datetime import timedelta
@@ -163,3 +164,39 @@ def stopped_job(rank: int) -> str | None:
         launcher.terminate()
         assert "Its ranks were here" in launcher.communicate()[1], "nothing says where the ranks were"
     return "the log says where each rank was"
+
+
+@works()
+def odd_one_out(rank: int) -> str | None:
+    os.environ["OMP_NUM_THREADS"] = str(1 + rank)
+    group = dist.new_group(timeout=timedelta(seconds=1))
+    if rank:
+        load_the_data()
+        return None
+    try:
+        dist.barrier(group)
+    except RuntimeError as error:
+        assert "OMP_NUM_THREADS is 2" in str(error), "nothing says how the absent rank differs"
+    return "the report names the variable that differs"
+
+
+@works(seconds=90)
+def last_state(rank: int) -> str | None:
+    if rank:
+        return None
+    script = "import time, torch.distributed as d; d.init_process_group('gloo'); time.sleep(1); print(flush=True)"
+    script += "; time.sleep(60)"
+    with tempfile.TemporaryDirectory() as folder:
+        env = {**os.environ, settings.MASTER: "1", settings.REPORT_DIR: folder, "WORLD_SIZE": "2"}
+        env.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
+        command = sys.executable, "-c", script
+        ranks: Any = [subprocess.Popen(command, env={**env, "RANK": each}, stdout=subprocess.PIPE) for each in "01"]
+        for each in ranks:
+            each.stdout.readline()
+        ranks[1].kill()
+        ranks[0].terminate()
+        for each in ranks:
+            each.communicate()
+        story = subprocess.run([sys.executable, "-m", "pghardening", "report", folder], capture_output=True).stdout
+    assert b"Suspects: rank 1" in story, "nothing says which rank went first"
+    return "the report folder shows which rank went first"

@@ -151,7 +151,25 @@ def first_rates(optimizer: Optimizer) -> list[float]:
     return [float(each) for each in given if _is_one_number(each)]
 
 
+def settings(optimizer: Optimizer) -> dict[str, str]:
+    """Returns the class, and the first four groups' plain settings other than their rates, in words."""
+    found = {"class": type(optimizer).__name__}
+    for at, group in enumerate(optimizer.param_groups[:4]):
+        suffix = f" of parameter group {at}" if at else ""
+        for name, value in group.items():
+            numbers = value if isinstance(value, (tuple, list)) else [value]
+            is_plain = 0 < len(numbers) <= 4 and all(isinstance(each, (int, float)) for each in numbers)
+            if is_plain and name not in ("lr", "initial_lr", "step"):
+                found[f"`{name}`{suffix}"] = ", ".join(map(_spelled, numbers))
+    return found
+
+
 def _is_one_number(rate: Any) -> bool:
     if isinstance(rate, (int, float)):
         return True
     return bool(getattr(rate, "is_cpu", False) and rate.numel() == 1)
+
+
+def _spelled(number: float) -> str:
+    """Ranks may write one value as 0 and as 0.0."""
+    return str(number) if isinstance(number, bool) else f"{number:.12g}"

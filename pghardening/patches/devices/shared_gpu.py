@@ -22,6 +22,7 @@ PATCH = Patch(
     "calls on `cuda:0` beside their own GPU.",
     affected="Every torch release, on NCCL. The patch needs torch 2.4 or later.",
     link="https://docs.pytorch.org/docs/stable/distributed.html#launch-utility",
+    pasted=r"Duplicate GPU|using the same GPU",
     phase=Phase.COMPARE,
 )
 PATCH.uses(job.launches_and_waits)

@@ -7,9 +7,8 @@ from ...calls import objects, threads
 from ...calls.call import Call
 from ...calls.dispatch import checks
 from ...calls.table import PICKLE
-from ...core import text
+from ...core import memory, text
 from ...core.guards import Invocation, Step
-from ...core.host import total_memory
 from ...core.patch import Guard, Harm, Kind, Patch
 from ...core.upstream import c10d, torch
 from . import object_pickling
@@ -103,7 +102,7 @@ def _send_nothing(call: Call, place: Any, is_batched: bool, *args: Any, **kwargs
 
 @lru_cache(maxsize=None)
 def _most_bytes() -> int:
-    return 2 * total_memory()  # room for swap
+    return 2 * memory.total()  # room for swap
 
 
 def _check_sizes(call: Call, is_list: bool, invocation: Invocation) -> Iterator[None]:

@@ -17,6 +17,7 @@ PATCH = Patch(
     remedy="Enables it at `init_process_group`, on Linux, unless another library handles one of those signals.",
     affected="Every torch release.",
     link="https://docs.python.org/3/library/faulthandler.html",
+    pasted=r"SIGSEGV|SIGABRT|seg(mentation )?fault|core dumped|signal (6|11)\b",
 )
 
 _SIGNALS = "SIGSEGV", "SIGFPE", "SIGABRT", "SIGBUS", "SIGILL"

@@ -5,13 +5,14 @@ import socket
 from contextlib import suppress
 from typing import Any, Iterator
 
-from ...core import host, text
+from ...core import memory, text
 from ...core.errors import message
 from ...core.finding import Finding
 from ...core.guards import Invocation
+from ...core.memory import SHARED_MEMORY_FIX
 from ...core.patch import Harm, Kind, Patch, Target
 from ...peers.outside import StoreDown
-from ._agent import AGENT, visit
+from ._agent import AGENT, naming_the_script, visit
 
 PATCH = Patch(
     __name__,
@@ -23,7 +24,9 @@ PATCH = Patch(
     "reach. It names memory only if the kernel has counted a kill for that. The closing summary has the same text.",
     affected="Every release of torchrun. It needs `PGHARDENING=1` or `pghardening run`, which reach torchrun itself.",
     link="https://docs.pytorch.org/docs/stable/elastic/errors.html",
+    pasted=r"\boom\b|oom.kill|out.of.memory|SIGKILL|SIGBUS|\bkilled\b|signal 9|(exit ?code|status)\W+(-9|137)\b",
 )
+PATCH.uses(naming_the_script)
 
 _STOPPING = "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT"  # the signals that torchrun sends to stop the remaining ranks
 
@@ -38,7 +41,7 @@ state = PATCH.keeps(_State)
 
 @PATCH.guard(Target(AGENT, "LocalElasticAgent._start_workers", "self worker_group"))
 def count_kills(invocation: Invocation) -> None:
-    state.oom_kills = host.oom_kills()
+    state.oom_kills = memory.oom_kills()
 
 
 @PATCH.guard(Target(AGENT, "LocalElasticAgent._monitor_workers", "self worker_group"))
@@ -47,7 +50,7 @@ def explain_signals(invocation: Invocation) -> Iterator[None]:
     failures = sorted(getattr(invocation.result, "failures", {}).items())
     signalled = [(rank, failure) for rank, failure in failures if failure.exitcode < 0]
     killed = [(rank, failure) for rank, failure in signalled if failure.signal_name() not in _STOPPING]
-    kills = host.oom_kills() - state.oom_kills
+    kills = memory.oom_kills() - state.oom_kills
     # torchrun itself kills the ranks that ignore its request to stop, after another has failed.
     if not kills and any(failure.exitcode not in (-signal.SIGKILL, -signal.SIGTERM) for _, failure in failures):
         killed = [(rank, failure) for rank, failure in killed if failure.exitcode != -signal.SIGKILL]
@@ -70,6 +73,10 @@ def explain_signals(invocation: Invocation) -> Iterator[None]:
 def _advise(name: str, lines: list[str], kills: int) -> str:
     if name == "SIGABRT":
         return "read the end of that rank's log. If NCCL's watchdog has aborted it, it was waiting for another rank."
+    shared_memory = memory.describe_shared_memory()
+    if name == "SIGBUS" and shared_memory:
+        lines.append(f"  {shared_memory}")
+        return f"a SIGBUS comes from a mapped file that has no room, or has shrunk. For the first, {SHARED_MEMORY_FIX}"
     if name != "SIGKILL":
         return "read the end of that rank's log, where native code has crashed."
     if not kills:

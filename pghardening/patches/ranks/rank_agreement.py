@@ -17,6 +17,7 @@ PATCH = Patch(
     "paths part.",
     affected="Every torch release, on Gloo and NCCL. The patch needs torch 2.4 or later.",
     link="https://docs.pytorch.org/docs/stable/distributed.html#torch-distributed-debug",
+    pasted=r"op\.preamble\.length|mismatch between collectives|ranks disagree",
     phase=Phase.COMPARE,
 )
 PATCH.uses(job.launches_and_waits, counting.counted, job.speaking_of(job.MISMATCH))

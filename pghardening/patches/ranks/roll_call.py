@@ -19,6 +19,7 @@ PATCH = Patch(
     "world sizes that differ. The roll is called in the background, so a healthy start waits for nothing.",
     affected="Every torch release, with a TCPStore. The patch needs torch 1.10 or later.",
     link="https://docs.pytorch.org/docs/stable/distributed.html#initialization",
+    pasted=r"clients joined|store based barrier|init_process_group",
 )
 PATCH.probe(job.require_store)
 PATCH.uses(job.meeting)

@@ -11,7 +11,7 @@ from ...core.finding import Finding
 from ...core.guards import Invocation
 from ...core.limits import LIMITS
 from ...core.patch import Harm, Kind, Patch, Target, contained
-from ._agent import AGENT
+from ._agent import AGENT, naming_the_script
 
 PATCH = Patch(
     __name__,
@@ -23,6 +23,7 @@ PATCH = Patch(
     affected="torchrun of torch 2.4 or later. It needs `PGHARDENING=1` or `pghardening run`, which reach torchrun.",
     link="https://docs.pytorch.org/docs/stable/elastic/run.html",
 )
+PATCH.uses(naming_the_script)
 
 
 class _State:

@@ -21,6 +21,7 @@ PATCH = Patch(
     remedy="Names the process that holds the port, or the variable, its value and the interfaces that there are.",
     affected="Every torch release. The patch needs torch 1.10 or later.",
     link="https://github.com/pytorch/pytorch/issues/126510",
+    pasted=r"address already in use|EADDRINUSE|Unable to find address|socket interface|SOCKET_IFNAME",
 )
 PATCH.probe(job.require_store)
 
@@ -50,8 +51,15 @@ def explain_the_interface(error: BaseException) -> None:
                 error,
                 f"{variable}={text.printable(os.environ[variable])!r} names an interface that {socket.gethostname()} "
                 f"lacks, or that has no address. Its interfaces are {text.printable(present, 400)}",
-                f"set {variable} on each host to one of its own interfaces, or unset it.",
+                _fix_for(variable),
             )
+
+
+def _fix_for(variable: str) -> str:
+    fix = f"set {variable} on each host to one of its own interfaces, or unset it."
+    if variable.startswith("GLOO") and os.environ[variable].startswith(("^", "=")):
+        fix += " A leading `^` or `=` is NCCL's syntax. Gloo takes only whole names, separated by commas."
+    return fix
 
 
 def _selects_none(variable: str) -> bool:

@@ -14,7 +14,7 @@ from ...core.guards import Invocation
 from ...core.limits import LIMITS
 from ...core.patch import Harm, Kind, Patch, Target, contained
 from ...peers.outside import StoreDown, places
-from ._agent import AGENT, visit
+from ._agent import AGENT, naming_the_script, visit
 
 PATCH = Patch(
     __name__,
@@ -26,8 +26,10 @@ PATCH = Patch(
     "signal handlers and the way the job ends stay as they are.",
     affected="torchrun of torch 2.4 or later. It needs `PGHARDENING=1` or `pghardening run`, which reach torchrun.",
     link="https://docs.pytorch.org/docs/stable/elastic/agent.html",
+    pasted=r"SIGTERM|signal:? 15\b|time limit|preempt",
     needs="hang_report",
 )
+PATCH.uses(naming_the_script)
 
 
 @PATCH.guard(Target(AGENT, "LocalElasticAgent._shutdown", "self"))

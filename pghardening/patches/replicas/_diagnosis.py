@@ -10,9 +10,9 @@ from ...core.parties import minority, parties
 from ...peers.facts import TOO_SMALL, Disagreement, Posting
 from . import _rounding
 
-# With these two, nothing but the weights shows a fault, so those must differ by more than rounding.
 _AT_FIRST = "they differed already in the first step"
-_NOT_KNOWN = "the cause is not known: we saw no missed reduction, and no difference in steps or learning rates"
+_NOT_KNOWN = "the cause is not known: we saw no missed reduction, and no difference in steps or optimizer settings"
+_SAME_SETTINGS = "give every rank the same settings. Compare the command line and the configuration on each node."
 
 
 def listed(by_value: dict[str, list[int]]) -> str:
@@ -22,6 +22,7 @@ def listed(by_value: dict[str, list[int]]) -> str:
 class _Cause(NamedTuple):
     words: str
     fix: str
+    is_shown_by_weights_alone: bool = False  # so those must differ by more than rounding
 
 
 def _cause(earliest: Sequence[Posting], latest: Sequence[Posting]) -> _Cause | None:
@@ -41,6 +42,7 @@ def _cause(earliest: Sequence[Posting], latest: Sequence[Posting]) -> _Cause | N
             "seed every rank alike before the model is built, and load a checkpoint on every rank, or before DDP "
             "wraps the model. Unlike DDP, fully_shard and DTensor.from_local broadcast nothing. A forward pass that "
             "writes to weights, as an embedding with max_norm does, has the same effect.",
+            is_shown_by_weights_alone=True,
         )
     if not all(each.details["was_reduced"] for each in earliest):
         return _Cause(
@@ -73,7 +75,7 @@ def cause_in_the_rates(postings: Sequence[Posting]) -> _Cause | None:
     if len(first_rates) > 1:
         return _Cause(
             f"their learning rates differ, and were set differently: {listed(first_rates)}",
-            "give every rank the same settings. Compare the command line and the configuration on each node.",
+            _SAME_SETTINGS,
         )
     return _Cause(
         f"their learning rates differ, though they began equal: {listed(rates)}",
@@ -95,11 +97,26 @@ def _cause_in_the_optimizer(earliest: Sequence[Posting], latest: Sequence[Postin
             f"the ranks have taken different numbers of optimizer steps: {listed(parties(updates))}",
             "decide whether to skip a step from a value that has been reduced over the ranks, not from the local loss.",
         )
-    return _Cause(
+    return _cause_in_the_settings(latest) or _Cause(
         _NOT_KNOWN,
         "unless the ranks are meant to differ, look for code that changes weights, gradients or optimizer state on "
         "some ranks only, or with local data.",
+        is_shown_by_weights_alone=True,
     )
+
+
+def _cause_in_the_settings(postings: Sequence[Posting]) -> _Cause | None:
+    """A setting such as `foreach` may change only the rounding."""
+    settings = {each.rank: each.details.get("settings", {}) for each in postings}
+    differing = []
+    for name in settings[postings[0].rank]:
+        values = parties({rank: each[name] for rank, each in settings.items() if name in each})
+        if len(values) > 1:
+            differing.append(f"{name} ({listed(values)})")
+    if not differing:
+        return None
+    words = text.printable(f"their optimizers differ in {', '.join(differing[:3])}", 400)
+    return _Cause(words, _SAME_SETTINGS, is_shown_by_weights_alone=True)
 
 
 def _is_more_than_rounding(records: Sequence[Posting], at: int) -> bool:
@@ -134,8 +151,7 @@ def diagnose(names: Sequence[str], where: str, disagreement: Disagreement) -> Fi
     cause = _cause(earliest, latest) if differing else None
     if not cause:
         return None
-    is_shown_by_weights_alone = cause.words in (_AT_FIRST, _NOT_KNOWN)
-    if is_shown_by_weights_alone:
+    if cause.is_shown_by_weights_alone:
         differing = [at for at in differing if _is_more_than_rounding(latest, at)]
     if not differing:
         return TOO_SMALL
@@ -148,6 +164,6 @@ def diagnose(names: Sequence[str], where: str, disagreement: Disagreement) -> Fi
         f"  `{names[differing[0]]}` differs on {text.ranks(odd)} from {text.ranks(usual)}{more}",
         f"  It began {_when(disagreement)}, counting backward passes at {earliest[0].site}",
     ]
-    if is_shown_by_weights_alone and not latest[0].details.get("is_at_rest"):
+    if cause.is_shown_by_weights_alone and not latest[0].details.get("is_at_rest"):
         lines.append("  They were read right after backward passes. That is harmless if they differ only for those.")
     return Finding("\n".join(lines), cause.fix, "drift", suspects=minority(digests))

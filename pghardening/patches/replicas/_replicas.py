@@ -186,11 +186,13 @@ class Replicas:
 
     def _note_the_cause(self, has_launched: bool) -> None:
         optimizer = self._find_the_optimizer()
-        first_rates = self._cause.get("first_rates")
+        before = self._cause
         self._cause = {"was_reduced": True, "rates": []}
         if optimizer is not None:
             self._cause["rates"] = optimizers.rates(optimizer)
-            self._cause["first_rates"] = first_rates or optimizers.first_rates(optimizer)
+            self._cause["first_rates"] = before.get("first_rates") or optimizers.first_rates(optimizer)
+            settings = None if self._is_time_to_look else before.get("settings")
+            self._cause["settings"] = settings or optimizers.settings(optimizer)
         wrapper = self.wrapper() if self.wrapper else None
         if wrapper is not None:
             # A launch may be another model's reduction, so this wrapper's forward must have run too. Under
@@ -200,8 +202,12 @@ class Replicas:
             self._cause["hidden_in"] = self.output if wrapper.static_graph else None
         self.output = None
 
+    @property
+    def _is_time_to_look(self) -> bool:
+        return self._steps % _schedule.LONGEST_PERIOD in (1, 2)
+
     def _find_the_optimizer(self) -> Optimizer | None:
-        if self._steps % _schedule.LONGEST_PERIOD in (1, 2):
+        if self._is_time_to_look:
             found = optimizers.holder_of(self._probes[-1].get())
             self._optimizer = weakref.ref(found) if found is not None else None
         return self._optimizer() if self._optimizer else None

@@ -28,6 +28,7 @@ PATCH = Patch(
     "that differ from most, which are not always those that raise.",
     affected="Every torch release. The patch needs torch 2.4 or later.",
     link="https://github.com/pytorch/pytorch/issues/70099",
+    pasted=r"finished reduction|ready (twice|only once)|expects same model|appears not to match|did not receive grad",
 )
 PATCH.uses(job.meeting)
 PATCH.probe(job.require_launches)

@@ -188,6 +188,7 @@ def _details(analysis: Analysis, cause: Role) -> list[str]:
         *_stack_lines(roles[cause if cause in _SHOWN_WITH_STACKS else Role.ABSENT], snapshots),
         *_unheard_lines(roles[Role.DEAD], snapshots, "and the process is gone"),
         *_kill_lines(roles[Role.DEAD], snapshots),
+        *_shared_memory_lines(roles[Role.DEAD], snapshots),
         *_unheard_lines(roles[Role.STOPPED], snapshots, "and the process is stopped"),
         *_unheard_lines(roles[Role.CUT_OFF], snapshots, "and no rank of that host has"),
         *_unheard_lines(analysis.silent, snapshots, "but may be healthy and in compiled code"),
@@ -285,6 +286,17 @@ def _kill_lines(dead: Sequence[int], snapshots: Snapshots) -> list[str]:
     if kills <= 0:
         return []
     return [f"    the kernel of {host} has killed {kills} for memory since this job began"]
+
+
+def _shared_memory_lines(dead: Sequence[int], snapshots: Snapshots) -> list[str]:
+    if not dead:
+        return []
+    space = snapshots[dead[0]].status.process.pid_space
+    beside_it = [each.observed for each in snapshots.values() if each.status.process.pid_space == space]
+    words = max(each.small_shared_memory for each in beside_it)
+    if not words or any(each.oom_kills > 0 for each in beside_it):
+        return []
+    return [f"    its {words}. If it died of SIGBUS, raise that with `--shm-size` or `--ipc=host`"]
 
 
 def _departure_lines(ranks: Sequence[int], snapshots: Snapshots) -> list[str]:

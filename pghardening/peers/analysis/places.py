@@ -12,6 +12,7 @@ from .causes import Analysis
 from .waits import Wait
 
 MOST_SETS = 12
+STATES = "waiting", "moving", "outside any call", "no answer", "left", "unknown"
 _FATES = {
     DEAD: "the process is gone",
     STOPPED: "the process is stopped by a signal",
@@ -33,6 +34,7 @@ class Place:
     notes: list[str] = field(default_factory=list)
     idle_seconds: float | None = None
     metrics: dict[str, float] = field(default_factory=dict)
+    findings: dict[str, int] = field(default_factory=dict)
 
 
 def of(analysis: Analysis, ranks: Iterable[int]) -> list[Place]:
@@ -61,6 +63,7 @@ def _place(rank: int, snapshot: Snapshot | None, wait: Wait | None) -> Place:
     place.notes = observed.notes
     place.idle_seconds = round(snapshot.idle_seconds, 1)
     place.metrics = observed.metrics
+    place.findings = observed.findings
     return place
 
 

@@ -14,7 +14,21 @@ from typing import Any, Callable, Mapping, Sequence
 from ...core import background, host
 from ...core.finding import Finding
 from ...core.limits import LIMITS
-from ..protocol.actions import Action, AwaitKey, End, Log, LookUp, Observe, Procedure, Request, Result, Sleep, StoreDown
+from ..protocol.actions import (
+    Action,
+    AwaitKey,
+    End,
+    Examine,
+    Log,
+    LookUp,
+    Observe,
+    Procedure,
+    Request,
+    Result,
+    Sleep,
+    StoreDown,
+)
+from ..records.letters import AskProcess
 from ..records.snapshot import ALIVE, DEAD, STOPPED, Observation
 from ..records.status import Process
 from .store import Store
@@ -54,8 +68,9 @@ class Runner:
         self._resume = resume
         self.store = store
         self.lock = lock or threading.RLock()  # held for each step of a procedure, and for any other input
-        self.observe: Callable[[], Observation] = Observation
-        self.log: Callable[[Finding], None] = print
+        self.observe: Callable[[bool], Observation] = lambda is_brief: Observation()
+        self.examine: Callable[[AskProcess], Any] = lambda question: None
+        self.log: Callable[[Finding, Sequence[str]], list[str]] = lambda finding, unless_in: []
         self.on_answer: Callable[[float, bool], None] = lambda seconds, in_background: None
         self.on_pause: Callable[[float, float], None] = lambda began, ended: None
         self.has_stopped = threading.Event()
@@ -95,11 +110,13 @@ class Runner:
         if isinstance(action, list):
             return self._request(action, in_background)
         if isinstance(action, Observe):
-            return self.observe()
+            return self.observe(action.is_brief)
+        if isinstance(action, Examine):
+            return self.examine(action.question)
         if isinstance(action, LookUp):
             return _fates(action.processes)
         if isinstance(action, Log):
-            self.log(action.finding)
+            return self.log(*action)
         if isinstance(action, End):
             os._exit(1)
         return None

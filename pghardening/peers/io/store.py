@@ -12,6 +12,7 @@ from ..protocol.actions import Request, StoreDown
 
 PREFIX = "pghardening/4/"
 LATEST_RUN = "/job"  # a key that starts with a slash belongs to no run
+FORWARD = "/forward"  # on the store of torchrun's rendezvous: the address of the ranks' own store
 
 
 class Store:

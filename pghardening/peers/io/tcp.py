@@ -15,6 +15,7 @@ import time
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, Sequence
+from urllib.parse import urlsplit
 
 from ...core import background
 from ...core.limits import LIMITS
@@ -37,6 +38,18 @@ NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # SIGPIPE would end a job that 
 class Address(NamedTuple):
     host: str
     port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @classmethod
+    def parse(cls, typed: str) -> Address | None:
+        with suppress(ValueError):
+            url = urlsplit(typed if "://" in typed else f"//{typed}")
+            if url.hostname and url.port:
+                url.hostname.encode("idna")
+                return cls(url.hostname, url.port)
+        return None
 
 
 def _strings(*values: str) -> bytes:
@@ -119,7 +132,7 @@ class TcpStore(Store):
         self, run: str, address: Address, release: tuple[int, ...], proof: str = "", rest_seconds: float = 0
     ) -> None:
         super().__init__(run)
-        self._address = address
+        self.address = address
         self._proof = proof
         self._rest_seconds = rest_seconds
         # torch 2.1 removed the query numbered just before delete_key and added multi_get. 2.2 added a greeting as query
@@ -142,7 +155,7 @@ class TcpStore(Store):
     def _connect(self) -> _Connection:
         if self._why_never:
             raise ConnectionRefusedError(self._why_never)
-        connection = _Connection(self._address, self._hello)
+        connection = _Connection(self.address, self._hello)
         self._connection = connection
         if not self._is_protocol_proven:
             self._prove_the_protocol(connection)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Generator, List, Mapping, NamedTuple, Sequence, TypeVar, Union
 
 from ...core.finding import Finding
+from ..records.letters import AskProcess
 from ..records.status import Process
 
 
@@ -61,6 +62,14 @@ class AwaitKey(NamedTuple):
 class Observe(NamedTuple):
     """Asks for an Observation of this process."""
 
+    is_brief: bool = False  # only what is cheap enough for a healthy job
+
+
+class Examine(NamedTuple):
+    """Asks for this process's answer to the question, or None."""
+
+    question: AskProcess
+
 
 class LookUp(NamedTuple):
     """Asks for the fate of each process, by rank. Only those on this host get an answer."""
@@ -69,16 +78,20 @@ class LookUp(NamedTuple):
 
 
 class Log(NamedTuple):
-    """Logs a finding at once, since the job's thread may never get the chance to raise it."""
+    """Logs a finding at once, since the job's thread may never get the chance to raise it.
+
+    Answers with the logs that it went to.
+    """
 
     finding: Finding
+    unless_in: Sequence[str] = ()  # logs that have it already
 
 
 class End(NamedTuple):
     """Ends the process at once, as NCCL's watchdog would. The job's own code must not run on with unfinished data."""
 
 
-Action = Union[List[Request], Sleep, AwaitKey, Observe, LookUp, Log, End]
+Action = Union[List[Request], Sleep, AwaitKey, Observe, Examine, LookUp, Log, End]
 Result = TypeVar("Result")
 Procedure = Generator[Action, Any, Result]
 

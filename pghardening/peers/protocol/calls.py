@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import heapq
+from itertools import islice
 from typing import Container, NamedTuple, Sequence
 
 from ...core.paths import Path
-from ..records.calls import HELD, LAUNCHED
+from ..records.calls import HELD, LAUNCHED, RecentCall
 from ..records.trails import Counts
 from .channel import Channel
 from .entries import Entry, Signature
@@ -50,6 +52,12 @@ class Calls:
         if not self.last:
             return self._origin
         return f"{self.last.describe()} at {self.last.path.site}"
+
+    def recent(self, most: int, clock_offset: float) -> list[RecentCall]:
+        """Returns the latest calls, in their order. `clock_offset` turns our times into seconds since 1970."""
+        logs = [reversed(each.log.entries.values()) for each in self.channels.values()]
+        latest = islice(heapq.merge(*logs, key=lambda entry: -entry.time), most)
+        return [entry.as_recent(clock_offset) for entry in latest][::-1]
 
     def timeout_of(self, channel: Channel) -> float:
         return self.channels.get(channel.group, channel).timeout

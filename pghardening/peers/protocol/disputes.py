@@ -25,6 +25,7 @@ from .directory import Directory
 from .entries import Entry
 from .mail import Investigation, Mail
 from .member import Member
+from .questions import Questions
 
 _MOST_TRIES = 3
 _MOST_SIDES = 4
@@ -44,11 +45,12 @@ def last_calls_key(rank: int) -> str:
 
 
 class Disputes:
-    def __init__(self, me: Member, directory: Directory, mail: Mail, calls: Calls) -> None:
+    def __init__(self, me: Member, directory: Directory, mail: Mail, calls: Calls, questions: Questions) -> None:
         self._me = me
         self._directory = directory
         self._mail = mail
         self._calls = calls
+        self._questions = questions
         mail.handle(AskTrail, self._give_a_trail)
 
     def examine(
@@ -106,6 +108,9 @@ class Disputes:
             verdict.finding = mismatch_wording.finding(title, difference, records, Fork(sides))
             verdict.finding.hosts = self._directory.hosts(verdict.finding.suspects)
             self._rule(verdict, difference, records, is_held_back)
+            if difference.is_certain:
+                alike = parties({each.rank: each.key for each in records})
+                yield from self._questions.add_the_differences(verdict.finding, list(alike.values()))
         if verdict.is_error:  # ranks of other groups will fail too, and should know why
             everyone = yield from self._directory.present(range(self._me.world))
             peers = self._directory.not_silent(everyone)

@@ -6,7 +6,7 @@ import zlib
 from typing import TYPE_CHECKING, Any, NamedTuple, Sequence
 
 from ...core.paths import Path
-from ..records.calls import HELD, CallRecord, Description
+from ..records.calls import HELD, CallRecord, Description, RecentCall
 from ..records.trails import Trail
 from .training import Training
 
@@ -107,6 +107,19 @@ class Entry:
 
     def trail(self) -> Trail:
         return self.training.trail(self.path, self.is_new_path)
+
+    def as_recent(self, clock_offset: float) -> RecentCall:
+        what = self.signature.what
+        return RecentCall(
+            channel=self.channel.name,
+            position=self.position,
+            name=what.call,
+            title=self.describe(),
+            arguments=what.text,
+            site=self.path.site,
+            step=self.training.counts.steps + 1,
+            time=round(self.time + clock_offset, 6),
+        )
 
     def record(self, rank: int) -> CallRecord:
         signature = self.signature

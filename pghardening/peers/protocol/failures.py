@@ -8,7 +8,7 @@ from dataclasses import replace
 from ...core.limits import LIMITS
 from ..records.outcomes import Failure
 from ..records.snapshot import LOST
-from .actions import Log, Procedure, Sleep, StoreDown, read, swap
+from .actions import Log, Procedure, Sleep, StoreDown, put, read, swap
 from .calls import Calls
 from .directory import Directory
 from .entries import Entry
@@ -39,21 +39,44 @@ class Failures:
 
     def announce(self, own: Failure) -> Procedure[Failure]:
         """Announces a failure, and returns the job's first of that kind (uncaught or handled)."""
+        first = yield from self.claim(own)
+        return (yield from self.tell(first)) if self.is_to_tell(first) else first
+
+    def claim(self, own: Failure) -> Procedure[Failure]:
+        """Returns the job's first failure of that kind. If this rank `is_to_tell` it, the peers stay until then."""
         me = self._me
         positions = {name: channel.position for name, channel in self._calls.channels.items()}
         own = replace(own, rank=me.rank, positions=positions)
-        text = me.encode(own)
-        (holder,) = yield [swap(UNCAUGHT_KEY if own.is_uncaught else HANDLED_KEY, "", text)]
+        (holder,) = yield [swap(_key_of(own), "", me.encode(own))]
         first = me.decode(holder, Failure) or own
         self._remember(first)
-        if holder == text:  # send it to each inbox too, since the store may end with this process
-            peers = yield from self._directory.present(range(me.world))
-            yield from self._mail.ask(peers, first, LIMITS.telling + me.store_pace.allowance)
-        elif me.rank == 0:  # the store may be ours, so let the first rank's announcement get through
+        if first.rank == me.rank:
+            return first
+        deadline = me.now + 2 * LIMITS.telling + me.store_pace.allowance
+        while not first.is_final and me.now < deadline:  # the first rank may have questions for this one
+            yield Sleep(0.005)
+            first = (self.first_uncaught if own.is_uncaught else self.first_handled) or first
+        if me.rank == 0:  # the store may be ours, so let the first rank's announcement get through
             yield Sleep(LIMITS.telling / 5 + me.store_pace.allowance)
         return first
 
+    def is_to_tell(self, first: Failure) -> bool:
+        return first.rank == self._me.rank and not first.is_final
+
+    def tell(self, first: Failure) -> Procedure[Failure]:
+        """Sends it to each inbox too, since the store may end with this process."""
+        me = self._me
+        first = replace(first, is_final=True)
+        self._remember(first)
+        yield [put(_key_of(first), me.encode(first))]
+        peers = yield from self._directory.present(range(me.world))
+        yield from self._mail.ask(peers, first, LIMITS.telling + me.store_pace.allowance)
+        return first
+
     def _remember(self, failure: Failure) -> None:
+        known = self.first_uncaught if failure.is_uncaught else self.first_handled
+        if known and known.is_final and not failure.is_final:  # an answer that its letter has overtaken
+            return
         if failure.is_uncaught:
             self.first_uncaught = failure
         else:
@@ -78,6 +101,10 @@ class Failures:
         if handled and entry and _has_not_made(handled, entry):
             return handled
         return self.first_uncaught
+
+
+def _key_of(failure: Failure) -> str:
+    return UNCAUGHT_KEY if failure.is_uncaught else HANDLED_KEY
 
 
 def _has_not_made(failure: Failure, entry: Entry) -> bool:

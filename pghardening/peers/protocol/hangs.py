@@ -6,11 +6,12 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
+from ...core.finding import Finding
 from ...core.limits import LIMITS
 from ..analysis import hang_wording
-from ..analysis.causes import analyze
+from ..analysis.causes import Role, analyze
 from ..records.outcomes import HangReport
-from ..records.snapshot import LOST
+from ..records.snapshot import LOST, Snapshot
 from .actions import Procedure, Sleep, StoreDown
 from .directory import Directory
 from .entries import Entry
@@ -18,6 +19,7 @@ from .failures import Failures
 from .gathering import gather
 from .mail import Investigation, Mail
 from .member import Member
+from .questions import Questions
 from .snapshots import SnapshotTaker
 
 
@@ -33,13 +35,20 @@ NO_EXCUSES = Excuses()
 
 class Hangs:
     def __init__(
-        self, me: Member, directory: Directory, mail: Mail, snapshots: SnapshotTaker, failures: Failures
+        self,
+        me: Member,
+        directory: Directory,
+        mail: Mail,
+        snapshots: SnapshotTaker,
+        failures: Failures,
+        questions: Questions,
     ) -> None:
         self._me = me
         self._directory = directory
         self._mail = mail
         self._snapshots = snapshots
         self._failures = failures
+        self._questions = questions
 
     @property
     def latest(self) -> HangReport | None:
@@ -84,7 +93,14 @@ class Hangs:
         elif analysis.cause:
             report.finding = hang_wording.finding(analysis, analysis.cause, excuses.expected)
             report.covered = analysis.calls
+            if analysis.cause is not Role.MISMATCHED:
+                yield from self._add_the_differences(report.finding, snapshots)
             handled = self._failures.first_handled
             if handled:  # that rank may be stuck in destroy_process_group, its error not yet printed
                 report.finding.problem += f"\n  Before that, {handled.finding.problem}"
         return report, audience
+
+    def _add_the_differences(self, finding: Finding, snapshots: dict[int, Snapshot]) -> Procedure[None]:
+        answered = [rank for rank in sorted(snapshots) if snapshots[rank].has_answered]
+        if finding.suspects and finding.suspects[0] in answered:
+            yield from self._questions.add_the_differences(finding, [answered])

@@ -7,16 +7,19 @@ from functools import partial
 from itertools import groupby
 
 from ...core import text
+from ...core.parties import parties
 from ..records.calls import Excerpt
 from ..records.letters import AskDigests, AskPosting
 from ..records.outcomes import FactVerdict
 from ..records.status import Posting
-from .actions import Log, Procedure
+from .actions import Procedure
 from .directory import Directory
+from .echoes import Echoes
 from .fact import TOO_SMALL, Disagreement, FactLog, Overview
 from .facts import Facts, highest_first
 from .mail import Investigation, Mail
 from .member import Member
+from .questions import Questions
 from .verdicts import Verdicts
 
 _MOST_WITNESSES = 256  # the most peers to ask for their postings, which may be large
@@ -24,7 +27,16 @@ _LONGEST_EXCUSE = 128  # in postings, so that the next look still finds the star
 
 
 class Judging:
-    def __init__(self, me: Member, directory: Directory, mail: Mail, facts: Facts, verdicts: Verdicts) -> None:
+    def __init__(
+        self,
+        me: Member,
+        directory: Directory,
+        mail: Mail,
+        facts: Facts,
+        verdicts: Verdicts,
+        questions: Questions,
+        echoes: Echoes,
+    ) -> None:
         self._excused_until: dict[str, int] = {}  # by fact whose difference was too small: when to look again
         self._suspected_at: dict[str, object] = {}  # by fact: what must change before it is looked into again
         self._me = me
@@ -32,6 +44,8 @@ class Judging:
         self._mail = mail
         self._facts = facts
         self._verdicts = verdicts
+        self._questions = questions
+        self._echoes = echoes
         mail.handle(AskDigests, self._give_the_digests)
         mail.handle(AskPosting, self._give_a_posting)
         mail.handle(FactVerdict, self._hear)
@@ -84,7 +98,7 @@ class Judging:
                 finding=finding, fact=fact.name, is_error=bool(fact.rules.is_error), leader=self._me.rank
             )
             if fact.rules.repeats:
-                yield Log(finding)
+                yield from self._echoes.log(finding)
                 continue
             self._facts.stop_judging(fact, "")
             if verdict.is_error:
@@ -187,6 +201,9 @@ class Judging:
             ranks = text.runs(sorted(each.rank for each in latest))
             verdict.finding = replace(finding, ranks=ranks, hosts=self._directory.hosts(finding.suspects))
             verdict.is_error = bool(fact.rules.is_error)
+            if finding.kind == "drift":
+                alike = parties({each.rank: each.value for each in latest})
+                yield from self._questions.add_the_differences(verdict.finding, list(alike.values()))
         return verdict, audience
 
     def _survey(self, fact: FactLog, peers: list[int], number: int) -> Procedure[list[Posting]]:

@@ -24,6 +24,7 @@ from .channel import Channel
 from .device_progress import DeviceProgress
 from .directory import Directory
 from .disputes import Disputes
+from .echoes import Echoes
 from .endings import Endings
 from .entries import Entry, Signature
 from .fact import FactLog
@@ -36,6 +37,7 @@ from .mail import Mail
 from .member import Checks, Member
 from .open_waits import OpenWaits
 from .publisher import Publisher
+from .questions import Questions
 from .snapshots import SnapshotTaker
 from .stalls import Stalls
 from .tracing import Tracer
@@ -49,6 +51,8 @@ class RankMachine:
         self.resume = me.resume
         self.directory = Directory(me)
         self.mail = Mail(me, self.directory, str(rank))
+        self.echoes = Echoes(self.directory, self.mail)
+        self.questions = Questions(me, self.directory, self.mail)
         self.calls = Calls(me, origin)
         self.device = DeviceProgress(self.calls, now)
         self.facts = Facts(me, self.directory)
@@ -57,12 +61,12 @@ class RankMachine:
         self._add_the_parts_for_hangs(me, self.directory, self.mail, self.calls)
 
     def _add_the_parts_for_mismatches(self, me: Member, directory: Directory, mail: Mail, calls: Calls) -> None:
-        disputes = Disputes(me, directory, mail, calls)
-        self.verdicts = Verdicts(me, calls)
+        disputes = Disputes(me, directory, mail, calls, self.questions)
+        self.verdicts = Verdicts(me, calls, self.echoes)
         mail.handle(Verdict, self.verdicts.hear)
         self.gate = Gate(me, directory, mail, calls, disputes, self.verdicts)
         self._tracer = Tracer(me, directory, mail, calls, disputes)
-        self._judging = Judging(me, directory, mail, self.facts, self.verdicts)
+        self._judging = Judging(me, directory, mail, self.facts, self.verdicts, self.questions, self.echoes)
         self.publisher = Publisher(me, mail, calls, self.device, self._tracer, self.facts)
         self._audit = Audit(me, directory, mail, calls, self.publisher, self._tracer, self._judging, self.verdicts)
 
@@ -71,10 +75,10 @@ class RankMachine:
         self.snapshots = SnapshotTaker(
             me, mail, calls, self.device, waits, self.publisher, self.verdicts, self.failures
         )
-        self.hangs = Hangs(me, directory, mail, self.snapshots, self.failures)
+        self.hangs = Hangs(me, directory, mail, self.snapshots, self.failures, self.questions)
         endings = Endings(me, self.device, self.verdicts, self.hangs)
         self.stalls = Stalls(
-            me, directory, mail, calls, self.device, waits, self.hangs, self.failures, self.gate, endings
+            me, directory, mail, calls, self.device, waits, self.hangs, self.failures, self.gate, endings, self.echoes
         )
 
     def validate(self) -> None:

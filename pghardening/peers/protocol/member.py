@@ -21,6 +21,8 @@ class Checks(NamedTuple):
     ends_hopeless_jobs: bool = False  # at a proven deadlock or death
     sees_launches: bool = True  # False before torch 2.4
     audit_seconds: float = LIMITS.audit
+    compares_profiles: bool = False
+    inspect_command: str = ""  # empty for a store that can't be reached from outside
 
 
 class Member(Clocked):

@@ -44,16 +44,17 @@ class SnapshotTaker:
         mail.handle(AskSnapshot, lambda question: self.take())
         mail.handle(AskFates, _give_the_fates)
 
-    def take(self) -> Procedure[Snapshot]:
+    def take(self, is_brief: bool = False) -> Procedure[Snapshot]:
+        """A brief one has no trails, and is cheap enough for a healthy job."""
         me = self._me
-        observed = yield Observe()
+        observed = yield Observe(is_brief)
         observed.notes[:0] = self._notes()
         last = self._calls.last_of_the_work
         blocked = self._waits.blocked()
         idle_seconds = me.now - (last.time if last else me.started_at)
         entries = self._open_entries(blocked)
         calls = [self._open_call(entry, blocked) for entry in entries]
-        for call, entry in zip(calls[:_MOST_TRAILS], entries):
+        for call, entry in zip([] if is_brief else calls[:_MOST_TRAILS], entries):
             call.trail = entry.trail()
         verdict = self._verdicts.unresolved()
         return Snapshot(

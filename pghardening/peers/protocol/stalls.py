@@ -11,10 +11,11 @@ from ...core.finding import Finding
 from ...core.limits import LIMITS
 from ..records.letters import AskToPublish
 from ..records.outcomes import HANG, HangReport
-from .actions import Log, Procedure, StoreDown
+from .actions import Procedure, StoreDown
 from .calls import Calls
 from .device_progress import DeviceProgress
 from .directory import Directory
+from .echoes import Echoes
 from .endings import Endings
 from .entries import Entry
 from .failures import Failures
@@ -61,6 +62,7 @@ class Stalls:
         failures: Failures,
         gate: Gate,
         endings: Endings,
+        echoes: Echoes,
     ) -> None:
         self._long_waits: dict[Entry, float] = {}  # that are still open, each with its start
         self._usual_waits: dict[str, float] = {}  # by line of code: the longest wait that has ended well
@@ -79,6 +81,7 @@ class Stalls:
         self._failures = failures
         self._gate = gate
         self._endings = endings
+        self._echoes = echoes
         mail.handle(HangReport, self._hear)
 
     def check(self, are_statuses_fresh: bool) -> Procedure[None]:
@@ -154,7 +157,15 @@ class Stalls:
         if report.leader == self._me.rank and report.finding and not is_a_repeat:
             self._logged[entry] = since
             what = f"{entry.describe()} has waited {waited:.0f} s"
-            yield _stall(report.finding, what, keeps_waiting=not self._endings.reason(entry))
+            yield from self._log(report.finding, what, keeps_waiting=not self._endings.reason(entry))
+
+    def _log(self, finding: Finding, what: str, keeps_waiting: bool = True) -> Procedure[None]:
+        fix = finding.fix
+        if keeps_waiting:
+            fix += " The job keeps waiting."
+        if keeps_waiting and self._me.checks.inspect_command:
+            fix += f" To look again: {self._me.checks.inspect_command}"
+        yield from self._echoes.log(replace(finding, problem=what + finding.problem, fix=fix))
 
     def _excuses(self, entry: Entry, since: float) -> Excuses:
         waited = self._me.now - since
@@ -174,7 +185,7 @@ class Stalls:
             since = self._logged.pop(entry, None)
             if since is not None and self._failures.wait_failed_at < since:
                 problem = f"{entry.describe()} completed after about {self._me.now - since:.0f} s"
-                yield Log(Finding(problem, "", "recovery", HANG, identity=problem))
+                yield from self._echoes.log(Finding(problem, "", "recovery", HANG, identity=problem))
 
     # A long wait that has ended well, such as for one rank's evaluation, is usual for its line.
 
@@ -208,7 +219,7 @@ class Stalls:
         if idleness.probes == 2 and idleness.silent and self._calls.last is last:
             report = yield from self._hangs.inquire(excuses=Excuses(expected=True))
             if report.leader == self._me.rank and report.finding:
-                yield _stall(report.finding, f"rank {self._me.rank} has made no call for {idle_seconds:.0f} s")
+                yield from self._log(report.finding, f"rank {self._me.rank} has made no call for {idle_seconds:.0f} s")
 
     def _is_any_neighbour_ahead(self) -> bool:
         for channel in self._calls.channels.values():
@@ -234,8 +245,3 @@ class Stalls:
     def validate(self) -> None:
         assert len(self._usual_waits) <= _MOST_LINES
         assert self._idleness.probes <= 2
-
-
-def _stall(finding: Finding, what: str, keeps_waiting: bool = True) -> Log:
-    fix = f"{finding.fix} The job keeps waiting." if keeps_waiting else finding.fix
-    return Log(replace(finding, problem=what + finding.problem, fix=fix))

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections import deque
 from contextlib import suppress
 
+from ...core.finding import Finding
 from ...core.limits import LIMITS
 from ..records.outcomes import MISMATCH, Verdict
 from ..records.snapshot import LOST
 from .actions import Log, Procedure, StoreDown, put, read, swap
 from .calls import Calls
+from .channel import Channel
+from .echoes import Echoes
 from .entries import Entry, checksum
 from .member import Member
 
@@ -25,7 +28,7 @@ def _is_about(verdict: Verdict, entry: Entry) -> bool:
 
 
 class Verdicts:
-    def __init__(self, me: Member, calls: Calls) -> None:
+    def __init__(self, me: Member, calls: Calls, echoes: Echoes) -> None:
         self.errors: deque[Verdict] = deque(maxlen=32)  # the latest
         self.undelivered: list[Verdict] = []  # that the job's own thread has yet to raise or warn of
         self.unmended: Verdict | None = None  # the last one raised here, until this rank makes the right call
@@ -34,6 +37,7 @@ class Verdicts:
         self._certain: Verdict | None = None  # the first of the latest mismatches on a device, in any mode
         self._me = me
         self._calls = calls
+        self._echoes = echoes
 
     def hear(self, verdict: Verdict) -> Procedure[None]:
         """Handles a verdict on a channel's calls."""
@@ -59,7 +63,13 @@ class Verdicts:
         # On Gloo a peer that was stopped may yet retry, and if it exits, our wait fails and tells why.
         may_be_mended = verdict.is_held_back and channel.backend == "gloo"
         if channel.position > verdict.position and not may_be_mended:
-            yield Log(verdict.finding)
+            yield from self._log(verdict.finding, verdict.leader, channel)
+
+    def _log(self, finding: Finding, leader: int, channel: Channel) -> Procedure[None]:
+        if leader == self._me.rank and 0 not in channel.members:
+            yield from self._echoes.log(finding)
+        else:
+            yield Log(finding)
 
     def accept_an_error(self, verdict: Verdict) -> Procedure[None]:
         """Takes an error that is about no particular call."""
@@ -77,7 +87,7 @@ class Verdicts:
         if verdict.leader != self._me.rank or not (yield from self._is_first_to_warn(finding.identity)):
             return
         if is_logged:
-            yield Log(finding)
+            yield from self._echoes.log(finding)
         else:
             self.undelivered.append(verdict)
 

@@ -101,3 +101,19 @@ class LastCalls:
 
     excerpts: dict[str, Excerpt]
     records: dict[str, list[CallRecord]]
+
+
+RECENT_CALLS = "recent calls"  # the topic of a question whose subject says how many
+
+
+@record
+@dataclass
+class RecentCall:
+    channel: str
+    position: int
+    name: str
+    title: str
+    arguments: str
+    site: str
+    step: int
+    time: float  # of its launch, in seconds since 1970 by the rank's own clock

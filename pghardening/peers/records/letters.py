@@ -84,6 +84,24 @@ class AskFates:
 
 @record
 @dataclass
+class AskProcess:
+    """Asks for something that a patch looks up in the rank's process: see `events.QUESTIONED`."""
+
+    topic: str
+    subject: Any = None
+
+
+@record
+@dataclass
+class Echo:
+    """A finding about the whole job, for rank 0 to log too."""
+
+    finding: Finding
+    logs: list[str]  # that have it already
+
+
+@record
+@dataclass
 class Roll:
     """The state of the roll call at start-up. Its caller raises `beat` in each round, to show that it is alive."""
 

@@ -23,6 +23,7 @@ class Failure:
     positions: dict[str, int] = field(default_factory=dict)  # of the failed rank, by channel
     rank: int = -1
     fingerprint: str = ""  # equal for the same bug on several ranks
+    is_final: bool = False  # its rank has added what it could find out from its peers
 
 
 @dataclass

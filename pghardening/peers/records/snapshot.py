@@ -32,6 +32,8 @@ class Observation:
     notes: list[str] = field(default_factory=list)
     absentees: list[str] = field(default_factory=list)  # the lines of the roll call at start-up
     oom_kills: int = 0
+    small_shared_memory: str = ""  # in words, if /dev/shm is small
+    findings: dict[str, int] = field(default_factory=dict)  # counts, by patch
     metrics: dict[str, float] = field(default_factory=dict)
     is_expected: bool = False  # the job has said that this work may take long
     is_at_work: bool = False  # it or its children compute, and don't just spin in a wait

@@ -1,0 +1,64 @@
+"""Turns the ranks' last states in a report folder into one finding for each run."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import Any, Sequence
+
+from ..core import host, reports, text
+from ..peers.analysis import deaths
+from ..peers.records import last_states
+from ..peers.records.last_states import LastState, Stored
+
+_PATCH = "last_state"
+
+
+def read(path: Path) -> Stored:
+    """Raises a ValueError that says why the file holds no state."""
+    if not path.is_file():
+        raise ValueError("not a last state")
+    with path.open("rb") as file:
+        return last_states.unpack(file.read(last_states.FILE_BYTES))
+
+
+def findings(files: Sequence[Stored]) -> list[dict[str, Any]]:
+    """Returns them with the fields of report files."""
+    runs: dict[str, list[Stored]] = {}
+    for file in sorted(files, key=lambda each: each.state.rank):
+        runs.setdefault(file.state.run, []).append(file)
+    return [finding for finding in map(_finding, runs.values()) if finding]
+
+
+def _finding(files: list[Stored]) -> dict[str, Any] | None:
+    states = [each.state for each in files]
+    run = deaths.Run(files, _alive(states), time.time())
+    found = deaths.explain(run)
+    if not found:
+        return None
+    fix = f"\nFix: {found.fix}" if found.fix else ""
+    return {
+        "version": reports.VERSION,
+        "run": states[0].run,
+        "command": states[0].command,
+        "job": states[0].job,
+        "started": states[0].started,
+        "patch": _PATCH,
+        "kind": found.kind,
+        "time": max(each.time for each in run.first() or states),
+        "ranks": text.unpack(found.ranks or []),
+        "hosts": found.hosts,
+        "suspects": [{"rank": rank, "host": found.hosts[str(rank)], "gpu": None} for rank in found.suspects],
+        "text": f"pghardening[{_PATCH}]: {found.problem}{fix}",
+    }
+
+
+def _alive(states: Sequence[LastState]) -> dict[int, bool]:
+    """Looks up the processes of this host."""
+    space = host.pid_space()
+    alive = {}
+    for state in states:
+        process = state.snapshot.status.process
+        if space and process.pid_space == space:
+            alive[state.rank] = host.is_alive(process.pid, state.start_ticks)
+    return alive

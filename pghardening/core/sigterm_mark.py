@@ -1,0 +1,76 @@
+"""Lets a process that SIGTERM ends leave a mark in a file, and end as it would have.
+
+A handler in Python would wait for the main thread, which may be stuck in a call. So `faulthandler` writes the mark, a
+stack, from C, and passes the signal on. It is installed only while SIGTERM has no handler, and one that the job
+installs later simply replaces it.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import faulthandler
+import os
+import signal
+import sys
+from contextlib import suppress
+
+
+class _Mark:
+    descriptor: int | None = None  # it stays open once `faulthandler` has it
+    handler = 0  # the address of `faulthandler`'s
+
+
+_mark = _Mark()
+
+
+def _action() -> ctypes.Array[ctypes.c_char]:
+    """Returns what the kernel has for SIGTERM. Python does not know of native handlers."""
+    action = ctypes.create_string_buffer(512)
+    ctypes.CDLL(None).sigaction(int(signal.SIGTERM), None, action)
+    return action
+
+
+def _handler(action: ctypes.Array[ctypes.c_char]) -> int:
+    return ctypes.c_size_t.from_buffer(action).value
+
+
+def install() -> None:
+    """The mark goes nowhere until `direct_to` is called."""
+    ignores_the_default = os.getpid() == 1
+    if sys.platform != "linux" or ignores_the_default or _mark.handler or _handler(_action()):
+        return
+    if _mark.descriptor is None:
+        _mark.descriptor = os.open(os.devnull, os.O_WRONLY)
+    faulthandler.register(signal.SIGTERM, _mark.descriptor, all_threads=False, chain=True)
+    _mark.handler = _handler(_action())
+
+
+def is_installed() -> bool:
+    return bool(_mark.handler) and _handler(_action()) == _mark.handler
+
+
+def direct_to(descriptor: int) -> None:
+    """The mark is written at that descriptor's position."""
+    if _mark.descriptor is not None:
+        os.dup2(descriptor, _mark.descriptor, inheritable=False)
+
+
+def silence() -> None:
+    with suppress(OSError), open(os.devnull, "wb") as nowhere:
+        direct_to(nowhere.fileno())
+
+
+def uninstall() -> None:
+    if not _mark.handler:
+        return
+    action = _action()
+    is_the_jobs = _handler(action) != _mark.handler
+    _mark.handler = 0
+    faulthandler.unregister(signal.SIGTERM)
+    if is_the_jobs:  # that has removed it
+        ctypes.CDLL(None).sigaction(int(signal.SIGTERM), action, None)
+    silence()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=uninstall)
