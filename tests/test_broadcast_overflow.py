@@ -3,7 +3,7 @@ import torch
 import torch.distributed as dist
 from jobs import alone, job, quiet, record
 
-from pghardening.core.host import available_memory
+from pghardening.core import memory
 
 IS_AFFECTED = torch.__version__.startswith(("1.9.", "1.10."))
 
@@ -13,7 +13,7 @@ def test_state():
 
 
 @pytest.mark.skipif(not IS_AFFECTED, reason="needs torch 1.9 or 1.10")
-@pytest.mark.skipif(available_memory() < 14e9, reason="needs 14 GB of free memory")
+@pytest.mark.skipif(memory.available() < 14e9, reason="needs 14 GB of free memory")
 def test_over_two_gibibytes_from_an_unpatched_source():
     def body(rank):
         objects = [None, None] if rank else [b"x" * (2**31 + 5), "end"]

@@ -32,9 +32,9 @@ from jobs import (
 
 import pghardening
 from pghardening import cli
-from pghardening.cli import inspect
 from pghardening.core import memory, text
 from pghardening.patches.ranks import roll_call
+from pghardening.peers.analysis.places import Place, fold
 
 SAMPLES = Path(__file__).parent / "reports"
 HOST = socket.gethostname()
@@ -82,7 +82,7 @@ def torchrun(folder, *arguments):
 
 
 def findings(folder):
-    return [json.loads(path.read_text()) for path in (folder / "reports").iterdir()]
+    return [json.loads(path.read_text()) for path in (folder / "reports").glob("*.json")]
 
 
 def story(folder, capsys):
@@ -139,7 +139,7 @@ def test_a_failure_that_the_job_survives_is_none(tmp_path):
             dist.destroy_process_group()
 
     quiet(body, env={"REPORT_DIR": str(tmp_path / "reports")})
-    assert not (tmp_path / "reports").exists()
+    assert not list(tmp_path.rglob("*.*"))
 
 
 @since(2, 4)
@@ -310,9 +310,9 @@ def test_inspect_watches_the_step_times_until_the_job_ends():
 
 def test_inspect_folds_thousands_of_ranks():
     place = {"state": "waiting", "call": "barrier #3", "stack": [], "notes": [], "idle_seconds": 9, "last_call": "x"}
-    places = [inspect.Place(rank, f"node{rank // 8}", **place) for rank in range(8192)]
-    places[77] = inspect.Place(77, "node9", state="no answer")
-    odd, rest = inspect.fold(places)
+    places = [Place(rank, f"node{rank // 8}", **place) for rank in range(8192)]
+    places[77] = Place(77, "node9", state="no answer")
+    odd, rest = fold(places)
     assert odd.startswith("rank 77 (node9): no answer")
     assert len(rest) < 150
 
@@ -336,7 +336,7 @@ def address_of(what):
     [
         ("nothing", "does not answer"),
         ("a silent server", "does not answer"),
-        ("a store without a job", "no job on it runs with pghardening"),
+        ("a store without a job", "no rank 0 has told it of a job"),
         ("node1", "is not HOST:PORT"),
         ("127.0.0.1:99999", "is not HOST:PORT"),
     ],

@@ -131,6 +131,22 @@ def test_a_skipped_module_is_named_and_running_it_on_no_rows_works(idle):
     quiet(lambda rank: body(rank, is_mended=True))
 
 
+@since(2, 6)
+def test_a_private_model_and_other_names_on_one_rank_are_no_skipped_module():
+    def body(rank):
+        own = [dist.new_group([each]) for each in range(2)][rank]
+        if rank == 0:
+            dist.fsdp.fully_shard(torch.nn.Linear(1, 1), mesh=dist.DeviceMesh.from_group(own, "cpu"))
+        torch.manual_seed(0)
+        model, mesh = torch.nn.Sequential(torch.nn.Linear(2, 2)), dist.device_mesh.init_device_mesh("cpu", (2,))
+        dist.fsdp.fully_shard(model[0], mesh=mesh)
+        model = dist.fsdp.fully_shard(model if rank else torch.nn.Sequential(model), mesh=mesh)
+        for _ in range(2):
+            model(torch.ones(1, 2) + rank).sum().backward()
+
+    quiet(body)
+
+
 @pytest.mark.parametrize(
     ("first", "second", "words"),
     [
@@ -204,8 +220,9 @@ def test_a_rank_between_epochs_is_not_said_to_have_left_the_loop():
 
 def test_a_librarys_function_with_hidden_collectives_gets_its_own_advice():
     generating = side(1, LOOP._replace(line=21), Frame("GenerationMixin.generate", "utils.py", 9, "transformers"))
-    assert "synced_gpus=True" in fork_causes.advice_on_functions(Fork([side(0, LOOP, within("log")), generating]))
-    assert not fork_causes.advice_on_functions(Fork([side(0, LOOP, within("log")), side(1, LOOP, within("save"))]))
+    logging = side(0, LOOP, within("log"))
+    assert has(fork_causes.with_advice("look.", Fork([logging, generating])), "synced_gpus=True.*Otherwise, look")
+    assert fork_causes.with_advice("look.", Fork([logging, side(1, LOOP, within("save"))])) == "look."
 
 
 def test_an_evaluation_through_ddp_on_one_rank_is_told_to_call_the_module():

@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -25,7 +26,7 @@ from jobs import (
 )
 
 import pghardening
-from pghardening.peers import session
+from pghardening.peers import expected, session
 from pghardening.peers.effort import Effort
 
 pytestmark = since(2, 4)
@@ -131,8 +132,8 @@ def test_work_is_told_from_spinning_in_a_wait():
 
     effort = Effort()
     effort._own_cores = lambda: 1.0
-    assert effort.is_at_work([(work.__code__, work.__code__.co_firstlineno + 1)])
-    assert not effort.is_at_work([(spin.__code__, spin.__code__.co_firstlineno + 1)])
+    assert effort.is_at_work([(work.__code__, work.__code__.co_firstlineno + 1)], has_a_gpu=True)
+    assert not effort.is_at_work([(spin.__code__, spin.__code__.co_firstlineno + 1)], has_a_gpu=True)
 
 
 def test_a_busy_child_is_work():
@@ -141,7 +142,7 @@ def test_a_busy_child_is_work():
         while not child:
             pass
         try:
-            until(lambda: Effort().is_at_work([]))
+            until(lambda: Effort().is_at_work([], has_a_gpu=False))
         finally:
             os.kill(child, 9)
 
@@ -156,3 +157,50 @@ def test_in_strict_a_proven_deadlock_ends_the_job():
     outcomes = job(body, mode="strict", grace=0)
     assert "exit status 1" in [each.value for each in outcomes]
     assert any(has(each, "ends now, with status 1", "deadlock") for each in said(outcomes))
+
+
+def test_in_strict_a_slow_feeder_thread_is_no_proven_deadlock():
+    def feed_slowly():
+        until(lambda: is_logged("Turn off"))
+        dist.send(torch.ones(1), 1)
+
+    def body(rank):
+        reduce()
+        in_the_background(feed_slowly) if rank == 0 else None
+        with stalls_after(1.5):
+            dist.recv(torch.ones(1), 1 - rank)
+        dist.send(torch.ones(1), 0) if rank else None
+
+    outcomes = job(body, mode="strict")
+    assert [each.ending for each in outcomes] == ["returned"] * 2
+    assert has(said(outcomes)[0], "unless a thread", "in feed_slowly", "keeps waiting")
+
+
+def test_an_idle_pool_thread_that_has_run_a_backward_pass_is_not_the_rank():
+    pools = []
+
+    def train_in_a_pool(rank):
+        pools.append(ThreadPoolExecutor(1))
+        pools[0].submit(torch.ones(1, requires_grad=True).backward).result()
+
+    assert has(report_on(train_in_a_pool), "load_the_data")
+
+
+def test_expected_waits_need_not_nest():
+    first, second = (expected.block(None, lambda: None) for _ in range(2))
+    first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+    assert expected.seconds_left(threading.get_ident()) > 0
+    second.__exit__(None, None, None)
+    assert not expected.deadlines
+
+
+def test_a_loader_that_has_run_out_earlier_is_not_blamed_for_a_slow_rank():
+    def train_on_cycled_shards(rank):
+        weight, loader = torch.ones(1, requires_grad=True), torch.utils.data.DataLoader(range(3 + 2 * rank))
+        batches = (batch for _ in range(9) for batch in loader)
+        for _, batch in zip(range(9), batches):
+            (weight * batch).sum().backward()
+            reduce()
+
+    report = report_on(lambda rank: train_on_cycled_shards(1 - rank))
+    assert has(report, "s: rank 1 has not made the call") and "ran out" not in report

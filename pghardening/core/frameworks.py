@@ -43,18 +43,20 @@ _WORDS = {
     ),
 }
 
-# Libraries' functions whose collectives are easy to overlook, by file and name. Each sentence follows a fix.
-_FUNCTIONS = {
-    ("distributed.py", "forward"): "DDP's forward broadcasts the buffers, so on one rank alone call `model.module`.",
-    ("module.py", "log_dict"): "With sync_dist=True, every rank must log the same keys.",
-    ("utils.py", "generate"): "With a sharded model, pass synced_gpus=True to `generate`.",
+_SAME_KEYS = "with sync_dist=True, log the same keys on every rank."
+_SAME_MONITOR = "if ModelCheckpoint monitors a metric, log that on every rank, with sync_dist=True."
+# Where frameworks make collectives that are easy to overlook, by package and by file or function
+_HIDDEN_CALLS = {
+    ("lightning", "result.py"): _SAME_KEYS,
+    ("lightning", "model_checkpoint.py"): _SAME_MONITOR,
+    ("transformers", "generate"): "if the model is sharded, pass synced_gpus=True to `generate`.",
 }
 
 
-def on_function(file: str, function: str) -> str:
-    """Returns what to know of a library's function, ready to follow a fix."""
-    advice = _FUNCTIONS.get((file, function.rpartition(".")[2]))
-    return f" {advice}" if advice else ""
+def advice_at(package: str, file: str, function: str) -> str:
+    """Returns the usual fix for ranks that part at this frame, if there is one."""
+    package = package.replace("pytorch_lightning", "lightning")
+    return _HIDDEN_CALLS.get((package, file)) or _HIDDEN_CALLS.get((package, function.rpartition(".")[2]), "")
 
 
 def among(packages: Iterable[str]) -> Words:

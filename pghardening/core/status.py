@@ -57,7 +57,12 @@ def _state_and_reason(patch: Patch) -> tuple[str, str]:
     if patch.fault:
         return FAILED, patch.fault
     watched = [module for module in patch.modules if module.partition(".")[0] in LIBRARIES]
-    state, reason = min((_state_in(patch, module) for module in watched), key=_precedence)
+    states = {module: _state_in(patch, module) for module in watched}
+    state, reason = min(states.values(), key=_precedence)
+    # Another library's patch may watch torch too, but is of use only with that library.
+    others = [module for module in watched if module in patch.required_modules and module.partition(".")[0] != "torch"]
+    if others and state != FAILED:
+        state, reason = min((states[module] for module in others), key=_precedence)
     if state == WAITING and patch.proviso:
         return state, f"{reason}; {patch.proviso}"
     unchecked = _unchecked(patch) if state == ACTIVE else ""

@@ -14,7 +14,13 @@ _LEAST_CORES = 0.15  # on a crowded host, work gets only a part of a core
 _SAMPLES = 8
 _CHILDREN_SECONDS = 0.1
 # A thread spins in these while it waits for its GPU or for a call.
-_WAITING_METHODS = {"synchronize", "_cuda_synchronize", "item", "tolist", "cpu", "wait", "query", "is_completed"}
+_WAITING_METHODS = {"synchronize", "_cuda_synchronize", "wait", "query", "is_completed"}
+_READING_METHODS = {"item", "tolist", "cpu"}  # on the CPU these wait for nothing
+
+
+def is_in_a_wait(places: Sequence[Place], has_a_gpu: bool) -> bool:
+    methods = bytecode.methods_on(*places[0]) if places else set()
+    return bool(methods & _WAITING_METHODS or (has_a_gpu and methods & _READING_METHODS))
 
 
 class _Sample(NamedTuple):
@@ -31,9 +37,9 @@ class Effort:
     def sample(self) -> None:
         self._samples.append(_Sample(time.monotonic(), time.process_time() - time.thread_time()))
 
-    def is_at_work(self, places: Sequence[Place]) -> bool:
+    def is_at_work(self, places: Sequence[Place], has_a_gpu: bool) -> bool:
         """`places` are the working thread's."""
-        if places and not _WAITING_METHODS.isdisjoint(bytecode.methods_on(*places[0])):
+        if is_in_a_wait(places, has_a_gpu):
             return _cores_of_the_children() > _LEAST_CORES
         return self._own_cores() > _LEAST_CORES or _cores_of_the_children() > _LEAST_CORES
 

@@ -9,6 +9,7 @@ from time import monotonic
 from typing import Callable, Iterator
 
 deadlines: dict[int, float] = {}  # by thread that is in a block
+_open: dict[int, list[float]] = {}  # each block's deadline. Those of asyncio's tasks need not nest.
 
 
 @contextmanager
@@ -16,16 +17,20 @@ def block(seconds: float | None, tell_the_peers: Callable[[], None]) -> Iterator
     if seconds is not None and not seconds > 0:
         raise ValueError(f"expected_wait needs a positive number of seconds, and got {seconds!r}")
     thread = get_ident()
-    before = deadlines.get(thread, 0)
-    deadlines[thread] = max(before, math.inf if seconds is None else monotonic() + seconds)
+    deadline = math.inf if seconds is None else monotonic() + seconds
+    own = _open.setdefault(thread, [])
+    own.append(deadline)
+    deadlines[thread] = max(own)
     try:
         tell_the_peers()
         yield
     finally:
-        if before:
-            deadlines[thread] = before
+        own.remove(deadline)
+        if own:
+            deadlines[thread] = max(own)
         else:
-            deadlines.pop(thread, None)
+            del deadlines[thread]
+            del _open[thread]
 
 
 def seconds_left(thread: int) -> float:

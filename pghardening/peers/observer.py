@@ -11,7 +11,7 @@ from typing import Any
 from ..core import background, callsite, host, memory, paths, reports
 from ..core.callsite import Place
 from ..core.limits import LIMITS
-from . import events, expected
+from . import effort, events, expected
 from .effort import Effort
 from .protocol.machine import RankMachine
 from .protocol.roll import RollCall
@@ -54,7 +54,7 @@ class Observer:
         calls = self._machine.calls
         main = threading.main_thread().ident or 0
         trainer = calls.training.thread
-        if trainer is not None and (trainer == main or trainer in _threads()):
+        if trainer is not None and (trainer == main or _runs_the_jobs_code(background.places_of(trainer))):
             return trainer
         if not calls.last or calls.last.thread == main or calls.last.thread not in _threads():
             return main
@@ -89,11 +89,33 @@ class Observer:
         observed.metrics = metrics()
         observed.is_expected = expected.seconds_left(thread) > 0
         observed.is_saving = self._may_be_saving()
+        observed.free_thread = self._free_thread(thread)
+        observed.has_just_run_out = self._has_just_run_out()
         if thread not in calls.blocked:
             backward = calls.backward if thread == calls.training.thread else None
             observed.trail = calls.training.trail(paths.of(places, backward))
-            observed.is_at_work = self._is_idle() and self._effort.is_at_work(places)
+            observed.is_at_work = self._is_idle() and self._effort.is_at_work(places, self._has_a_gpu())
         return observed
+
+    def _has_a_gpu(self) -> bool:
+        return bool(self._machine.device.name)
+
+    def _free_thread(self, working: int) -> list[str]:
+        calls = self._machine.calls
+        for thread in dict.fromkeys([working, *_threads()]):
+            places = background.places_of(thread)
+            is_in_a_call = thread in calls.blocked or (calls.backward and thread == calls.training.thread)
+            is_waiting = is_in_a_call or effort.is_in_a_wait(places, self._has_a_gpu()) or _waits_for_threads(places)
+            if not is_waiting:
+                return callsite.stack(places)
+        return []
+
+    def _has_just_run_out(self) -> bool:
+        calls = self._machine.calls
+        counts = calls.training.counts
+        if counts.ran_out_after is None or counts.batches:
+            return False
+        return not calls.last or calls.last.training.counts != counts
 
     def _is_idle(self) -> bool:
         """Whether the rank has no call to blame for its use of the CPU."""
@@ -108,6 +130,11 @@ class Observer:
         free = [each for each in _threads() if each not in self._machine.calls.blocked]
         files = {code.co_filename for thread in free for code, _ in background.places_of(thread)}
         return any(saver in file for file in files for saver in _SAVERS)
+
+
+def _runs_the_jobs_code(places: list[Place]) -> bool:
+    """False for a thread that has ended, or that is idle in a pool."""
+    return any(callsite.owner_of(code.co_filename) <= callsite.FRAMEWORK for code, _ in places)
 
 
 def _waits_for_threads(places: list[Place]) -> bool:

@@ -33,32 +33,38 @@ _FIX = (
     "use the same parameters on every rank in each step, for example by adding `0 * parameter.sum()` to the output, "
     "or call `set_reduce_scatter_unused_params(True)` on the module if this torch has it."
 )
+_WRAPPERS = "_checkpoint_wrapped_module", "_orig_mod"  # which only some ranks may use
 _reducing = threading.local()
 
 
 class _State:
     def __init__(self) -> None:
         self.numbers: IdentityMap[int] = IdentityMap()  # by FSDP's group of parameters
-        self.sharded = 0
-        self.turns: dict[int, int] = {}  # by number, in this forward pass
-        self.last_turns: dict[int, int] = {}
+        self.sharded: IdentityMap[int] = IdentityMap()  # by process group, since a rank may have models of its own
+        self.turns: IdentityMap[int] = IdentityMap()  # by FSDP's group of parameters, in this forward pass
+        self.last_turns: IdentityMap[int] = IdentityMap()
 
 
 state = PATCH.keeps(_State)
 
 
 @PATCH.guard(Target(MODULE, "FSDPParamGroup.__init__", "self"))
-def number_the_module(invocation: Invocation) -> None:
-    state.numbers[invocation["self"]] = state.sharded
-    state.sharded += 1
+def number_the_module(invocation: Invocation) -> Iterator[None]:
+    yield
+    process_group = getattr(vars(invocation["self"]).get("mesh_info"), "shard_process_group", None)
+    if process_group is not None:
+        number = state.sharded.get(process_group) or 0
+        state.numbers[invocation["self"]] = number
+        state.sharded[process_group] = number + 1
 
 
 def _module_of(group: Any, is_in_backward: bool) -> job.Module | None:
     number = state.numbers.get(group)
     if number is None:  # it was sharded before we were enabled
         return None
-    turn = None if is_in_backward else state.last_turns.get(number)
-    return job.Module(group._module_fqn or "the root", number, turn, is_in_backward)
+    turn = None if is_in_backward else state.last_turns.get(group)
+    name = ".".join(each for each in (group._module_fqn or "").split(".") if each not in _WRAPPERS)
+    return job.Module(name or "the root", number, turn, is_in_backward)
 
 
 @PATCH.guard(Target(MODULE, "FSDPParamGroup.unshard", "self"))
@@ -68,7 +74,7 @@ def label_the_gather(invocation: Invocation) -> Iterator[None] | None:
     if not module:
         return None
     if not module.is_in_backward:
-        state.turns.setdefault(module.number, len(state.turns))
+        state.turns.setdefault(group, len(state.turns))
     return job.labelled(job.Label(module=module))
 
 
@@ -76,7 +82,7 @@ def label_the_gather(invocation: Invocation) -> Iterator[None] | None:
 def end_the_forward_pass(backward: passes.Pass) -> None:
     if state.turns:
         state.last_turns = state.turns
-        state.turns = {}
+        state.turns = IdentityMap()
 
 
 @PATCH.guard(Target(MODULE, "FSDPParamGroup.post_backward", "self"))

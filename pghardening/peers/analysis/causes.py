@@ -61,6 +61,8 @@ class Analysis:
     @property
     def is_expected(self) -> bool:
         """Whether the job has said that the absent ranks' work, or the wait for them, may take long."""
+        if self.cause is Role.DEADLOCKED and self.ways_out:
+            return all(each.is_expected for wait in self.waits for each in wait.variants)
         if self.cause not in _EXCUSABLE:
             return False
         calls = [call for wait in self.waits[:1] for call in wait.variants]
@@ -78,7 +80,21 @@ class Analysis:
         """Whether the job can't go on, however long it waits."""
         if self.cause is Role.DEAD:
             return not set(self.roles[Role.DEAD]).isdisjoint(rank for wait in self.waits for rank in wait.missing)
-        return self.cause is Role.DEADLOCKED and all(wait.call.is_blocked for wait in self.waits if wait.missing)
+        if self.cause is not Role.DEADLOCKED or self.ways_out:
+            return False
+        return all(wait.call.is_blocked for wait in self.waits if wait.missing)
+
+    @property
+    def ways_out(self) -> dict[int, list[str]]:
+        """By deadlocked rank: the stack of a thread that may yet make a call that others wait for."""
+        deadlocked = set(self.roles[Role.DEADLOCKED])
+        found = {}
+        for wait in self.waits:
+            for rank in sorted(deadlocked.intersection(wait.missing)):
+                snapshot = self.snapshots[rank]
+                if snapshot.observed.free_thread and not waits.has_launched(snapshot, wait.call):
+                    found[rank] = snapshot.observed.free_thread
+        return found
 
 
 def _expects_its_work(snapshot: Snapshot, waited: float) -> bool:

@@ -43,19 +43,34 @@ def of_calls(fork: Fork) -> Cause | None:
     return _of_the_odd_call(fork, second, first)
 
 
-def advice_on_functions(fork: Fork) -> str:
-    """Returns what to know of the libraries' functions that the sides have called after the fork."""
-    branches = [fork.branch(side) for side in fork.sides if not side.trail.is_in_backward]
-    frames = [frame for branch in branches for frame in branch if frame.package]
-    return "".join(dict.fromkeys(frameworks.on_function(each.file, each.function) for each in frames))
+def with_advice(fix: str, fork: Fork) -> str:
+    """Puts the usual fix first, if a side is where a library makes collectives that are easy to overlook."""
+    for side in fork.sides:
+        branch = [] if side.trail.is_in_backward else fork.branch(side)
+        advice = advice_on(branch) or _advice_on_ddp(branch, side.trail)
+        if advice:
+            return f"{advice} Otherwise, {fix}"
+    return fix
 
 
-def of_an_absence(fork: Fork, is_moving_on: bool) -> Cause | None:
+def advice_on(frames: list[Frame]) -> str:
+    advice = (frameworks.advice_at(each.package, each.file, each.function) for each in frames)
+    return next(filter(None, advice), "")
+
+
+def _advice_on_ddp(branch: list[Frame], trail: Trail) -> str:
+    is_in_ddp = bool(branch) and branch[-1].package == TORCH and branch[-1].file == "distributed.py"
+    if is_in_ddp and trail.is_new and branch[-1].function.endswith("forward"):
+        return "DDP's forward broadcasts the model's buffers, so on one rank alone call `model.module`."
+    return ""
+
+
+def of_an_absence(fork: Fork, is_moving_on: bool, has_just_run_out: bool = False) -> Cause | None:
     """The first side waits in a call, and the second is somewhere else. It may just be slow, so little is proven."""
     if len(fork.sides) < 2 or fork.are_paths_equal:
         return None
     waiting, absent = fork.sides[:2]
-    run_out = of_loaders(absent, waiting)
+    run_out = of_loaders(absent, waiting) if has_just_run_out else None
     if run_out:
         return run_out
     training = absent.trail.training
@@ -118,7 +133,7 @@ def _of_the_odd_call(fork: Fork, odd: Side, usual: Side) -> Cause | None:
 
 def _may_be_between_epochs(odd: Trail, usual: Trail) -> bool:
     """Whether both sides may have ended an inner loop, and the usual one has then begun it again."""
-    has_stopped_midway = 0 < odd.counts.batches <= usual.counts.batches
+    has_stopped_midway = 0 < odd.counts.batches < usual.counts.batches
     return _depth(odd, odd.training) > 0 and not has_stopped_midway
 
 

@@ -45,7 +45,8 @@ def _of_an_absence(analysis: Analysis) -> Comparison:
         return Comparison(Fork([]))
     fork = Fork([Side(wait.ranks, wait.call.trail), *others][:_MOST_SIDES])
     is_moving_on = all(each.is_busy for each in absent.values()) and not wait.call.is_a_message
-    return Comparison(fork, fork_causes.of_an_absence(fork, is_moving_on))
+    has_just_run_out = absent[others[0].ranks[0]].observed.has_just_run_out
+    return Comparison(fork, fork_causes.of_an_absence(fork, is_moving_on, has_just_run_out))
 
 
 def _of_a_departure(analysis: Analysis) -> Comparison:

@@ -104,7 +104,11 @@ _BETWEEN_HOSTS_FIX = (
     "the job hangs on one host too, try NCCL_P2P_DISABLE=1 there."
 )
 _ON_GLOO_FIX = "set GLOO_SOCKET_IFNAME to the interface on which the hosts reach each other, and look for a firewall."
-_STORE_FIX = "read the log of rank 0 or the launcher. A process that dies without a word was most likely killed."
+_STORE_FIX = (
+    "read the log of rank 0 or the launcher. It may have finished before this rank, and if it has ended without a "
+    "word, it was most likely killed."
+)
+_UNLESS_SLOW = "the ranks are in a deadlock, unless a thread that is in no call is only slow"
 
 
 def finding(analysis: Analysis, cause: Role, may_be_expected: bool = False) -> Finding:
@@ -121,7 +125,7 @@ def finding(analysis: Analysis, cause: Role, may_be_expected: bool = False) -> F
     if parting:
         lines.insert(0, f"  As a result, {headline}.")
         headline = parting.headline
-        fix = parting.fix + fork_causes.advice_on_functions(fork)
+        fix = fork_causes.with_advice(parting.fix, fork)
         suspects = parting.suspects
     suspects = suspects[:_MOST_SUSPECTS]
     statuses = {rank: analysis.snapshots[rank].status for rank in suspects if rank in analysis.snapshots}
@@ -152,6 +156,8 @@ def _words_for(analysis: Analysis, cause: Role, may_be_expected: bool) -> _Words
         trail = analysis.waits[0].call.trail or Trail([])
         framework = fork_causes.words_of(trail)
         return words._replace(fix=words.fix + _TIMEOUT_FIX + framework.sentence(framework.timeout))
+    if cause is Role.DEADLOCKED and analysis.ways_out:
+        return words._replace(headline=_UNLESS_SLOW)
     joined = [wait for wait in analysis.waits if not wait.missing]
     if cause is Role.ALL_STARTED and any(wait.is_mixed for wait in joined):
         return words._replace(fix=_MIXED_FIX + words.fix)
@@ -232,7 +238,11 @@ def _deadlock_lines(analysis: Analysis) -> list[str]:
     circle = [f"rank {rank}" for rank in waits.circle(analysis.waits, set(ranks))]
     if len(circle) > 8:
         circle = [*circle[:6], "...", circle[-1]]
-    return [f"  {text.ranks(ranks)} wait for each other and none has moved: {' -> '.join(circle)}"]
+    lines = [f"  {text.ranks(ranks)} wait for each other and none has moved: {' -> '.join(circle)}"]
+    for rank, stack in list(analysis.ways_out.items())[:2]:
+        lines.append(f"  rank {rank} has a thread that is in no call, at:")
+        lines += [f"    {frame}" for frame in stack]
+    return lines
 
 
 def _device_lines(analysis: Analysis) -> list[str]:
@@ -338,4 +348,7 @@ def without_the_store(rank: int, own: Snapshot, of_rank_0: Status | None, failur
         lines.append(f"  rank 0 was last known to reach {of_rank_0.last}")
         found.hosts = {"0": of_rank_0.process.host}
     found.problem = "\n".join(lines)
+    advice = fork_causes.advice_on([frame for each in calls if each.trail for frame in each.trail.frames])
+    if advice:
+        found.fix += f" If it has finished early: {advice}"
     return found

@@ -35,7 +35,7 @@ def finding(title: str, difference: Difference, records: Sequence[CallRecord], f
     paths = [] if difference.is_the_cause else fork.lines()
     fix = _fix_of(cause, difference) if cause else _fix(difference, records, fork)
     if _may_paths_tell(difference, records):
-        fix += fork_causes.advice_on_functions(fork)
+        fix = fork_causes.with_advice(fix, fork)
     suspects = cause.suspects if cause else minority({each.rank: each.what.text for each in records})
     return Finding(
         problem="\n".join([f"ranks disagree on {title}: {headline}", *_table(records), *paths]),

@@ -18,7 +18,7 @@ class Module:
     """The sharded module that a call is for."""
 
     name: str
-    number: int  # in the order in which this rank has sharded them
+    number: int  # in the order in which this rank has sharded them over that group
     turn: int | None = None  # its place in the last forward pass, if it ran there
     is_in_backward: bool = False
 

@@ -133,7 +133,7 @@ def stop_together(module, loss):
 UNEVEN = {"batches": (8, 6)}
 case("set `limit_train_batches`", pytorch_lightning, UNEVEN, {**UNEVEN, "limit_train_batches": 6})
 case("call `LightningModule.log` on every rank", pytorch_lightning, log([0]), log([0, 1]))
-case("must log the same keys", pytorch_lightning, log_keys([3, 2]), log_keys([3, 3]))
+case("log the same keys", pytorch_lightning, log_keys([3, 2]), log_keys([3, 3]))
 case("reduce_boolean_decision", pytorch_lightning, {"at_step_3": stop_alone}, {"at_step_3": stop_together})
 case("ddp_find_unused_parameters_true", pytorch_lightning, spare(), spare(strategy="ddp_find_unused_parameters_true"))
 case("DDPStrategy(timeout=", pytorch_lightning, slow(timeout=SHORT), slow(timeout=LONG))

@@ -1,0 +1,288 @@
+"""What a message adds after a failure: how the suspect differs, and what the peers see of a path or of memory."""
+
+import importlib
+import logging
+import os
+import re
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+from jobs import (
+    HINTS,
+    after,
+    after_absent,
+    free_port,
+    gpu_of,
+    has,
+    is_logged,
+    job,
+    load_the_data,
+    needs_gpu,
+    python,
+    quiet,
+    refused,
+    said,
+    signal,
+    since,
+    stalls_after,
+    until,
+)
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+from pghardening.core import memory, reports
+from pghardening.patches.ranks import _memory_errors, _profile, killed_rank
+from pghardening.peers import session
+from pghardening.peers.analysis import differences
+from pghardening.peers.records.profiles import Profile
+
+
+def install(rank, version, size):
+    site = Path(f"node{rank}/site-packages").resolve()
+    (site / f"toolkit-{version}.dist-info").mkdir(parents=True)
+    (site / "toolkit.py").write_text(f"import torch\ndef log(): torch.distributed.all_reduce(torch.ones({size}))")
+    sys.path.insert(0, str(site))
+    return importlib.import_module("toolkit")
+
+
+@since(2, 4)
+def test_a_mismatch_names_the_package_the_file_and_the_variables_and_no_secret_leaves_the_rank(tmp_path):
+    def body(rank):
+        is_odd, store = rank == 2, session.current.runner.store
+        secrets = {f"TOKEN_{at}": f"hunter{is_odd}" for at in range(3)}  # an 8-bit digest may miss one
+        os.environ.update(secrets, OMP_NUM_THREADS=str(1 + is_odd), LOCAL_RANK=str(is_odd), PER_PROCESS=f"{rank}")
+
+        def spy(requests, perform=store._perform):
+            with open(tmp_path / "store", "a") as file:
+                print(requests, file=file)
+            return perform(requests)
+
+        store._perform = spy
+        install(rank, "2.4.0" if is_odd else "2.3.1", 1 + is_odd).log()
+
+    outcomes = refused(body, "Rank 2 differs from ranks 0, 1", world=3, env={"REPORT_DIR": str(tmp_path)})
+    assert has(outcomes, "toolkit is 2.4.0, against 2.3.1", "OMP_NUM_THREADS is 2, against 1", "`TOKEN_")
+    assert not has(outcomes, "LOCAL_RANK")
+    everything = str(outcomes) + "".join(each.read_text() for each in tmp_path.iterdir())
+    assert "Profile" in everything and "hunter" not in everything
+
+
+def test_a_digest_has_8_bits_and_differs_between_runs(monkeypatch):
+    digests = set()
+    for run in range(50):
+        monkeypatch.setattr(reports, "run", str(run))
+        digests.add(_profile._digest("TOKEN", b"secret"))
+    assert len(digests) > 30 and digests <= set(range(256))
+
+
+def test_a_source_on_the_stack_is_compared_by_its_modules_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    toolkit = install(0, "1", 1)
+    try:
+        own = _profile.read(None, [(toolkit.log.__code__, 2)])
+        Path(toolkit.__file__).write_text("edited")
+        other = _profile.read(list(own.sources), [])
+    finally:
+        del sys.modules["toolkit"]
+    assert differences.lines(1, own, {0: other})[1:] == ["    its copy of `toolkit.py` has other content"]
+
+
+def test_what_varies_among_the_others_or_is_not_imported_is_no_difference():
+    suspect = Profile({"wandb": "1"}, other_variables={"SEAT": 1})
+    assert not differences.lines(0, suspect, {rank: Profile(other_variables={"SEAT": 1 + rank}) for rank in (1, 2)})
+
+
+@since(2, 4)
+@pytest.mark.parametrize("env", [{}, HINTS])
+def test_another_release_alone_is_a_hint(env):
+    def body(rank):
+        torch.__version__ = f"{torch.__version__}.{rank}"
+        dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", world_size=2, rank=rank)
+        until(lambda: not env or is_logged("different releases"))
+        dist.barrier()
+        dist.destroy_process_group()
+
+    port = free_port()
+    assert len(said(job(body, init=False, env=env))) == len(env)
+
+
+@since(2, 4)
+def test_a_drift_names_the_optimizers_setting():
+    def body(rank, decay):
+        model = DDP(torch.nn.Linear(2, 1))
+        optimizer = torch.optim.AdamW(model.parameters(), 0.1, weight_decay=decay)
+        for step in range(8):
+            model(torch.ones(2) * (rank + step)).sum().backward()
+            optimizer.step()
+
+    (warning,) = said(job(lambda rank: body(rank, 0.5 * rank)))
+    assert has(warning, r"differ in `weight_decay` \(0 on rank 0; 0.5 on rank 1\)\n", "Fix: give every rank the same")
+    quiet(lambda rank: body(rank, 0.5))
+
+
+def failure_of_rank_1(act, before=lambda rank: None):
+    """Returns what rank 0 reads in its error."""
+
+    def body(rank):
+        before(rank)
+        dist.barrier()
+        try:
+            act() if rank else dist.barrier()
+        finally:
+            dist.destroy_process_group()
+
+    return job(body)[0].value
+
+
+def on_its_own_disk(rank):
+    os.mkdir(f"node{rank}")
+    os.chdir(f"node{rank}")
+    Path(f"part{rank}").touch()
+
+
+@pytest.mark.parametrize(
+    ("before", "act", "words"),
+    [
+        (on_its_own_disk, Path("part0").read_text, "(?s)`part0` exists for rank 0, and not.*Fix: use a folder that"),
+        (lambda _: signal("new"), lambda: os.rename("old", "new"), "(?s)renamed already.*Fix: if every rank renames"),
+        (lambda _: os.makedirs("out", exist_ok=True), lambda: os.mkdir("out"), "(?s)during this run.*exist_ok=True"),
+        (lambda _: None, lambda: os.remove("old"), "(?s)missing for rank 0 too.*Fix: if every rank removes"),
+        (lambda _: None, Path("typo").read_text, "(?s)`typo` is missing for rank 0 too.*Fix: mend that error"),
+    ],
+)
+def test_the_peers_are_asked_about_a_path(before, act, words):
+    assert has(failure_of_rank_1(act, before), words)
+
+
+@pytest.mark.parametrize(
+    ("error", "kills", "words"),
+    [
+        ("DataLoader worker (pid 7) is killed by signal: Bus error.", 0, "/dev/shm holds 64 MiB.*--shm-size"),
+        ("DataLoader timed out after 15 seconds", 0, "/dev/shm holds 64 MiB.*--shm-size"),
+        ("DataLoader worker (pid 7) is killed by signal: Killed.", 0, "counted no kill for memory.*enforces"),
+        ("DataLoader worker (pid(s) 7) exited unexpectedly", 2, "killed 2 for memory.*less host memory"),
+        ("out of resource: shared memory, Required: 131072, Hardware limit: 101376", 0, "None"),
+    ],
+)
+def test_a_loaders_error_gets_the_hosts_facts(error, kills, words, monkeypatch):
+    monkeypatch.setattr(memory.shutil, "disk_usage", lambda _: SimpleNamespace(total=64 << 20, free=1 << 20))
+    monkeypatch.setattr(_memory_errors.job, "oom_kills", lambda: kills)
+    assert has(_memory_errors.clues(RuntimeError(error)), words)
+
+
+def test_a_sigbus_gets_the_size_of_shared_memory():
+    lines = []
+    assert "--shm-size" in killed_rank._advise("SIGBUS", lines, 0) and has(lines, "/dev/shm holds")
+
+
+@needs_gpu
+@pytest.mark.parametrize("is_mended", [False, True])
+def test_running_out_of_gpu_memory_names_the_buckets_and_their_fix_works(is_mended):
+    def body(rank):
+        total = torch.cuda.get_device_properties(gpu_of(rank)).total_memory
+        model = torch.nn.Linear(1024, 4096, bias=False).cuda()
+        model = DDP(model, gradient_as_bucket_view=is_mended)
+        for _ in range(2):
+            model(torch.ones(1, 1024, device="cuda")).sum().backward()
+        torch.cuda.empty_cache()
+        try:
+            torch.cuda.set_per_process_memory_fraction(((72 if rank else 500) << 20) / total)
+            torch.empty(32 << 20, dtype=torch.uint8, device="cuda")
+        except torch.OutOfMemoryError as error:
+            return _memory_errors.clues(error)
+        finally:
+            signal("tried") if rank else after("tried")
+
+    clues = job(body, gpu="nccl")[1].value
+    facts = "buckets take 16 MiB", "gradient_as_bucket_view=True", r"peak on the GPU was \d+ MiB, against .* rank 0"
+    assert clues is None if is_mended else has(clues, *facts), clues
+
+
+@needs_gpu
+def test_running_out_of_gpu_memory_names_the_other_ranks_contexts():
+    def body(rank):
+        torch.ones(1, device="cuda:0")
+        dist.barrier()
+        clues = None if rank else _memory_errors.clues(RuntimeError("CUDA out of memory"))
+        after("asked") if rank else signal("asked")
+        return clues
+
+    assert has(job(body, gpu="nccl")[0].value, "cuda:0, also holds a CUDA context of rank 1", "set_device")
+
+
+# Errors that never reach the top of the main thread
+
+SCRIPT = """
+import logging, multiprocessing, os, sys, threading, pghardening, torch.distributed as dist
+rank = int(not os.fork())
+
+def main():
+    dist.init_process_group("gloo", "tcp://127.0.0.1:{port}", world_size=2, rank=rank)
+    dist.barrier()
+    1 / (1 - rank)
+    dist.barrier()
+
+def logged_and_exited():
+    try:
+        main()
+    except Exception as error:
+        print(error, file=sys.stderr)
+        sys.exit(1)
+
+def in_a_thread():
+    threading.Thread(target=main).start()
+
+def in_a_subclass():
+    type("Worker", (multiprocessing.get_context("fork").Process,), dict(run=staticmethod(main)))().start()
+
+def survived():
+    try:
+        logged_and_exited() if rank else None
+    except SystemExit:
+        pass
+    dist.init_process_group("gloo", "tcp://127.0.0.1:{port}", world_size=2, rank=rank) if not rank else None
+    dist.barrier() if not rank else None
+    dist.barrier()
+    os.write(1, b"done")
+
+{way}()
+"""
+
+
+@pytest.mark.parametrize("way", ["logged_and_exited", "in_a_thread", "in_a_subclass"])
+def test_it_is_still_the_first_failure(way):
+    log = python("-c", SCRIPT.format(port=free_port(), way=way)).stderr
+    assert has(log, r"first_failure\]: rank 1 \(.+\) failed first.*ZeroDivisionError"), log
+
+
+def test_an_exit_that_is_caught_is_no_failure(tmp_path):
+    ran = python("-c", SCRIPT.format(port=free_port(), way="survived"), env={"PGHARDENING_REPORT_DIR": str(tmp_path)})
+    assert (ran.stdout, "pghardening" in ran.stderr, list(tmp_path.iterdir())) == ("donedone", False, []), ran.stderr
+
+
+# Rank 0's log
+
+
+@since(2, 4)
+@pytest.mark.parametrize("others", ["muted", "apart", "sharing"])
+def test_rank_0_logs_its_own_hang_unless_that_log_has_it(others):
+    def body(rank):
+        logger = logging.getLogger("pghardening")
+        if others == "muted" and rank:
+            logger.setLevel(logging.ERROR)
+        if others == "sharing":
+            logger.handlers[:] = [logging.FileHandler("log9")]
+        after_absent(0) if rank else load_the_data(until_logged="Turn off")
+        with stalls_after(1.5):
+            dist.barrier()
+        shared = Path("log9")
+        return shared.read_text() if shared.exists() else ""
+
+    outcomes = job(body)
+    logs = [outcomes[0].value] if others == "sharing" else [each.log for each in outcomes]
+    counts = [len(re.findall(r"pghardening inspect 127.0.0.1:\d+", each)) for each in logs]
+    assert counts == {"muted": [1, 0], "apart": [1, 1], "sharing": [1]}[others], outcomes
