@@ -83,9 +83,12 @@ def test_a_running_job_is_called_so_and_a_good_end_leaves_no_file(end, tmp_path)
         with open(tmp_path.parent / f"story{rank}", "w") as file, redirect_stdout(file):
             cli.main(["report", str(tmp_path), "--json"])
         dist.barrier()
+        mark(f"through{rank}")
+        after(f"through{1 - rank}")
         end()
 
-    job(body, env={"REPORT_DIR": str(tmp_path)})
+    outcomes = job(body, env={"REPORT_DIR": str(tmp_path)})
+    assert all(each.value in (None, "exit status 0") and not each.log for each in outcomes), outcomes
     (run,) = json.loads((tmp_path.parent / "story0").read_text())["runs"]
     assert (run["is_running"], run["first_cause"], list(tmp_path.iterdir())) == (True, None, [])
 
@@ -178,6 +181,15 @@ def test_a_hang_before_the_stop_is_analysed():
     for each in waiting:
         each.snapshot.calls, each.snapshot.status.channels = [call], {"world": Progress(6)}
     assert has(verdict([*waiting, state_of(2)], [0, 1, 2]).problem, "waited 40 s: rank 2 has not made the call")
+
+
+def test_a_rank_that_ends_in_a_long_wait_is_no_suspect_since_a_watchdog_may_have_ended_it():
+    call = OpenCall("world", 5, [[0, 3, 1]], "barrier #6", "", "train.py:9", 600, True, True, True)
+    states = [state_of(rank) for rank in range(3)]
+    for each in states[:2]:
+        each.snapshot.calls, each.snapshot.status.channels = [call], {"world": Progress(6)}
+    found = verdict(states, [1, 2])
+    assert has(found.problem, "rank 0 .* fell silent first", "rank 2 has not made the call") and not found.suspects
 
 
 def test_growth_is_named_only_after_the_start():

@@ -366,7 +366,8 @@ def test_verify_gpu_says_so_without_a_gpu():
         ("NaN", 0, "^first_nan\n"),
         ("hang", 0, "^Diagnoses\n  hang_report "),
         ("hints", 0, "partial_item"),
-        ("zzz(", 2, "Did you mean"),
+        ("zzz(", 2, "status --all"),
+        ("hang_reprot", 2, "Did you mean hang_report"),
     ],
 )
 def test_explain_finds_a_patch_by_its_symptom(word, status, fact, capsys):

@@ -66,6 +66,8 @@ def _first_cause(findings: list[dict[str, Any]]) -> dict[str, Any] | None:
     """
     open_stalls = sum((each["kind"] == "stall") - (each["kind"] == "recovery") for each in findings)
     endings = [each for each in findings if _precedence(each) not in (_STALL, _NO_ENDING)]
+    if any(each["kind"] == "kill" for each in findings):  # the launcher has seen the signal
+        endings = [each for each in endings if each["kind"] != SILENCE]
     stalls = [each for each in findings if each["kind"] == "stall"][-1:] * (open_stalls > 0)
     return min(endings + stalls, key=_precedence, default=None)
 

@@ -48,7 +48,7 @@ def _reproduction_of(patch: Patch) -> Reproduction | None:
 
 
 def _rank(patch: Patch, reproduction: Reproduction, is_patched: bool, rank: int, folder: Path) -> Any:
-    _switch_on(patch.needs, patch.name if is_patched else "")
+    _switch_on(patch.needs or reproduction.beside, patch.name if is_patched else "")
     torch.set_num_threads(1)
     join(rank, reproduction.world, folder, 60)
     dist.barrier()

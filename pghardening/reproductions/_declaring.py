@@ -16,10 +16,11 @@ class Reproduction(NamedTuple):
     must_work: bool  # with the patch, every rank ends well. Otherwise the patch must warn or refuse.
     world: int
     seconds: float  # the time after which the program counts as hung
+    beside: str = ""  # a patch that is on in both runs, whose message this one adds to
 
 
-def works(world: int = 2, seconds: float = 15) -> Callable[[Program], Reproduction]:
-    return partial(Reproduction, must_work=True, world=world, seconds=seconds)
+def works(world: int = 2, seconds: float = 15, beside: str = "") -> Callable[[Program], Reproduction]:
+    return partial(Reproduction, must_work=True, world=world, seconds=seconds, beside=beside)
 
 
 def is_reported(world: int = 2, seconds: float = 15) -> Callable[[Program], Reproduction]:

@@ -166,7 +166,7 @@ def stopped_job(rank: int) -> str | None:
     return "the log says where each rank was"
 
 
-@works()
+@works(beside="hang_report")
 def odd_one_out(rank: int) -> str | None:
     os.environ["OMP_NUM_THREADS"] = str(1 + rank)
     group = dist.new_group(timeout=timedelta(seconds=1))

@@ -91,5 +91,6 @@ def _last_known(workers: Any, rank: int, pid: int) -> tuple[str, str]:
     with suppress(StoreDown), visit(workers) as job:
         status = job.status_of(rank)
         if status and status.process.pid == pid:
-            return job.run, status.last
+            steps = status.counts.steps
+            return job.run, f"{status.last}, after step {steps}" if steps else status.last
     return "", ""

@@ -14,6 +14,7 @@ from .causes import Role, analyze
 SILENCE = "silence"  # the kind of finding for ranks that have ended without a word
 RUNNING = "running"
 _MOST_SUSPECTS = 64
+_HANGS = Role.ABSENT, Role.DEADLOCKED, Role.DEVICE_BEHIND, Role.ALL_STARTED
 _NO_WORD_FIX = (
     "read the logs of the scheduler and of that host. A process ends without a word when it is killed, most often "
     "for memory, when native code crashes, or when its host goes down."
@@ -62,7 +63,9 @@ def explain(run: Run) -> Finding | None:
     """Returns None if the files add nothing to the ranks' own errors."""
     first = run.first()
     growth = memory_growth.lines(run.states)
-    if first:
+    if first and _has_long_waited(first[0]):
+        finding = _of_a_waiter(run, first, growth)
+    elif first:
         finding = _of_the_first(run, first, growth)
     elif growth or len(run.failed) < len(run.states):
         finding = _of_the_whole(run, growth)
@@ -85,11 +88,30 @@ def _steps(states: Sequence[LastState]) -> str:
     return f", after step {steps}" if steps else ""
 
 
+def _is_long(seconds: float, state: LastState) -> bool:
+    """The states are of different moments, so only a wait that has outlasted those counts as a hang."""
+    return seconds > 2 * state.period + LIMITS.still
+
+
+def _has_long_waited(state: LastState) -> bool:
+    return any(each.is_blocked and _is_long(each.seconds, state) for each in state.snapshot.calls)
+
+
+def _fell_silent(first: list[LastState]) -> str:
+    return f"{text.ranks_on_hosts(_ranks(first), map(_host, first))} fell silent first, without a word{_steps(first)}"
+
+
+def _of_a_waiter(run: Run, first: list[LastState], growth: list[str]) -> Finding:
+    """NCCL's watchdog aborts a rank that waits, which is then not the one to blame."""
+    lines = [f"{_fell_silent(first)}, while it waited in a call", *growth, *_endings(run, first), *_whereabouts(run)]
+    fix = "read that rank's log. If NCCL's watchdog has aborted it, the cause is what it was waiting for."
+    return Finding("\n".join(lines), fix, SILENCE)
+
+
 def _of_the_first(run: Run, first: list[LastState], growth: list[str]) -> Finding:
-    named = text.ranks_on_hosts(_ranks(first), map(_host, first))
     shown = first[0]
     observed = shown.snapshot.observed
-    lines = [f"{named} fell silent first, without a word{_steps(first)}", *growth, *_endings(run, first)]
+    lines = [_fell_silent(first), *growth, *_endings(run, first)]
     if observed.small_shared_memory:
         lines.append(f"  Its /dev/shm was small, which can cause a SIGBUS: {observed.small_shared_memory}")
     lines.append(f"  The last state of rank {shown.rank} has it at:")
@@ -136,11 +158,9 @@ def _endings(run: Run, first: Sequence[LastState]) -> list[str]:
 
 
 def _whereabouts(run: Run) -> list[str]:
-    """The states are of different moments, so only a wait that has outlasted those counts as a hang."""
     analysis = analyze({each.rank: each.snapshot for each in run.states})
     longest = max((wait.call.seconds for wait in analysis.waits), default=0)
-    has_lasted = longest > 2 * run.states[0].period + LIMITS.still
-    if has_lasted and analysis.cause in (Role.ABSENT, Role.DEADLOCKED, Role.DEVICE_BEHIND, Role.ALL_STARTED):
+    if analysis.cause in _HANGS and _is_long(longest, run.states[0]):
         hang = hang_wording.finding(analysis, analysis.cause)
         return [f"  In the last states, a call has waited {longest:.0f} s{hang.problem}"]
     folded = places.fold(places.of(analysis, _ranks(run.states)))
