@@ -75,7 +75,7 @@ def test_a_killed_rank_is_told_from_those_that_sigterm_has_stopped(tmp_path, cap
 
 
 @since(2, 4)
-@pytest.mark.parametrize("end", [dist.destroy_process_group, lambda: os._exit(0)])
+@pytest.mark.parametrize("end", [lambda: dist.destroy_process_group(), lambda: os._exit(0)])
 def test_a_running_job_is_called_so_and_a_good_end_leaves_no_file(end, tmp_path):
     def body(rank):
         train(tmp_path)

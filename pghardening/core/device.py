@@ -340,9 +340,7 @@ def contexts() -> list[int]:
     if not torch.cuda.is_initialized() or not _runtime():
         return []
     driver = ctypes.CDLL("libcuda.so.1")
-    count = ctypes.c_int()
-    driver.cuDeviceGetCount(byref(count))
-    return [index for index in range(count.value) if _is_active(driver, index)]
+    return [index for index in range(count()) if _is_active(driver, index)]
 
 
 def _is_active(driver: Any, index: int) -> bool:
