@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,7 +17,6 @@ from jobs import (
     after,
     after_absent,
     free_port,
-    gpu_of,
     has,
     is_logged,
     job,
@@ -180,26 +180,24 @@ def test_a_sigbus_gets_the_size_of_shared_memory():
 
 
 @needs_gpu
-@pytest.mark.parametrize("is_mended", [False, True])
-def test_running_out_of_gpu_memory_names_the_buckets_and_their_fix_works(is_mended):
-    def body(rank):
-        total = torch.cuda.get_device_properties(gpu_of(rank)).total_memory
-        model = torch.nn.Linear(1024, 4096, bias=False).cuda()
-        model = DDP(model, gradient_as_bucket_view=is_mended)
+def test_running_out_of_gpu_memory_names_the_buckets_and_their_fix_saves_that_much():
+    def body(rank, is_mended):
+        model = DDP(torch.nn.Linear(1024, 4096, bias=False).cuda(), gradient_as_bucket_view=is_mended)
         for _ in range(2):
             model(torch.ones(1, 1024, device="cuda")).sum().backward()
-        torch.cuda.empty_cache()
+        dist.barrier()
         try:
-            torch.cuda.set_per_process_memory_fraction(((72 if rank else 500) << 20) / total)
-            torch.empty(32 << 20, dtype=torch.uint8, device="cuda")
+            torch.empty(1 << 50, dtype=torch.uint8, device="cuda") if rank else None
         except torch.OutOfMemoryError as error:
-            return _memory_errors.clues(error)
+            return torch.cuda.memory_allocated(), _memory_errors.clues(error)
         finally:
             signal("tried") if rank else after("tried")
 
-    clues = job(body, gpu="nccl")[1].value
-    facts = "buckets take 16 MiB", "gradient_as_bucket_view=True", r"peak on the GPU was \d+ MiB, against .* rank 0"
-    assert clues is None if is_mended else has(clues, *facts), clues
+    (before, clues), (later, other_clues) = (
+        job(partial(body, is_mended=each), gpu="nccl")[1].value for each in (False, True)
+    )
+    assert has(clues, "buckets take 16 MiB", "gradient_as_bucket_view=True", r"GPU was \d+ MiB, against .* rank 0")
+    assert before - later == 16 << 20 and not has(other_clues, "bucket")
 
 
 @needs_gpu
