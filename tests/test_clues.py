@@ -183,8 +183,9 @@ def test_a_sigbus_gets_the_size_of_shared_memory():
 def test_running_out_of_gpu_memory_names_the_buckets_and_their_fix_saves_that_much():
     def body(rank, is_mended):
         model = DDP(torch.nn.Linear(1024, 4096, bias=False).cuda(), gradient_as_bucket_view=is_mended)
-        for _ in range(2):
+        for _ in range(4):
             model(torch.ones(1, 1024, device="cuda")).sum().backward()
+            torch.cuda.synchronize()
         dist.barrier()
         try:
             torch.empty(1 << 50, dtype=torch.uint8, device="cuda") if rank else None
