@@ -2,8 +2,11 @@
 
 import importlib
 import logging
+import multiprocessing
 import os
 import re
+import signal as signals
+import subprocess
 import sys
 from functools import partial
 from pathlib import Path
@@ -16,6 +19,7 @@ from jobs import (
     HINTS,
     after,
     after_absent,
+    alone,
     free_port,
     has,
     is_logged,
@@ -35,7 +39,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 from pghardening.core import memory, reports
 from pghardening.patches.ranks import _memory_errors, _profile, killed_rank
-from pghardening.peers import session
+from pghardening.peers import exits, session
 from pghardening.peers.analysis import differences
 from pghardening.peers.records.profiles import Profile
 
@@ -151,6 +155,8 @@ def on_its_own_disk(rank):
         (lambda _: signal("new"), lambda: os.rename("old", "new"), "(?s)renamed already.*Fix: if every rank renames"),
         (lambda _: os.makedirs("out", exist_ok=True), lambda: os.mkdir("out"), "(?s)during this run.*exist_ok=True"),
         (lambda _: None, lambda: os.remove("old"), "(?s)missing for rank 0 too.*Fix: if every rank removes"),
+        (lambda rank: os.symlink("gone", f"link{rank}"), Path("link1").read_text, "a link whose target"),
+        (lambda _: None, lambda: subprocess.run(["no_such_tool"]), r"(?s)\A(?!.*missing for).*mend that error"),
         (lambda _: None, Path("typo").read_text, "(?s)`typo` is missing for rank 0 too.*Fix: mend that error"),
     ],
 )
@@ -261,6 +267,26 @@ def test_it_is_still_the_first_failure(way):
 def test_an_exit_that_is_caught_is_no_failure(tmp_path):
     ran = python("-c", SCRIPT.format(port=free_port(), way="survived"), env={"PGHARDENING_REPORT_DIR": str(tmp_path)})
     assert (ran.stdout, "pghardening" in ran.stderr, list(tmp_path.iterdir())) == ("donedone", False, []), ran.stderr
+
+
+def test_an_exit_from_a_signal_handler_adopts_no_error_and_a_child_looks_as_on_stock():
+    class Child(multiprocessing.get_context("fork").Process):
+        def run(self):
+            sys.exit("run" in vars(self))
+
+    def body():
+        signals.signal(signals.SIGTERM, lambda *_: sys.exit(143))
+        with pytest.raises(SystemExit) as caught:
+            try:
+                raise TimeoutError
+            except TimeoutError:
+                signals.raise_signal(signals.SIGTERM)
+        child = Child()
+        child.start()
+        child.join()
+        return exits.error_behind(caught.value), child.exitcode
+
+    assert alone(body).value == (None, 0)
 
 
 # Rank 0's log

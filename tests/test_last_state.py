@@ -22,11 +22,13 @@ from pghardening import cli
 from pghardening.core import sigterm_mark
 from pghardening.patches.ranks import last_state
 from pghardening.patches.ranks._memory_history import MemoryHistory
+from pghardening.patches.ranks._state_file import StateFile
 from pghardening.peers.analysis import deaths
 from pghardening.peers.records import last_states
 from pghardening.peers.records.last_states import LastState, MemorySample, Stored
 from pghardening.peers.records.snapshot import Observation, OpenCall, Snapshot
 from pghardening.peers.records.status import Process, Progress, Status
+from pghardening.peers.records.trails import Counts
 
 SAMPLES = Path(__file__).parent / "last_states"
 MIB = 1 << 20
@@ -138,6 +140,32 @@ def test_a_dead_disk_holds_up_neither_the_job_nor_its_answers(tmp_path):
     refused(body, "their sizes differ", env={"REPORT_DIR": str(tmp_path), "PATIENCE": "2"})
 
 
+@since(2, 4)
+@pytest.mark.parametrize(("status", "files"), [(0, 0), (1, 2)])
+def test_the_file_of_a_rank_that_left_in_a_handler_stays_unless_it_ends_well(status, files, tmp_path):
+    def body(rank):
+        train(tmp_path)
+        dist.barrier()
+        try:
+            raise ValueError
+        except ValueError:
+            dist.destroy_process_group()
+        os._exit(status)
+
+    job(body, env={"REPORT_DIR": str(tmp_path)})
+    assert len(list(tmp_path.glob("*.state"))) == files
+
+
+def test_the_folders_parent_is_left_for_the_job_to_make_until_its_first_step(tmp_path):
+    file, starting, training = StateFile(str(tmp_path / "out/reports")), state_of(0, 2.0), state_of(0, 3.0)
+    file.write(starting)
+    assert not list(tmp_path.iterdir())
+    training.snapshot.status.counts = Counts(1)
+    file.write(training)
+    file.close()
+    assert stored_step(tmp_path / "out/reports", 0) == 1
+
+
 def state_of(rank, time=100.0, world=3, **more):
     status = Status(Process(f"node{rank}", rank, world), channels={"world": Progress(5)})
     snapshot = Snapshot(status, observed=Observation(["train.py:7 in step"], "train.py:7 in step"))
@@ -166,7 +194,9 @@ HANDLING = [state_of(rank, would_mark_sigterm=False) for rank in range(3)]
         ([state_of(0, 130), state_of(1), state_of(2)], {"stopped": [1, 2]}, "can't tell", []),
         (TOGETHER, {"alive": {0: True, 1: True, 2: False}}, "Still running: ranks 0, 1", [2]),
         (TOGETHER, {"now": 101}, "may still be running", []),
-        ([state_of(0, ending="Ended with KeyError"), *TOGETHER[1:]], {}, "ended at an error", []),
+        ([state_of(0, ending="Ended with KeyError"), *TOGETHER[1:]], {}, "has not ended well", []),
+        ([state_of(0, 130), HANDLING[1], state_of(2, 130)], {}, "(?s)rank 1 .* first.*signal may have ended it", []),
+        (TOGETHER[1:2], {}, "rank 1 fell silent, without", []),
         ([state_of(0, ending="Ended", is_consequence=True), TOGETHER[1]], {}, "Without a file.*rank 2", [1]),
     ],
 )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Any, Container, Sequence
 
 from ..core import host, reports, text
 from ..peers.analysis import deaths
@@ -22,18 +22,19 @@ def read(path: Path) -> Stored:
         return last_states.unpack(file.read(last_states.FILE_BYTES))
 
 
-def findings(files: Sequence[Stored]) -> list[dict[str, Any]]:
-    """Returns them with the fields of report files."""
+def findings(files: Sequence[Stored], told: Container[str]) -> list[dict[str, Any]]:
+    """Returns them with the fields of report files. `told` are the runs that have other findings."""
     runs: dict[str, list[Stored]] = {}
     for file in sorted(files, key=lambda each: each.state.rank):
         runs.setdefault(file.state.run, []).append(file)
-    return [finding for finding in map(_finding, runs.values()) if finding]
+    found = [_finding(own, run in told) for run, own in runs.items()]
+    return [each for each in found if each]
 
 
-def _finding(files: list[Stored]) -> dict[str, Any] | None:
+def _finding(files: list[Stored], has_findings: bool) -> dict[str, Any] | None:
     states = [each.state for each in files]
     run = deaths.Run(files, _alive(states), time.time())
-    found = deaths.explain(run)
+    found = deaths.explain(run, has_findings)
     if not found:
         return None
     fix = f"\nFix: {found.fix}" if found.fix else ""

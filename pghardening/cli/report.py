@@ -138,7 +138,7 @@ def _read_all(paths: list[Path]) -> list[dict[str, Any]]:
                 findings.append(_read(path))
         except (ValueError, OSError) as reason:
             print(f"pghardening report: skipped {text.printable(path.name)}: {reason}", file=sys.stderr)
-    return findings + last_states.findings(states)
+    return findings + last_states.findings(states, {each["run"] for each in findings})
 
 
 def show(folder: str, as_json: bool) -> int:

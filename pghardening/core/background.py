@@ -27,7 +27,12 @@ def start(work: Callable[[], None]) -> None:
 
 
 def within(seconds: float, work: Callable[[], Any]) -> Any:
-    """Returns the result of work that may block, as on a dead disk, or None if it takes longer than that."""
+    """Returns the result of work that may block, as on a dead disk, or None if it takes longer than that.
+
+    Where no thread can be started, as in the exit hooks of Python 3.12, the caller does the work itself.
+    """
+    if why_no_thread():
+        return work()
     results: list[Any] = []
     is_done = threading.Event()
 
@@ -38,9 +43,8 @@ def within(seconds: float, work: Callable[[], Any]) -> Any:
             is_done.set()
             stay_unlisted()
 
-    if not why_no_thread():
-        start(run)
-        is_done.wait(seconds)
+    start(run)
+    is_done.wait(seconds)
     return results[0] if results else None
 
 

@@ -79,6 +79,7 @@ class Limits:
     # Last states
 
     last_state = 0.5  # between two writes in a small job, which is how far a state lags behind a death
+    set_up = 60.0  # a job that has taken no step yet has probably made its own folders by then
     clock_skew = 0.5  # between hosts, with the delay of one write
     unflushed = 60.0  # a network file system may show another host's writes this late
 

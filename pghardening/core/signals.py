@@ -84,6 +84,11 @@ class _Held:
         release(frame)
 
 
+def is_in_a_handler() -> bool:
+    """Whether the caller runs within one of the job's handlers."""
+    return any(code is release.__code__ for code, _ in callsite.places_from(sys._getframe(1)))
+
+
 def is_from_a_handler(error: BaseException) -> bool:
     """Whether a handler that was not held has raised the error inside our code, whose frame it got as an argument."""
     for frame, _ in walk_tb(error.__traceback__):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import atexit
 import sys
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, Iterator
 
 from ..calls import groups, operators
@@ -121,15 +121,13 @@ def on_child(invocation: Invocation) -> None:
     This runs in the child, and guards the process object's own `run`, which a subclass may have replaced.
     """
     process = invocation["self"]
-    process.run = partial(_guarded_run(), process.run, None, (), {})
+    if "run" not in vars(process):
+        handle = guards.handler([(users.patches, partial(_on_run, process))], {})
+        process.run = partial(handle, process.run, None, (), {})
 
 
-@lru_cache(maxsize=None)
-def _guarded_run() -> guards.Handler:
-    return guards.handler([(users.patches, _on_run)], {})
-
-
-def _on_run(invocation: Invocation) -> Iterator[None]:
+def _on_run(process: Any, invocation: Invocation) -> Iterator[None]:
+    del process.run  # the job may look at the object, or pickle it
     yield
     if session.current:
         _end_with_the_process(invocation.error)

@@ -31,6 +31,10 @@ def clues(error: BaseException) -> Clues | None:
 def _look(error: OSError) -> Clues | None:
     path = os.fsdecode(error.filename)
     target = os.fsdecode(error.filename2) if error.filename2 else ""
+    if "_execute_child" in _last_names(error) and os.sep not in path:  # a program, which is looked up in PATH
+        return None
+    if error.errno == errno.ENOTEMPTY and not target:
+        return None
     if error.errno != errno.ENOENT:
         return _of_an_existing_path(target or path)
     if target and os.path.lexists(path):  # so the target's folder is what it lacks
@@ -44,7 +48,9 @@ def _look(error: OSError) -> Clues | None:
 def _of_a_missing_path(path: str, error: OSError) -> Clues | None:
     name = text.names([path])
     answers = job.ask_some_peers(TOPIC, path, far=_ASKED)
-    if os.path.lexists(path):
+    if os.path.islink(path) and not os.path.exists(path):
+        return Clues([f"  {name} is a link whose target this rank lacks"], "mend the link, or mount what it points to.")
+    if os.path.exists(path):
         return Clues([f"  {name} exists by now"], "if another rank makes it, put a barrier between that and this use.")
     seeing = [rank for rank, exists in answers.items() if exists]
     if seeing:
@@ -52,14 +58,15 @@ def _of_a_missing_path(path: str, error: OSError) -> Clues | None:
         return Clues([f"  {name} exists for {text.ranks(seeing)}, and not for this rank"], fix)
     if not answers:
         return None
-    fix = f"if every rank removes it, {_BY_ONE_RANK}" if _was_removing(error) else ""
+    fix = f"if every rank removes it, {_BY_ONE_RANK}" if _REMOVALS & _last_names(error) else ""
     return Clues([f"  {name} is missing for {text.ranks(answers)} too"], fix)
 
 
-def _was_removing(error: OSError) -> bool:
+def _last_names(error: OSError) -> set[str]:
+    """Returns the functions that the error has come through, and the methods on the line that has raised it."""
     places = [(frame.f_code, line) for frame, line in walk_tb(error.__traceback__)]
     names = {code.co_name for code, _ in places}
-    return bool(places) and not _REMOVALS.isdisjoint(names | bytecode.methods_on(*places[-1]))
+    return names | bytecode.methods_on(*places[-1]) if places else names
 
 
 def _of_an_existing_path(path: str) -> Clues | None:

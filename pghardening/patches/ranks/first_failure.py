@@ -104,7 +104,7 @@ def _explain(error: BaseException, finding: Finding) -> Finding:
 @PATCH.on(job.QUESTIONED)
 def answer(topic: str, subject: Any) -> Any:
     if topic == _file_errors.TOPIC:
-        return os.path.lexists(subject)
+        return os.path.exists(subject)
     return _memory_errors.usage() if topic == _memory_errors.TOPIC else None
 
 

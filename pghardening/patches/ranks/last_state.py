@@ -46,7 +46,7 @@ class _Writer:
         self.is_disk_slow = False
         self._period = max(LIMITS.last_state, world / _WRITES_A_SECOND)
         self._start_ticks = host.start_ticks(self.pid)
-        self._file = StateFile(reports.folder)
+        self.file = StateFile(reports.folder)
         self._memory = MemoryHistory()
         self._ending = ""
         self._is_consequence = False
@@ -59,7 +59,7 @@ class _Writer:
             if self._ending:
                 self._write_the_ending()
             else:
-                self._file.remove()
+                self.file.remove()
         finally:
             self._has_ended.set()
             background.stay_unlisted()
@@ -70,7 +70,7 @@ class _Writer:
             if not state:  # the session has ended without our hearing of it
                 return
             self.writing_since = time.monotonic()
-            self._file.write(state)
+            self.file.write(state)
             self.writing_since = math.inf
             background.stay_unlisted()
             self._is_ending.wait(self._period)
@@ -78,8 +78,8 @@ class _Writer:
     def _write_the_ending(self) -> None:
         state = self._state()
         if state:
-            self._file.write(replace(state, ending=self._ending, is_consequence=self._is_consequence))
-        self._file.close()
+            self.file.write(replace(state, ending=self._ending, is_consequence=self._is_consequence))
+        self.file.close()
 
     def _state(self) -> LastState | None:
         snapshot = job.brief_snapshot()
@@ -113,6 +113,7 @@ class _Writer:
 class _State:
     def __init__(self) -> None:
         self.writer: _Writer | None = None
+        self.survivable: list[_Writer] = []  # that have ended at an error which the job was handling
 
 
 state = PATCH.keeps(_State)
@@ -134,22 +135,42 @@ def _end(ending: str = "", is_consequence: bool = False) -> None:
         writer.end(ending, is_consequence)
 
 
+def _end_well() -> None:
+    _end()
+    for writer in state.survivable:
+        if writer.pid == os.getpid():
+            background.within(LIMITS.disk, writer.file.remove)
+    state.survivable.clear()
+
+
 @PATCH.on(job.ENDING)
 def end(error: BaseException | None, is_uncaught: bool) -> None:
     if error and job.is_consequence(error):
         _end("Ended at a call that failed", is_consequence=True)
     elif error and is_uncaught:
         _end(f"Ended with {type(error).__name__}")
+    elif error and state.writer:
+        state.survivable.append(state.writer)
+        _end(f"Left the job while handling {type(error).__name__}")
     elif job.has_exited_badly():
         _end("Exited with a status other than 0")
+    elif is_uncaught:
+        _end_well()
     else:
         _end()
 
 
 @PATCH.guard(Target("os", "_exit", optional=True))
 def end_at_once(invocation: Invocation) -> None:
-    if state.writer:
-        _end("Called os._exit with a status other than 0" if any(invocation.args) else "")
+    if any(invocation.args):
+        _end("Called os._exit with a status other than 0")
+    else:
+        _end_well()
+
+
+@PATCH.guard(Target("os", "execv", optional=True), Target("os", "execve", optional=True))
+def end_for_another_program(invocation: Invocation) -> None:
+    _end_well()
 
 
 @PATCH.on(job.POLLED)

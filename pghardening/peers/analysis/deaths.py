@@ -59,15 +59,15 @@ class Run:
         return []
 
 
-def explain(run: Run) -> Finding | None:
-    """Returns None if the files add nothing to the ranks' own errors."""
+def explain(run: Run, has_findings: bool = False) -> Finding | None:
+    """Returns None if the files add nothing to the findings that the ranks have left."""
     first = run.first()
     growth = memory_growth.lines(run.states)
     if first and _has_long_waited(first[0]):
         finding = _of_a_waiter(run, first, growth)
     elif first:
         finding = _of_the_first(run, first, growth)
-    elif growth or len(run.failed) < len(run.states):
+    elif growth or not has_findings or len(run.failed) < len(run.states):
         finding = _of_the_whole(run, growth)
     else:
         return None
@@ -119,7 +119,9 @@ def _of_the_first(run: Run, first: list[LastState], growth: list[str]) -> Findin
     if shown.calls:
         lines.append("  Its last calls:")
     lines += [f"    {text.columns(each.title, each.arguments, each.site)}" for each in shown.calls[-3:]]
-    suspects = first[:_MOST_SUSPECTS]
+    suspects = [each for each in first if each.would_mark_sigterm][:_MOST_SUSPECTS]
+    if not suspects:
+        lines.insert(1, "  It could not mark a SIGTERM, as with a handler of its own, so that signal may have ended it")
     hosts = {str(each.rank): _host(each) for each in suspects}
     return Finding("\n".join(lines), _NO_WORD_FIX, SILENCE, suspects=_ranks(suspects), hosts=hosts)
 
@@ -137,9 +139,11 @@ def _headline(run: Run) -> Finding:
     if run.recent:
         return Finding("the job may still be running, since its files are new", "", RUNNING)
     if any(not each.is_consequence for each in run.failed) or not (run.silent or run.stopped):
-        return Finding("the job has ended at an error", "", "stop")
+        return Finding("the job has not ended well", "", "stop")
     if not run.silent:
-        return Finding("the job was stopped by SIGTERM", "", "stop")
+        return Finding(f"{'the remaining ranks were' if run.missing else 'the job was'} stopped by SIGTERM", "", "stop")
+    if len(run.states) == 1:
+        return Finding(f"rank {run.states[0].rank} fell silent, without a word", _NO_WORD_FIX, SILENCE)
     return Finding("ranks fell silent, and we can't tell which went first", _NO_WORD_FIX, SILENCE)
 
 
@@ -149,7 +153,7 @@ def _endings(run: Run, first: Sequence[LastState]) -> list[str]:
         "Stopped by SIGTERM": _ranks(run.stopped),
         "Ended without a word": [rank for rank in _ranks(run.silent) if rank not in first_ranks],
         "Still running": _ranks(run.running),
-        "Without a file, so ended well or writing elsewhere": run.missing,
+        "Without a file, so gone of their own accord or writing elsewhere": run.missing,
         "With a torn last write, so one write older": run.torn,
     }
     for state in run.failed[:_MOST_SUSPECTS]:
