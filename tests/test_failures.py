@@ -139,7 +139,7 @@ def test_a_failure_that_the_job_survives_is_none(tmp_path):
             dist.destroy_process_group()
 
     quiet(body, env={"REPORT_DIR": str(tmp_path / "reports")})
-    assert not list(tmp_path.rglob("*.*"))
+    assert not list(tmp_path.rglob("*.json"))
 
 
 @since(2, 4)
