@@ -55,31 +55,30 @@ class _Writer:
 
     def run(self) -> None:
         try:
-            self._write_until_the_end()
-            if self._ending:
-                self._write_the_ending()
+            latest = self._write_until_the_end()
+            if latest and self._ending:
+                self.file.write(
+                    replace(latest, time=time.time(), ending=self._ending, is_consequence=self._is_consequence)
+                )
+                self.file.close()
             else:
                 self.file.remove()
         finally:
             self._has_ended.set()
             background.stay_unlisted()
 
-    def _write_until_the_end(self) -> None:
-        while not self._is_ending.is_set():
+    def _write_until_the_end(self) -> LastState | None:
+        """Returns the last state that it has written."""
+        while True:
             state = self._state()
             if not state:  # the session has ended without our hearing of it
-                return
+                return None
             self.writing_since = time.monotonic()
             self.file.write(state)
             self.writing_since = math.inf
             background.stay_unlisted()
-            self._is_ending.wait(self._period)
-
-    def _write_the_ending(self) -> None:
-        state = self._state()
-        if state:
-            self.file.write(replace(state, ending=self._ending, is_consequence=self._is_consequence))
-        self.file.close()
+            if self._is_ending.wait(self._period):
+                return state
 
     def _state(self) -> LastState | None:
         snapshot = job.brief_snapshot()
