@@ -3,6 +3,7 @@
 import itertools
 import os
 import sys
+import tempfile
 from functools import partial
 
 import torch
@@ -96,4 +97,6 @@ if __name__ == "__main__":
     for title, make_step, mode, calls, limit in CASES:
         if all(word in title for word in sys.argv[1:]):
             others = {"DETAIL": Variant("off", under_detail, calls // 10)} if title == "4-byte all_reduce" else {}
-            show_ratios(title, against_stock(make_step, calls, mode, others), limit)
+            with tempfile.TemporaryDirectory() as folder:
+                others["with a report folder"] = Variant(mode, make_step, calls, folder)
+                show_ratios(title, against_stock(make_step, calls, mode, others), limit)

@@ -57,6 +57,7 @@ class Variant(NamedTuple):
     mode: str
     make_step: Callable
     calls: int
+    report_folder: str = ""
 
 
 class Figures(NamedTuple):
@@ -114,6 +115,7 @@ def _block(ranks):
 
 def _serve(variant, backend, before_block, port, rank, pipe):
     torch.set_num_threads(1)
+    os.environ[settings.REPORT_DIR] = variant.report_folder
     switch(variant.mode)
     dist.init_process_group(backend, f"tcp://127.0.0.1:{port}", timedelta(seconds=900), 2, rank)
     idle, step = _memory("VmRSS"), variant.make_step(rank)

@@ -1,4 +1,4 @@
-"""Writes findings to PGHARDENING_REPORT_DIR, one file each. docs/my-job-failed.md has the format."""
+"""Writes findings to PGHARDENING_REPORT_DIR, one file each. docs/reports.md has the format."""
 
 from __future__ import annotations
 
