@@ -150,6 +150,8 @@ def stalls_after(limit):
 def hasty_group():
     """Returns a group, and a function that shortens its timeout once the calls that must succeed are over."""
     dist.barrier()
+    if torch_release() < (2, 10):  # there, Gloo keeps the timeout that a group was made with
+        return dist.new_group(timeout=seconds(6)), lambda: None
     group, set_timeout = dist.new_group(), getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
     return group, lambda: set_timeout(seconds(1.5), group)
 

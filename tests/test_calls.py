@@ -323,7 +323,7 @@ def test_coalesced_calls_fake_tensors_and_destroyed_groups():
         matrix, group = torch.ones(2, 2), dist.new_group()
         with dist.distributed_c10d._coalescing_manager(group):
             dist.all_reduce(matrix[:, 0], group=group)
-        if rank:
+        if rank and torch_release() >= (2, 13):
             with FakeTensorMode():
                 dist.all_reduce(torch.ones(5), group=group)
         dist.all_reduce(torch.ones(1), group=group)

@@ -269,6 +269,7 @@ def test_settings_count_as_they_were_when_the_job_asked():
     run(body, world=1)
 
 
+@since(2, 8)
 def test_asking_keeps_nothing_alive_and_lets_state_be_swapped():
     def body(rank):
         for make in (ADAM, optim.ASGD):
@@ -445,7 +446,7 @@ def no_gradient_yet(old, new):
     train(*old, expert=False)
 
 
-@pytest.mark.parametrize("sharded", [False, pytest.param(True, marks=since(2, 6))])
+@pytest.mark.parametrize("sharded", [False, pytest.param(True, marks=since(2, 8))])
 def test_no_state_is_lost_or_invented(sharded):
     def body(rank):
         for options in (None, FLAT, FULL, SENT):
@@ -474,7 +475,7 @@ def test_what_cannot_be_repaired_ends_as_on_stock_with_a_warning():
         prepare(old, new)
         try:
             resume(old, new, options, planner=planner and planner())
-        except (RuntimeError, AssertionError, dcp.CheckpointException) as error:
+        except (RuntimeError, AssertionError, KeyError, dcp.CheckpointException) as error:
             return type(error)
         return train(*new)
 
@@ -647,6 +648,8 @@ def test_what_the_job_leaves_out_stays_out():
             round_trip(both(old), {"optim": {**both(new)["optim"], "state": {}}})
         round_trip(both(old), both(new))
         assert not new[1].state  # until set_state_dict
+        if torch_release() < (2, 10):  # upstream's own KeyError names the parameter there
+            return
         new = fresh()
         flat = {key: value for key, value in both(old, FLAT)["optim"].items() if "state.expert" not in key}
         with pytest.raises(RuntimeError, match=r"Missing optimizer state.*'expert'"):
@@ -718,7 +721,7 @@ def test_groups_and_several_optimizers():
                         fails = True
                 every = new[1] if isinstance(new[1], list) else [new[1]]
                 if options is FLAT and not all(group["params"] for each in every for group in each.param_groups):
-                    with says("no settings for the empty parameter groups", case=make), pytest.raises(IndexError):
+                    with says("no settings for the empty parameter groups", case=make), pytest.raises(LookupError):
                         resume(old, new, options)
                     continue
                 with says(*["Unpatched, it fails"] * fails, case=(make, options)):

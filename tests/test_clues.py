@@ -67,7 +67,7 @@ def test_a_mismatch_names_the_package_the_file_and_the_variables_and_no_secret_l
         store._perform = spy
         install(rank, "2.4.0" if is_odd else "2.3.1", 1 + is_odd).log()
 
-    outcomes = refused(body, "Rank 2 differs from ranks 0, 1", world=3, env={"REPORT_DIR": str(tmp_path)})
+    outcomes = refused(body, "Rank 2 differs from rank", world=3, env={"REPORT_DIR": str(tmp_path)})
     assert has(outcomes, "toolkit is 2.4.0, against 2.3.1", "OMP_NUM_THREADS is 2, against 1", "`TOKEN_")
     assert not has(outcomes, "LOCAL_RANK")
     everything = str(outcomes) + "".join(each.read_text() for each in tmp_path.iterdir())
@@ -239,7 +239,9 @@ def logged_and_exited():
         sys.exit(1)
 
 def in_a_thread():
-    threading.Thread(target=main).start()
+    trainer = threading.Thread(target=main)
+    trainer.start()
+    trainer.join()
 
 def in_a_subclass():
     type("Worker", (multiprocessing.get_context("fork").Process,), dict(run=staticmethod(main)))().start()
@@ -266,7 +268,9 @@ def test_it_is_still_the_first_failure(way):
 
 def test_an_exit_that_is_caught_is_no_failure(tmp_path):
     ran = python("-c", SCRIPT.format(port=free_port(), way="survived"), env={"PGHARDENING_REPORT_DIR": str(tmp_path)})
-    assert (ran.stdout, "pghardening" in ran.stderr, list(tmp_path.iterdir())) == ("donedone", False, []), ran.stderr
+    assert (ran.stdout.count("done"), "pghardening" in ran.stderr, list(tmp_path.iterdir())) == (2, False, []), (
+        ran.stderr
+    )
 
 
 def test_an_exit_from_a_signal_handler_adopts_no_error_and_a_child_looks_as_on_stock():

@@ -48,13 +48,15 @@ def test_inspect_finds_a_job_by_a_process_or_by_itself_and_traces_who_came_late(
 @since(2, 4)
 def test_inspect_takes_the_rendezvous_endpoint_and_torchrun_names_the_script(tmp_path):
     endpoint = f"127.0.0.1:{free_port()}"
-    script = "import time, torch.distributed as d; d.init_process_group('gloo'); d.barrier(); print(flush=True)"
+    script = (
+        "import time, torch.distributed as d; d.init_process_group('gloo'); d.barrier(); print('ready', flush=True)"
+    )
     (tmp_path / "train.py").write_text(f"{script}; time.sleep(200)")
     flags = "--nproc-per-node=2", "--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}", "--local-addr=127.0.0.1"
     command = sys.executable, "-m", "torch.distributed.run", *flags, tmp_path / "train.py", "--token=secret"
     env = {**os.environ, "PGHARDENING": "1", "PGHARDENING_REPORT_DIR": str(tmp_path / "reports")}
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as launcher:
-        launcher.stdout.readline()
+        assert any(b"ready" in line for line in launcher.stdout)
         seen = python("-m", "pghardening", "inspect", endpoint)
         launcher.terminate()
     assert has(seen.stdout, "ranks? 0", "train.py:1"), seen

@@ -116,7 +116,7 @@ class Experts(torch.nn.Module):
         return x.sum()
 
 
-@since(2, 6)
+@since(2, 8)
 @pytest.mark.parametrize("idle", [1, 2])
 def test_a_skipped_module_is_named_and_running_it_on_no_rows_works(idle):
     def body(rank, is_mended=False):
@@ -131,7 +131,7 @@ def test_a_skipped_module_is_named_and_running_it_on_no_rows_works(idle):
     quiet(lambda rank: body(rank, is_mended=True))
 
 
-@since(2, 6)
+@since(2, 8)
 def test_a_private_model_and_other_names_on_one_rank_are_no_skipped_module():
     def body(rank):
         own = [dist.new_group([each]) for each in range(2)][rank]

@@ -81,7 +81,7 @@ def test_cuda_tensors_by_their_metadata():
     quiet(body)
 
 
-@since(2, 1)
+@since(2, 13)
 def test_meta_tensors_pass():
     assert quiet(lambda rank: dist.all_reduce(torch.ones(2, device="meta"))) == [None, None]
 

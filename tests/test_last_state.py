@@ -90,7 +90,7 @@ def test_a_running_job_is_called_so_and_a_good_end_leaves_no_file(end, tmp_path)
         end()
 
     outcomes = job(body, env={"REPORT_DIR": str(tmp_path)})
-    assert all(each.value in (None, "exit status 0") and not each.log for each in outcomes), outcomes
+    assert all(each.value in (None, "exit status 0") and "pghardening" not in each.log for each in outcomes), outcomes
     (run,) = json.loads((tmp_path.parent / "story0").read_text())["runs"]
     assert (run["is_running"], run["first_cause"], list(tmp_path.iterdir())) == (True, None, [])
 

@@ -63,7 +63,7 @@ class Pipeline:
     def step(self, **options):
         self.run(**options)
         for x, y in zip(*(each.chunk(self.count) for each in batch())):
-            (mse_loss(self.whole(x), y) / (self.count if IS_NEW else 1)).backward()
+            (mse_loss(self.whole(x), y) / (self.count if torch_release() >= (2, 7) else 1)).backward()
         return self
 
     def eval(self):

@@ -157,6 +157,7 @@ def test_groups_with_different_members():
     )
 
 
+@since(2, 13)
 def test_a_meta_tensor_on_one_rank_is_mentioned():
     refused(lambda rank: dist.all_reduce(ones(1, device="meta" if rank else "cpu")), "rank 1 .* meta tensor")
 

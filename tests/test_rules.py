@@ -181,7 +181,7 @@ def fsdp2(model):
 
 
 @since(2, 4)
-@pytest.mark.parametrize("wrap", [DDP, pytest.param(fsdp2, marks=since(2, 6))])
+@pytest.mark.parametrize("wrap", [DDP, pytest.param(fsdp2, marks=since(2, 8))])
 def test_we_hold_none_of_the_jobs_objects_and_call_none_of_its_methods(wrap):
     def body(rank):
         torch.manual_seed(0)

@@ -315,7 +315,7 @@ def batches_until(fact, work, device="cpu"):
                 return
 
 
-@since(2, 6)
+@since(2, 8)
 def test_a_slow_loader_under_fsdp_shows_in_the_warning_and_in_the_metrics(tmp_path):
     def body(rank):
         assert pghardening.metrics() == {}

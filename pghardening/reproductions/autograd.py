@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from importlib import import_module
 
-from ..core.upstream import dist, torch
+from ..core.patch import Unsupported
+from ..core.upstream import dist, torch, torch_release
 from ._declaring import is_reported, works
 
 _FUNCTIONAL = "torch.distributed.nn.functional"
@@ -12,6 +13,9 @@ _FUNCTIONAL = "torch.distributed.nn.functional"
 
 @is_reported()
 def fsdp_unused_params(rank: int) -> None:
+    if torch_release() < (2, 8):
+        raise Unsupported("needs fully_shard on the CPU, of torch 2.8 or later")
+
     class Experts(torch.nn.Module):  # type: ignore[misc]
         def __init__(self) -> None:
             super().__init__()

@@ -129,6 +129,13 @@ def _require_torchrun() -> None:
         raise Unsupported("needs the torchrun of torch 2.4 or later")
 
 
+def _await_ready(process: Any) -> None:
+    """Some releases of Gloo print lines of their own first."""
+    for line in process.stdout:
+        if "ready" in line:
+            return
+
+
 @contextmanager
 def _torchrun(*arguments: str) -> Iterator[Any]:
     """Starts torchrun with its output and standard error piped, and kills it at the end of the block."""
@@ -157,10 +164,10 @@ def stopped_job(rank: int) -> str | None:
     _require_torchrun()
     if rank:
         return None
-    script = "import time, torch.distributed as d; d.init_process_group('gloo'); d.barrier(); print(flush=True)"
-    script += "; time.sleep(60)"
+    script = "import time, torch.distributed as d; d.init_process_group('gloo'); d.barrier()"
+    script += "; print('ready', flush=True); time.sleep(60)"
     with _torchrun("--nproc-per-node=2", "--no-python", sys.executable, "-c", script) as launcher:
-        launcher.stdout.readline()
+        _await_ready(launcher)
         launcher.terminate()
         assert "Its ranks were here" in launcher.communicate()[1], "nothing says where the ranks were"
     return "the log says where each rank was"
@@ -184,15 +191,17 @@ def odd_one_out(rank: int) -> str | None:
 def last_state(rank: int) -> str | None:
     if rank:
         return None
-    script = "import time, torch.distributed as d; d.init_process_group('gloo'); time.sleep(1); print(flush=True)"
-    script += "; time.sleep(60)"
+    script = "import time, torch.distributed as d; d.init_process_group('gloo'); time.sleep(1)"
+    script += "; print('ready', flush=True); time.sleep(60)"
     with tempfile.TemporaryDirectory() as folder:
         env = {**os.environ, settings.MASTER: "1", settings.REPORT_DIR: folder, "WORLD_SIZE": "2"}
         env.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
         command = sys.executable, "-c", script
-        ranks: Any = [subprocess.Popen(command, env={**env, "RANK": each}, stdout=subprocess.PIPE) for each in "01"]
+        ranks: Any = [
+            subprocess.Popen(command, env={**env, "RANK": each}, stdout=subprocess.PIPE, text=True) for each in "01"
+        ]
         for each in ranks:
-            each.stdout.readline()
+            _await_ready(each)
         ranks[1].kill()
         ranks[0].terminate()
         for each in ranks:

@@ -14,8 +14,8 @@ from ._declaring import is_reported
 
 
 def _sharded(model: Any) -> Any:
-    if torch_release() < (2, 6):
-        raise Unsupported("needs the fully_shard of torch 2.6 or later")
+    if torch_release() < (2, 8):
+        raise Unsupported("needs fully_shard on the CPU, of torch 2.8 or later")
     mesh = import_module("torch.distributed.device_mesh").init_device_mesh("cpu", (2,))
     return import_module("torch.distributed.fsdp").fully_shard(model, mesh=mesh)
 

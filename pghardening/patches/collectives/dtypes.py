@@ -54,7 +54,7 @@ def check(call: Call) -> Guard | None:
     if is_usual or call.backend != "gloo" or name.startswith("q") or view.strides is None:
         return None
     if name.startswith("complex"):  # upstream passes complex tensors as pairs of reals, except in these calls
-        is_lacking = call.kind == "gather" or (call.kind == "broadcast" and torch_release() < (2, 4))
+        is_lacking = call.kind == "gather" or (call.kind == "broadcast" and torch_release() < (2, 10))
     else:
         is_lacking = torch_release() >= (1, 8)  # the first release with Tensor.view(dtype)
     return partial(_move, call) if is_lacking and all(each.dtype == view.dtype for each in call.views) else None
