@@ -709,7 +709,7 @@ def test_groups_and_several_optimizers():
         makers += [partial(several, kinds) for kinds in ([SGD, SGD], [SGD, ADAM], [ADAM, ADAM])]
         makers += [partial(several, [ADAM, lambda each, lr: with_empty_groups([0], lr, each)])]
         for make in makers:
-            for options in (None, FLAT, FULL):
+            for options in (None, FLAT) if torch_release() in ((2, 5), (2, 6)) else (None, FLAT, FULL):
                 old, new = fresh(partial(make, 0.01)), fresh(partial(make, 1.0))
                 train(*old)
                 with stock():

@@ -57,6 +57,8 @@ def match_by_position(invocation: Invocation) -> Iterator[None]:
     optimizer = invocation["optim"]
     nested = invocation["optim_state_dict"]
     groups = optimizer.param_groups
+    if invocation["info"].full_state_dict and torch_release() in ((2, 5), (2, 6)):
+        return  # these drop an empty group's list again later, and fail
     empty = [place for place, group in enumerate(groups) if not group["params"]]
     saved = _saved_groups(groups, nested["param_groups"], invocation["info"]) if empty else []
     if len(saved) != len(groups) or any(saved[place].get("params") for place in empty):

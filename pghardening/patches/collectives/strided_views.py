@@ -47,7 +47,7 @@ def _misread(call: Call) -> set[tuple[str, int]]:
             return not is_output and not view.is_dense and view.order != tuple(sorted(view.order))
         if kind == "all_to_all_single":
             return not view.is_contiguous and not _rows_are_alike(call.views)
-        return kind == "gather" and not is_output and not view.is_contiguous and torch_release() < (2, 7)
+        return kind == "gather" and not is_output and not view.is_contiguous and torch_release() < (2, 10)
 
     return {
         (operand.name, index)
