@@ -353,6 +353,7 @@ def test_splits_of_any_kind_that_upstream_takes():
     assert quiet(body) == [[[0, 10, 11, 12]] * 4, [[1, 2, 3, 13]] * 4]
 
 
+@since(2, 4)
 def test_splits_are_read_at_the_call_and_not_later():
     def body(rank):
         counts = torch.tensor([2, 2])

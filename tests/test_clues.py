@@ -260,7 +260,7 @@ def survived():
 """
 
 
-@pytest.mark.parametrize("way", ["logged_and_exited", "in_a_thread", "in_a_subclass"])
+@pytest.mark.parametrize("way", ["logged_and_exited", pytest.param("in_a_thread", marks=since(2, 4)), "in_a_subclass"])
 def test_it_is_still_the_first_failure(way):
     log = python("-c", SCRIPT.format(port=free_port(), way=way)).stderr
     assert has(log, r"first_failure\]: rank 1 \(.+\) failed first.*ZeroDivisionError"), log

@@ -112,6 +112,7 @@ def test_the_job_meets_no_thread_of_ours():
     assert quiet(body) == [True] * 2
 
 
+@since(2, 4)
 @pytest.mark.parametrize(("words", "count"), [("", 1), ("pghardening", 0)])
 def test_only_a_filter_that_names_pghardening_hides_a_finding_between_ranks(words, count):
     def body(rank):

@@ -49,7 +49,7 @@ dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=30))
 sys.excepthook = lambda *error, hook=sys.excepthook: (print("the job's own hook", file=sys.stderr), hook(*error))
 for step in range(4):
     if (dist.get_rank(), step) == (culprit, 2):
-        while "all_reduce #2" not in published(): time.sleep(0.01)
+        while accident != "raise" and "all_reduce #2" not in published(): time.sleep(0.01)
         decode_sample() if accident == "raise" else os.kill(os.getpid(), getattr(signal, accident))
     dist.all_reduce(torch.ones(1))
 """
@@ -103,6 +103,7 @@ def test_the_first_failure_reaches_every_peer_though_it_hosted_the_store(tmp_pat
     assert has(story(tmp_path / "reports", capsys).out, "First cause: failure", f"Suspects: rank 0 on {HOST}")
 
 
+@since(2, 4)
 def test_a_rank_that_crashes_shows_its_stack_and_its_peers_name_it(tmp_path):
     ranks = one_by_one(tmp_path, "SIGSEGV", "1")
     assert has(ranks[1][0], r'train\.py", line 13')
@@ -171,6 +172,7 @@ def read_shard(batch):
     until(lambda: is_logged("loader worker"))
 
 
+@since(2, 4)
 def test_a_stuck_loader_worker_is_shown():
     def body(rank):
         if rank:
@@ -238,6 +240,7 @@ def test_a_slow_start_says_nothing_and_leaves_no_thread():
     quiet(body, init=False)
 
 
+@since(2, 4)
 def test_inspect_shows_a_live_job_and_leaves_it_alone():
     port = free_port()
 
@@ -347,6 +350,7 @@ def test_inspect_of_a_wrong_address(what, words):
     assert (bool(ran.returncode), words in ran.stderr, "Traceback" in ran.stderr) == (True, True, False), ran.stderr
 
 
+@since(2, 4)
 def test_ranks_that_find_the_same_leave_one_file(tmp_path):
     def body(rank):
         dist.all_gather_object([None] * 5, rank)

@@ -81,6 +81,7 @@ def test_upstreams_warnings_still_name_their_caller():
     assert quiet(body, bare=(0, 1)) == [[__file__]] * 2
 
 
+@since(2, 4)
 def test_one_warning_is_silenced_by_pythons_own_filters():
     def body(rank):
         warnings.filterwarnings("ignore", r"pghardening\[object_lists\]")

@@ -42,6 +42,7 @@ class OnlyTheSenderCanLoad:
         return __import__, ("module_only_the_sender_has",)
 
 
+@since(2, 4)
 @pytest.mark.parametrize("name", LIST_CALLS)
 @pytest.mark.parametrize(("sent", "slots"), [(2, 3), (2, 1), (0, 2), (2, 0)])
 def test_lists_of_different_lengths(name, sent, slots):

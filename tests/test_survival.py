@@ -71,6 +71,7 @@ def await_watchers(count):
     return count
 
 
+@since(2, 4)
 @pytest.mark.parametrize("tcp", [False, True])
 def test_ranks_without_pghardening(tcp):
     def body(rank):
@@ -119,6 +120,7 @@ def test_a_thread_for_each_group():
     assert quiet(body, tcp=True) == [([{2}] * 3, 1)] * 2
 
 
+@since(2, 4)
 def test_two_threads_on_one_group():
     def body(rank):
         first = threading.Thread(target=dist.all_reduce, args=[torch.ones(1)])
@@ -155,6 +157,7 @@ def server():
     process.join()
 
 
+@since(2, 4)
 @pytest.mark.parametrize("fate", [signal.SIGSTOP, signal.SIGKILL], ids=["slow", "lost"])
 def test_a_store_that_is(fate, server):
     def body(rank):
@@ -266,6 +269,7 @@ def test_a_file_store_that_is_removed():
     assert quiet(body, tcp=False) == [({2}, False)] * 2
 
 
+@since(2, 4)
 def test_another_jobs_file_in_the_same_place_is_left_alone():
     def body(rank):
         with between_requests(rank):
@@ -278,6 +282,7 @@ def test_another_jobs_file_in_the_same_place_is_left_alone():
     assert quiet(body, tcp=False) == [({2}, 0, True)] * 2
 
 
+@since(2, 4)
 @pytest.mark.parametrize(("garbage", "tcp"), [("\x00junk", True), ("[1]", True), ('{"run": 1}', True), ("9", False)])
 def test_garbage_under_our_keys(garbage, tcp):
     """It accuses nobody, and hides nothing."""
@@ -300,6 +305,7 @@ def test_garbage_under_our_keys(garbage, tcp):
     assert not any("pghardening[" in each.log for each in outcomes), outcomes
 
 
+@since(2, 4)
 def test_ranks_that_outlive_the_stores_host_report_no_stall():
     def body(rank):
         pair = dist.new_group([1, 2])
@@ -318,6 +324,7 @@ def test_ranks_that_outlive_the_stores_host_report_no_stall():
     quiet(body, "without pghardening", world=3)
 
 
+@since(2, 4)
 def test_a_peer_whose_interpreter_lock_is_held_misses_no_surprise():
     def body(rank):
         for _ in range(20):
@@ -329,6 +336,7 @@ def test_a_peer_whose_interpreter_lock_is_held_misses_no_surprise():
     refused(body, "all_reduce #21", everywhere=True)
 
 
+@since(2, 4)
 def test_peers_stay_in_sight_after_a_dropped_connection():
     def body(rank):
         train(2)
@@ -342,6 +350,7 @@ def test_peers_stay_in_sight_after_a_dropped_connection():
     refused(body, r"\[8\]", r"\[9\]", everywhere=True)
 
 
+@since(2, 4)
 def test_agents_that_have_restarted_unequally_often(server):
     def body(rank):
         os.environ["TORCHELASTIC_RESTART_COUNT"] = str(rank)
@@ -372,6 +381,7 @@ def test_nothing_is_sent_in_the_clear_to_a_store_with_tls(way):
     assert quiet(body, "no session", init=False) == [({2}, [], True)] * 2
 
 
+@since(2, 4)
 @pytest.mark.parametrize("fate", [signal.SIGSTOP, signal.SIGKILL], ids=["stopped", "killed"])
 @pytest.mark.parametrize("victim", [0, 2], ids=["host", "other"])
 def test_a_rank_that_is(fate, victim):

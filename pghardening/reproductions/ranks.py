@@ -175,6 +175,8 @@ def stopped_job(rank: int) -> str | None:
 
 @works(beside="hang_report")
 def odd_one_out(rank: int) -> str | None:
+    if torch_release() < (2, 4):
+        raise Unsupported("needs the hang report of torch 2.4 or later")
     os.environ["OMP_NUM_THREADS"] = str(1 + rank)
     group = dist.new_group(timeout=timedelta(seconds=1))
     if rank:
