@@ -48,7 +48,7 @@ _SAME_MONITOR = "if ModelCheckpoint monitors a metric, log that on every rank, w
 # Where frameworks make collectives that are easy to overlook, by package and by file or function
 _HIDDEN_CALLS = {
     ("lightning", "result.py"): _SAME_KEYS,
-    ("lightning", "model_checkpoint.py"): _SAME_MONITOR,
+    ("lightning", "_save_monitor_checkpoint"): _SAME_MONITOR,
     ("transformers", "generate"): "if the model is sharded, pass synced_gpus=True to `generate`.",
 }
 

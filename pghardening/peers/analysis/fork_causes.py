@@ -127,7 +127,7 @@ def _of_the_odd_call(fork: Fork, odd: Side, usual: Side) -> Cause | None:
     length = odd.trail.counts.ran_out_after
     have_epochs_matched = length is not None and length == usual.trail.counts.ran_out_after
     if is_outside and not have_epochs_matched:
-        return alone._replace(fix=f"{alone.fix} If its loop has ended early instead, {_STOP_TOGETHER}")
+        return alone._replace(fix=f"{alone.fix} If its loop has ended early instead, {_left(odd, usual).fix}")
     return alone
 
 
@@ -162,7 +162,7 @@ def _alone(fork: Fork, odd: Side, usual: Side) -> Cause:
     framework = fork.shared[-1].package if fork.shared else ""
     if framework and all(each.package for each in fork.branch(odd)):
         fix = (
-            "no code of yours is on that way, so look for what the framework is given differently. Give every rank "
+            "no code of yours is on that path, so look for what the framework is given differently. Give every rank "
             "the same settings, log the same metrics on all, and let callbacks set its flags on all."
         )
     is_the_users = _is_the_users([*fork.branch(odd), *fork.branch(usual)])
