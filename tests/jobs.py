@@ -121,15 +121,17 @@ def after_absent(*ranks):
         after(f"absent{rank}")
 
 
-def let_launch_first(first):
-    """Every rank calls this. The others then go on only once the rank `first` has been let into its next launch."""
-    if dist.get_rank() != first:
-        return after("first launch")
-    calls = session.current.machine.calls
+def let_launch_first(*firsts):
+    """Every rank calls this. The others then go on only once those ranks have been let into their next launch."""
+    rank, calls = dist.get_rank(), session.current.machine.calls
     before = calls.last
-    waiting = threading.Thread(target=lambda: (until(lambda: calls.last is not before), signal("first launch")))
-    waiting.daemon = True
-    return waiting.start()
+    if rank in firsts:
+        waiting = threading.Thread(target=lambda: (until(lambda: calls.last is not before), signal(f"launched{rank}")))
+        waiting.daemon = True
+        waiting.start()
+    else:
+        for first in firsts:
+            after(f"launched{first}")
 
 
 def until_published():
@@ -329,3 +331,11 @@ def python(*arguments, env=None, **options):
 
 def pair(*shape):
     return [torch.zeros(*shape), torch.zeros(*shape)]
+
+
+def has_printed(ran, expected):
+    """Whether that is all of its output. From torch 2.8 to 2.10, Gloo prints pieces of its own in between."""
+    if not (2, 8) <= torch_release() <= (2, 10):
+        return ran.stdout == expected
+    pieces = r"\[Gloo\] Rank | is connected to | peer ranks\. |Expected number of connected peer ranks is : |\d|\n"
+    return re.sub(pieces, "", ran.stdout) == re.sub(pieces, "", expected)

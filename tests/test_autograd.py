@@ -291,6 +291,5 @@ def test_fsdp_correct_jobs_are_silent():
 @since(2, 13)
 @pytest.mark.parametrize("used", [([0], [1]), ([0, 1, 2], [0])])
 def test_fsdp_ranks_that_use_different_parameters_are_refused(used):
-    refused(
-        lambda rank: sharded_gradients(used[rank]), "rank_agreement", "unused or frozen", "index 1, 2", "has not used `"
-    )
+    facts = "rank_agreement", "unused or frozen", "index 1, 2", r"0 \* parameter", "has not used `"
+    refused(lambda rank: sharded_gradients(used[rank]), *facts)

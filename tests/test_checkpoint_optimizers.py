@@ -704,6 +704,8 @@ def test_groups_and_several_optimizers():
         every = optimizers if isinstance(optimizers, list) else [optimizers]
         return [group["lr"] for each in every for group in each.param_groups]
 
+    upstreams = IndexError if torch_release() >= (2, 10) else KeyError
+
     def body(rank):
         makers = [partial(with_empty_groups, places) for places in ([0], [1], [0, 2])]
         makers += [partial(several, kinds) for kinds in ([SGD, SGD], [SGD, ADAM], [ADAM, ADAM])]
@@ -721,7 +723,7 @@ def test_groups_and_several_optimizers():
                         fails = True
                 every = new[1] if isinstance(new[1], list) else [new[1]]
                 if options is FLAT and not all(group["params"] for each in every for group in each.param_groups):
-                    with says("no settings for the empty parameter groups", case=make), pytest.raises(LookupError):
+                    with says("no settings for the empty parameter groups", case=make), pytest.raises(upstreams):
                         resume(old, new, options)
                     continue
                 with says(*["Unpatched, it fails"] * fails, case=(make, options)):

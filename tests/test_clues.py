@@ -1,6 +1,7 @@
 """What a message adds after a failure: how the suspect differs, and what the peers see of a path or of memory."""
 
 import importlib
+import importlib.util
 import logging
 import multiprocessing
 import os
@@ -10,7 +11,7 @@ import subprocess
 import sys
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
@@ -22,8 +23,10 @@ from jobs import (
     alone,
     free_port,
     has,
+    has_printed,
     is_logged,
     job,
+    let_launch_first,
     load_the_data,
     needs_gpu,
     python,
@@ -37,7 +40,7 @@ from jobs import (
 )
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from pghardening.core import memory, reports
+from pghardening.core import device, memory, reports
 from pghardening.patches.ranks import _memory_errors, _profile, killed_rank
 from pghardening.peers import exits, session
 from pghardening.peers.analysis import differences
@@ -65,9 +68,11 @@ def test_a_mismatch_names_the_package_the_file_and_the_variables_and_no_secret_l
             return perform(requests)
 
         store._perform = spy
-        install(rank, "2.4.0" if is_odd else "2.3.1", 1 + is_odd).log()
+        toolkit = install(rank, "2.4.0" if is_odd else "2.3.1", 1 + is_odd)
+        let_launch_first(0, 1)
+        toolkit.log()
 
-    outcomes = refused(body, "Rank 2 differs from rank", world=3, env={"REPORT_DIR": str(tmp_path)})
+    outcomes = refused(body, "Rank 2 differs from ranks 0, 1", world=3, env={"REPORT_DIR": str(tmp_path)})
     assert has(outcomes, "toolkit is 2.4.0, against 2.3.1", "OMP_NUM_THREADS is 2, against 1", "`TOKEN_")
     assert not has(outcomes, "LOCAL_RANK")
     everything = str(outcomes) + "".join(each.read_text() for each in tmp_path.iterdir())
@@ -93,6 +98,22 @@ def test_a_source_on_the_stack_is_compared_by_its_modules_name(tmp_path, monkeyp
     finally:
         del sys.modules["toolkit"]
     assert differences.lines(1, own, {0: other})[1:] == ["    its copy of `toolkit.py` has other content"]
+
+
+def test_a_profile_loads_no_lazy_module_or_value(tmp_path, monkeypatch):
+    class Lazy:
+        def __getattribute__(self, name):
+            raise AssertionError(name)
+
+    (tmp_path / "heavy.py").write_text("raise AssertionError('loaded')")
+    spec = importlib.util.spec_from_file_location("heavy", tmp_path / "heavy.py")
+    heavy, light = importlib.util.module_from_spec(spec), ModuleType("light")
+    importlib.util.LazyLoader(spec.loader).exec_module(heavy)
+    light.__version__ = Lazy()
+    with monkeypatch.context() as patched:
+        for name, module in (("heavy", heavy), ("light", light), ("proxy", Lazy())):
+            patched.setitem(sys.modules, name, module)
+        assert _profile.read(["heavy heavy.py"], []).sources
 
 
 def test_what_varies_among_the_others_or_is_not_imported_is_no_difference():
@@ -170,6 +191,7 @@ def test_the_peers_are_asked_about_a_path(before, act, words):
         ("DataLoader worker (pid 7) is killed by signal: Bus error.", 0, "/dev/shm holds 64 MiB.*--shm-size"),
         ("DataLoader timed out after 15 seconds", 0, "/dev/shm holds 64 MiB.*--shm-size"),
         ("DataLoader worker (pid 7) is killed by signal: Killed.", 0, "counted no kill for memory.*enforces"),
+        ("DataLoader worker (pid 7) is killed by signal: Killed.", None, "kills for memory can't be read"),
         ("DataLoader worker (pid(s) 7) exited unexpectedly", 2, "killed 2 for memory.*less host memory"),
         ("out of resource: shared memory, Required: 131072, Hardware limit: 101376", 0, "None"),
     ],
@@ -178,6 +200,12 @@ def test_a_loaders_error_gets_the_hosts_facts(error, kills, words, monkeypatch):
     monkeypatch.setattr(memory.shutil, "disk_usage", lambda _: SimpleNamespace(total=64 << 20, free=1 << 20))
     monkeypatch.setattr(_memory_errors.job, "oom_kills", lambda: kills)
     assert has(_memory_errors.clues(RuntimeError(error)), words)
+
+
+@pytest.mark.parametrize(("kills", "words"), [(None, "can't be read"), (0, "counted no kill"), (2, "meanwhile: 2")])
+def test_a_sigkill_gets_the_count_of_kills_only_if_there_is_one(kills, words):
+    lines = []
+    assert killed_rank._advise("SIGKILL", lines, kills) and has(lines[0], words)
 
 
 def test_a_sigbus_gets_the_size_of_shared_memory():
@@ -189,8 +217,10 @@ def test_a_sigbus_gets_the_size_of_shared_memory():
 def test_running_out_of_gpu_memory_names_the_buckets_and_their_fix_saves_that_much():
     def body(rank, is_mended):
         model = DDP(torch.nn.Linear(1024, 4096, bias=False).cuda(), gradient_as_bucket_view=is_mended)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
         for _ in range(4):
             model(torch.ones(1, 1024, device="cuda")).sum().backward()
+            optimizer.step()
             torch.cuda.synchronize()
         dist.barrier()
         try:
@@ -217,6 +247,27 @@ def test_running_out_of_gpu_memory_names_the_other_ranks_contexts():
         return clues
 
     assert has(job(body, gpu="nccl")[0].value, "cuda:0, also holds a CUDA context of rank 1", "set_device")
+
+
+@needs_gpu
+def test_a_rank_that_is_exiting_does_not_ask_the_driver():
+    def body(rank):
+        dist.all_reduce(torch.ones(1, device="cuda"))
+        before = device.contexts()
+        device.stop(is_ending=True)
+        return bool(before), device.contexts()
+
+    assert [each.value for each in job(body, gpu="nccl")] == [(True, [])] * 2
+
+
+def test_work_that_blocks_holds_up_no_exit_hook():
+    script = """
+import atexit, threading
+from pghardening.core import background
+background.Reserve()
+atexit.register(lambda: print(background.within(60, int), background.within(0.1, threading.Event().wait)))
+"""
+    assert python("-c", script).stdout == "0 None\n"
 
 
 # Errors that never reach the top of the main thread
@@ -268,9 +319,8 @@ def test_it_is_still_the_first_failure(way):
 
 def test_an_exit_that_is_caught_is_no_failure(tmp_path):
     ran = python("-c", SCRIPT.format(port=free_port(), way="survived"), env={"PGHARDENING_REPORT_DIR": str(tmp_path)})
-    assert (ran.stdout.count("done"), "pghardening" in ran.stderr, list(tmp_path.iterdir())) == (2, False, []), (
-        ran.stderr
-    )
+    assert has_printed(ran, "donedone") and "pghardening" not in ran.stderr, ran
+    assert not list(tmp_path.iterdir())
 
 
 def test_an_exit_from_a_signal_handler_adopts_no_error_and_a_child_looks_as_on_stock():

@@ -34,7 +34,10 @@ import pghardening
 from pghardening import cli
 from pghardening.core import memory, text
 from pghardening.patches.ranks import roll_call
+from pghardening.peers.analysis import absentees
 from pghardening.peers.analysis.places import Place, fold
+from pghardening.peers.events import ENDING
+from pghardening.peers.records.status import Process
 
 SAMPLES = Path(__file__).parent / "reports"
 HOST = socket.gethostname()
@@ -138,9 +141,10 @@ def test_a_failure_that_the_job_survives_is_none(tmp_path):
         except ValueError:
             dist.barrier()
             dist.destroy_process_group()
+        ENDING.emit(None, True)  # as at an exit, which the test's parent does not wait for
 
     quiet(body, env={"REPORT_DIR": str(tmp_path / "reports")})
-    assert not list(tmp_path.rglob("*.json"))
+    assert not list(tmp_path.rglob("*.*"))
 
 
 @since(2, 4)
@@ -214,13 +218,12 @@ def test_the_stores_host_is_not_named_while_it_waits_for_an_absent_rank():
     def body(rank):
         dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", seconds(8), 3, rank)
 
-    assert has(
-        job(
-            body,
-            init=False,
-        )[1].value,
-        "on rank 1: rank 2 did not come",
-    )
+    assert has(job(body, init=False)[1].value, "on rank 1: rank 2 did not come")
+
+
+def test_a_host_that_calls_the_roll_late_allows_that_ranks_have_come_and_gone():
+    found = absentees.find({absentees.Seat(0, 0): Process("node0", 7, 3)}, is_host_silent=True).finding
+    assert has(found.problem, "ranks 1, 2 did not come, or gave up before")
 
 
 @since(2, 4)
@@ -399,7 +402,7 @@ def test_text_from_another_rank_is_one_bounded_line():
     ],
 )
 def test_kills_for_memory_are_those_of_the_own_control_group(groups, file, tmp_path):
-    assert memory.oom_kills(tmp_path) == 0
+    assert memory.oom_kills(tmp_path) is None
     for path, content in {"proc/self/cgroup": groups, f"sys/fs/cgroup/{file}": "oom 9\noom_kill 3"}.items():
         (tmp_path / path).parent.mkdir(parents=True)
         (tmp_path / path).write_text(content + "\n")

@@ -78,9 +78,14 @@ def test_a_timeout_carries_the_report(name):
         hasten()
         WAITS[name](group)
 
-    refused(
-        body, "rank 0 waits for rank 1", r"rank 1 \(.+\) is absent", "load_the_data", "Timed out", absent=[1], env=ALONE
+    facts = (
+        "rank 0 waits for rank 1",
+        r"rank 1 \(.+\) is absent",
+        "load_the_data",
+        "Timed out",
+        "pghardening inspect 127",
     )
+    refused(body, *facts, absent=[1], env=ALONE)
 
 
 def test_a_deadlock_shows_who_waits_for_whom():

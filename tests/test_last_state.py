@@ -150,7 +150,7 @@ def test_the_file_of_a_rank_that_left_in_a_handler_stays_unless_it_ends_well(sta
             raise ValueError
         except ValueError:
             dist.destroy_process_group()
-        os._exit(status)
+        os._exit(status=status)
 
     job(body, env={"REPORT_DIR": str(tmp_path)})
     assert len(list(tmp_path.glob("*.state"))) == files
@@ -180,6 +180,8 @@ def verdict(states, stopped=(), alive=None, now=1000):
 
 
 TOGETHER = [state_of(rank) for rank in range(3)]
+TIMED_OUT = {"ending": "Ended", "is_consequence": True}
+LOST = {**TIMED_OUT, "has_lost_a_peer": True}
 HANDLING = [state_of(rank, would_mark_sigterm=False) for rank in range(3)]
 
 
@@ -197,12 +199,36 @@ HANDLING = [state_of(rank, would_mark_sigterm=False) for rank in range(3)]
         ([state_of(0, ending="Ended with KeyError"), *TOGETHER[1:]], {}, "has not ended well", []),
         ([state_of(0, 130), HANDLING[1], state_of(2, 130)], {}, "(?s)rank 1 .* first.*signal may have ended it", []),
         (TOGETHER[1:2], {}, "rank 1 fell silent, without", []),
-        ([state_of(0, ending="Ended", is_consequence=True), TOGETHER[1]], {}, "Without a file.*rank 2", [1]),
+        ([state_of(0, **LOST), TOGETHER[1]], {}, "Without a file.*rank 2", [1]),
+        ([state_of(0, **LOST), state_of(1, 130)], {}, "can't tell which went first", []),
+        ([state_of(0, **TIMED_OUT), state_of(1, 130)], {}, "has not ended well", []),
+        ([state_of(0, **TIMED_OUT), *TOGETHER[1:]], {"stopped": [2]}, "has not ended well", []),
+        ([state_of(0, 130, **TIMED_OUT), TOGETHER[1]], {}, "fell silent first", [1]),
     ],
 )
 def test_only_evidence_names_who_went_first(states, facts, words, suspects):
     found = verdict(states, **facts)
     assert has(found.problem, words) and found.suspects == suspects, found
+
+
+def test_a_job_that_has_not_ended_well_names_the_log_to_read():
+    found = verdict([state_of(0, 99, **LOST), state_of(1, ending="Ended with KeyError")])
+    assert has(found.fix, "rank 1's log")
+
+
+@since(2, 4)
+def test_a_peer_that_loses_its_connection_shows_that_the_killed_rank_went_first(tmp_path, capsys):
+    def body(rank):
+        train(tmp_path)
+        after("trained") if rank else mark("trained")
+        os.kill(os.getpid(), signal.SIGKILL) if rank else None
+        try:
+            dist.barrier()
+        finally:
+            dist.destroy_process_group()
+
+    job(body, env={"REPORT_DIR": str(tmp_path)})
+    assert has(story(tmp_path, capsys), r"rank 1 \(.+\) fell silent first", "Ended at a call that failed: rank 0")
 
 
 def test_a_hang_before_the_stop_is_analysed():

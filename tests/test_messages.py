@@ -386,7 +386,12 @@ def test_report_names_each_run_has_json_and_survives_an_ascii_terminal(tmp_path)
         has(ran.stdout, r"A run of broken_sample\.py, started 20", "may have run since") and "latest" not in ran.stdout
     )
     runs = json.loads(python("-m", "pghardening", "report", tmp_path, "--json").stdout)["runs"]
-    assert [each["first_cause"] and each["first_cause"]["kind"] for each in runs] == [None, "kill", "failure"]
+    assert [each["first_cause"] and each["first_cause"]["kind"] for each in runs] == [
+        "failure",
+        None,
+        "kill",
+        "failure",
+    ]
 
 
 @pytest.mark.parametrize("world", ['"many"', "10000000000000", "null"])

@@ -3,7 +3,6 @@
 import ctypes
 import multiprocessing
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -22,6 +21,7 @@ from jobs import (
     alone,
     free_port,
     has,
+    has_printed,
     hasty_group,
     job,
     python,
@@ -468,7 +468,7 @@ def test_a_torchrun_restart_and_an_exit_without_destroy(tmp_path):
         f"--master-port={free_port()}",
     )
     ran = python("-m", "torch.distributed.run", *options, tmp_path / "train.py", env={"PGHARDENING": "1"})
-    assert (ran.returncode, re.findall(r"attempt \d done", ran.stdout)) == (0, ["attempt 1 done"] * 2), ran.stderr
+    assert ran.returncode == 0 and has_printed(ran, "attempt 1 done\n" * 2), ran
     assert "sizes differ" in ran.stderr
 
 
@@ -489,7 +489,7 @@ else:
 sys.stdout.write("done")
 """
     guarded = python("-c", code, env={"PGHARDENING": "1"})
-    assert (guarded.returncode, guarded.stdout.count("done")) == (0, 2)
+    assert guarded.returncode == 0 and has_printed(guarded, "donedone"), guarded
     assert not has(guarded.stderr, "pghardening|c10d|terminate"), guarded.stderr
 
 
@@ -519,7 +519,7 @@ sys.stdout.flush()
 os._exit(bool(child and os.wait()[1]))  # old releases fail this allocator's checks at exit by themselves
 """
     ran = python("-c", code, env={"PYTHONMALLOC": "debug"})
-    assert (ran.returncode, ran.stdout.count("True")) == (0, 2), ran.stderr
+    assert ran.returncode == 0 and has_printed(ran, "TrueTrue"), ran
 
 
 @since(2, 4)

@@ -1,9 +1,12 @@
 """Waits that are easy to misread: on groups made by hand, beside other threads, or with counts out of step."""
 
+import _thread
 import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from types import FunctionType
 
 import pytest
 import torch
@@ -149,8 +152,14 @@ def test_a_busy_child_is_work():
     assert job(body, world=1, init=False)[0].ending == "returned"
 
 
+def installed_as(package, function):
+    """Returns the function as if that installed package held it."""
+    return FunctionType(function.__code__.replace(co_filename=f"/lib/site-packages/{package}/threads.py"), {})
+
+
 def test_in_strict_a_proven_deadlock_ends_the_job():
     def body(rank):
+        threading.Thread(target=installed_as("tqdm", lambda idle: idle()), args=[threading.Event().wait]).start()
         with stalls_after(1.5):
             dist.recv(torch.ones(1), 1 - rank)
 
@@ -174,6 +183,28 @@ def test_in_strict_a_slow_feeder_thread_is_no_proven_deadlock():
     outcomes = job(body, mode="strict")
     assert [each.ending for each in outcomes] == ["returned"] * 2
     assert has(said(outcomes)[0], "unless a thread", "in feed_slowly", "keeps waiting")
+
+
+def test_in_strict_a_frameworks_idle_feeder_thread_is_no_proven_deadlock():
+    def feed(await_the_data, send):
+        await_the_data()
+        send()
+
+    def body(rank):
+        reduce()
+        loaded = threading.Event()
+        if rank == 0:
+            send = partial(dist.send, torch.ones(1), 1)
+            threading.Thread(target=installed_as("framework", feed), args=(loaded.wait, send)).start()
+            # It is no thread of `threading`, so it is in no snapshot.
+            _thread.start_new_thread(lambda: (until(lambda: is_logged("Turn off")), loaded.set()), ())
+        with stalls_after(1.5):
+            dist.recv(torch.ones(1), 1 - rank)
+        dist.send(torch.ones(1), 0) if rank else None
+
+    outcomes = job(body, mode="strict")
+    assert [each.ending for each in outcomes] == ["returned"] * 2
+    assert has(said(outcomes)[0], "unless a thread", "in feed", "keeps waiting")
 
 
 def test_an_idle_pool_thread_that_has_run_a_backward_pass_is_not_the_rank():

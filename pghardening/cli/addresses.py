@@ -22,7 +22,7 @@ def find(typed: str | None, pid: int | None) -> list[Address]:
     if typed is None and not (name and port):
         return signposts.of_this_user()
     if typed is None:
-        typed = f"[{name}]:{port}" if ":" in name else f"{name}:{port}"
+        typed = Address.joined(name, port)
     address = Address.parse(typed.strip())
     if not address:
         raise BadAddress(f"{typed.strip()!r} is not HOST:PORT, as in node1:29500")

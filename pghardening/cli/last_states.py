@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from typing import Any, Container, Sequence
 
-from ..core import host, reports, text
+from ..core import host, reports
 from ..peers.analysis import deaths
 from ..peers.records import last_states
 from ..peers.records.last_states import LastState, Stored
@@ -39,18 +39,13 @@ def _finding(files: list[Stored], has_findings: bool) -> dict[str, Any] | None:
         return None
     fix = f"\nFix: {found.fix}" if found.fix else ""
     return {
-        "version": reports.VERSION,
+        **reports.fields(_PATCH, found.kind, f"pghardening[{_PATCH}]: {found.problem}{fix}", found),
         "run": states[0].run,
         "command": states[0].command,
         "job": states[0].job,
         "started": states[0].started,
-        "patch": _PATCH,
-        "kind": found.kind,
         "time": max(each.time for each in run.first() or states),
-        "ranks": text.unpack(found.ranks or []),
-        "hosts": found.hosts,
-        "suspects": [{"rank": rank, "host": found.hosts[str(rank)], "gpu": None} for rank in found.suspects],
-        "text": f"pghardening[{_PATCH}]: {found.problem}{fix}",
+        "hosts": found.hosts,  # without this process's own
     }
 
 

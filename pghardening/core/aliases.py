@@ -13,18 +13,21 @@ def modules() -> list[Any]:
     return list(sys.modules.values())
 
 
+def globals_of(module: Any) -> dict[str, Any]:
+    """Returns nothing for what is no module. A lazy one would load itself on an ordinary attribute access."""
+    return object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
+
+
 def rebind(replacements: Mapping[int, Any]) -> None:
     """Replaces each module global whose id() is a key. It matches by identity, since some aliases are renamed."""
     if not replacements:
         return
     _tell_torchscript(replacements)
     for module in modules():
-        if issubclass(type(module), ModuleType):
-            # A lazy module would load itself on an ordinary attribute access.
-            names = object.__getattribute__(module, "__dict__")
-            for name, value in list(names.items()):
-                if id(value) in replacements:
-                    names[name] = replacements[id(value)]
+        names = globals_of(module)
+        for name, value in list(names.items()):
+            if id(value) in replacements:
+                names[name] = replacements[id(value)]
 
 
 def _tell_torchscript(replacements: Mapping[int, Any]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _thread
 import gc
+import os
 import socket
 import sys
 import threading
@@ -11,6 +12,7 @@ import time
 from functools import partial
 from itertools import chain, compress, takewhile
 from operator import attrgetter, methodcaller
+from queue import SimpleQueue
 from types import FrameType
 from typing import Any, Callable, Iterator
 
@@ -29,10 +31,8 @@ def start(work: Callable[[], None]) -> None:
 def within(seconds: float, work: Callable[[], Any]) -> Any:
     """Returns the result of work that may block, as on a dead disk, or None if it takes longer than that.
 
-    Where no thread can be started, as in the exit hooks of Python 3.12, the caller does the work itself.
+    Where no thread can be started and none is in reserve, the work is not done.
     """
-    if why_no_thread():
-        return work()
     results: list[Any] = []
     is_done = threading.Event()
 
@@ -43,9 +43,38 @@ def within(seconds: float, work: Callable[[], Any]) -> Any:
             is_done.set()
             stay_unlisted()
 
-    start(run)
+    if not why_no_thread():
+        start(run)
+    elif _reserves:
+        _reserves[-1].tasks.put(run)
+    else:
+        return None
     is_done.wait(seconds)
     return results[0] if results else None
+
+
+class Reserve:
+    """Keeps an idle thread for `within` on Python 3.12, which starts none once the main thread has ended."""
+
+    def __init__(self) -> None:
+        self.tasks: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        if sys.version_info[:2] == (3, 12) and not why_no_thread():
+            start(self._serve)
+            _reserves.append(self)
+
+    def _serve(self) -> None:
+        for task in iter(self.tasks.get, None):
+            task()
+
+    def close(self) -> None:
+        if self in _reserves:
+            _reserves.remove(self)
+            self.tasks.put(None)
+
+
+_reserves: list[Reserve] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reserves.clear)
 
 
 def why_no_thread() -> str:

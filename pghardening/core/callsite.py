@@ -114,8 +114,12 @@ def stack(places: Sequence[Place], most: int = 6) -> list[str]:
     return [_described(*places[depth]) for depth in kept]
 
 
+def places_of(error: BaseException) -> list[Place]:
+    return [(frame.f_code, line) for frame, line in walk_tb(error.__traceback__)][::-1]
+
+
 def stack_of(error: BaseException) -> list[str]:
-    return stack([(frame.f_code, line) for frame, line in walk_tb(error.__traceback__)][::-1])
+    return stack(places_of(error))
 
 
 def uncaught_error() -> BaseException | None:
@@ -130,7 +134,6 @@ def uncaught_error() -> BaseException | None:
 
 
 def was_raised_in_torch_distributed(error: BaseException) -> bool:
-    files = [frame.f_code.co_filename for frame, _ in walk_tb(error.__traceback__)]
-    return bool(files) and any(
-        f"{os.sep}torch{os.sep}{part}" in files[-1] for part in ("distributed", "nn/parallel", "futures")
-    )
+    places = places_of(error)
+    file = places[0][0].co_filename if places else ""
+    return any(f"{os.sep}torch{os.sep}{part}" in file for part in ("distributed", "nn/parallel", "futures"))

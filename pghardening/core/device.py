@@ -14,10 +14,12 @@ from collections import deque
 from contextlib import suppress
 from ctypes import byref, c_size_t, c_void_p
 from functools import lru_cache
+from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple, Sequence
 from weakref import ref
 
 from . import text
+from .limits import LIMITS
 from .upstream import torch
 
 if TYPE_CHECKING:
@@ -79,6 +81,8 @@ class Gpu:
         # Timed events are reported to end all overlap on a single hardware queue: pytorch#143890.
         self.may_time = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "").strip() != "1"
         self.arena: dict[Any, Any] = {}  # a tensor over all of it, by dtype
+        self.peak_bytes = 0
+        self._peak_is_due = 0.0
         self._memory = c_void_p()
         self._pinned = c_void_p()
         self._runtime = _runtime()
@@ -156,6 +160,9 @@ class Gpu:
         """Returns an empty block of the arena, unless all are in use."""
         if not (self.has_kernels and self.is_usable) or is_capturing():
             return None
+        if monotonic() >= self._peak_is_due:
+            self._peak_is_due = monotonic() + LIMITS.peak
+            self.peak_bytes = peak_bytes(self._index)
         if not self._blocks:
             self._take_back_dropped_blocks()
         try:
@@ -330,14 +337,25 @@ def nccl_release() -> str:
     return ".".join(map(str, torch.cuda.nccl.version())) if hasattr(torch._C, "_nccl_version") else ""
 
 
-def peak_bytes() -> int:
-    """Returns the most that torch has allocated on any one GPU. It asks torch's allocator, and not the driver."""
-    return max((int(torch.cuda.max_memory_allocated(each)) for each in contexts()), default=0)
+def peak_bytes(index: int) -> int:
+    """Returns the most that torch has allocated on that GPU. 0 if its allocator would have to ask the driver.
+
+    It is for the job's own threads: it waits for the allocator's lock with the interpreter lock held.
+    """
+    if not torch.cuda.is_initialized() or torch.cuda.get_allocator_backend() != "native":
+        return 0
+    return int(torch.cuda.memory_stats_as_nested_dict(index)["allocated_bytes"]["all"]["peak"])
+
+
+def noted_peak_bytes() -> int:
+    """Returns the highest peak that the job's threads have noted. Any thread may ask."""
+    return max((each.peak_bytes for each in list(_process.gpus.values())), default=0)
 
 
 def contexts() -> list[int]:
-    """Returns the GPUs on which this process has a context. Any thread may ask."""
-    if not torch.cuda.is_initialized() or not _runtime():
+    """Returns the GPUs on which this process has a context. Nothing may wait for the thread that asks."""
+    is_stopped = _process.is_ending or any(each.is_stopped for each in list(_process.gpus.values()))
+    if is_stopped or not torch.cuda.is_initialized() or not _runtime():
         return []
     driver = ctypes.CDLL("libcuda.so.1")
     return [index for index in range(count()) if _is_active(driver, index)]

@@ -15,6 +15,7 @@ SHARED_MEMORY_FIX = (
     "give the container a larger /dev/shm: `--shm-size` or `--ipc=host` in Docker, or an emptyDir with "
     "`medium: Memory` in Kubernetes."
 )
+UNKNOWN_KILLS = "The kernel's count of kills for memory can't be read for this control group"
 
 
 def total() -> int:
@@ -27,8 +28,8 @@ def available() -> int:
         return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("MemAvailable:"))
 
 
-def oom_kills(root: Path = Path("/")) -> int:
-    """The processes of this one's control group that the kernel has killed for memory. 0 where it doesn't say.
+def oom_kills(root: Path = Path("/")) -> int | None:
+    """The processes of this one's control group that the kernel has killed for memory, if it says.
 
     The count in /proc/vmstat won't do, since it includes other containers' kills.
     """
@@ -36,8 +37,13 @@ def oom_kills(root: Path = Path("/")) -> int:
         for file in _memory_events(root):
             if file.exists():
                 counts = dict(line.split() for line in file.read_text().splitlines())
-                return int(counts.get("oom_kill", 0))
-    return 0
+                return int(counts["oom_kill"]) if "oom_kill" in counts else None
+    return None
+
+
+def oom_kills_since(before: int | None) -> int | None:
+    now = oom_kills()
+    return None if before is None or now is None else now - before
 
 
 def _memory_events(root: Path) -> Iterator[Path]:
@@ -71,5 +77,5 @@ def describe_shared_memory(only_if_small: bool = False) -> str:
     with suppress(OSError):
         usage = shutil.disk_usage("/dev/shm")
         if usage.total <= _SMALL_SHARED_MEMORY or not only_if_small:
-            return f"/dev/shm holds {text.size(usage.total)}, of which {text.size(usage.free)} are free now"
+            return f"/dev/shm holds {text.size(usage.total)}, with {text.size(usage.free)} free when we looked"
     return ""

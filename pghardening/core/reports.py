@@ -56,15 +56,24 @@ def _own_ranks() -> list[int]:
 def write(patch_name: str, kind: str, said: str, details: Finding, identity: object) -> dict[str, Any]:
     """Writes a finding's report file, and returns its fields. Ranks with the same `identity` share one file."""
     counts[patch_name] = counts.get(patch_name, 0) + 1
-    own_run = details.run or run or _attempt()
+    finding = fields(patch_name, kind, said, details)
+    name = f"{kind}-{patch_name}-{zlib.crc32(repr((finding['run'], identity)).encode()):08x}.json"
+    if folder and name not in _written and len(_written) < _MOST_FILES:
+        _written.add(name)
+        _store(name, finding, details.is_correction)
+    return finding
+
+
+def fields(patch_name: str, kind: str, said: str, details: Finding) -> dict[str, Any]:
+    """Returns those of a report file, for a finding that this process makes now."""
     own = _own_ranks()
     ranks = own if details.ranks is None else text.unpack(details.ranks)
     hosts = {str(each): socket.gethostname() for each in own if each in ranks}
     hosts.update(details.hosts)
     suspects = details.suspects
-    finding = {
+    return {
         "version": VERSION,
-        "run": own_run,
+        "run": details.run or run or _attempt(),
         "command": command(),
         "job": job_id(),
         "started": started,
@@ -76,11 +85,6 @@ def write(patch_name: str, kind: str, said: str, details: Finding, identity: obj
         "suspects": [{"rank": one, "host": hosts.get(str(one)), "gpu": details.gpus.get(str(one))} for one in suspects],
         "text": said,
     }
-    name = f"{kind}-{patch_name}-{zlib.crc32(repr((own_run, identity)).encode()):08x}.json"
-    if folder and name not in _written and len(_written) < _MOST_FILES:
-        _written.add(name)
-        _store(name, finding, details.is_correction)
-    return finding
 
 
 def _store(name: str, finding: dict[str, Any], replaces: bool) -> None:

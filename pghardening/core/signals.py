@@ -124,9 +124,18 @@ def convert_installed_handlers(convert: Callable[[Any], Any]) -> None:
     for number in signal.valid_signals():
         handler = signal.getsignal(number)
         if convert(handler) is not handler:
-            sigaction = ctypes.CDLL(None).sigaction
-            action = ctypes.create_string_buffer(512)
-            sigaction(int(number), None, action)
+            action = native_action(number)
             with suppress(ValueError):  # off the main thread
                 signal.signal(number, convert(handler))
-                sigaction(int(number), action, None)
+                set_native_action(number, action)
+
+
+def native_action(number: int) -> ctypes.Array[ctypes.c_char]:
+    """Returns what the kernel has for that signal. Python does not know of native handlers."""
+    action = ctypes.create_string_buffer(512)
+    ctypes.CDLL(None).sigaction(int(number), None, action)
+    return action
+
+
+def set_native_action(number: int, action: ctypes.Array[ctypes.c_char]) -> None:
+    ctypes.CDLL(None).sigaction(int(number), action, None)

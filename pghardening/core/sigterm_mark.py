@@ -14,6 +14,8 @@ import signal
 import sys
 from contextlib import suppress
 
+from . import signals
+
 
 class _Mark:
     descriptor: int | None = None  # it stays open once `faulthandler` has it
@@ -23,30 +25,23 @@ class _Mark:
 _mark = _Mark()
 
 
-def _action() -> ctypes.Array[ctypes.c_char]:
-    """Returns what the kernel has for SIGTERM. Python does not know of native handlers."""
-    action = ctypes.create_string_buffer(512)
-    ctypes.CDLL(None).sigaction(int(signal.SIGTERM), None, action)
-    return action
-
-
-def _handler(action: ctypes.Array[ctypes.c_char]) -> int:
-    return ctypes.c_size_t.from_buffer(action).value
+def _installed_handler() -> int:
+    return ctypes.c_size_t.from_buffer(signals.native_action(signal.SIGTERM)).value
 
 
 def install() -> None:
     """The mark goes nowhere until `direct_to` is called."""
     ignores_the_default = os.getpid() == 1
-    if sys.platform != "linux" or ignores_the_default or _mark.handler or _handler(_action()):
+    if sys.platform != "linux" or ignores_the_default or _mark.handler or _installed_handler():
         return
     if _mark.descriptor is None:
         _mark.descriptor = os.open(os.devnull, os.O_WRONLY)
     faulthandler.register(signal.SIGTERM, _mark.descriptor, all_threads=False, chain=True)
-    _mark.handler = _handler(_action())
+    _mark.handler = _installed_handler()
 
 
 def is_installed() -> bool:
-    return bool(_mark.handler) and _handler(_action()) == _mark.handler
+    return bool(_mark.handler) and _installed_handler() == _mark.handler
 
 
 def direct_to(descriptor: int) -> None:
@@ -63,12 +58,12 @@ def silence() -> None:
 def uninstall() -> None:
     if not _mark.handler:
         return
-    action = _action()
-    is_the_jobs = _handler(action) != _mark.handler
+    action = signals.native_action(signal.SIGTERM)
+    is_the_jobs = _installed_handler() != _mark.handler
     _mark.handler = 0
     faulthandler.unregister(signal.SIGTERM)
     if is_the_jobs:  # that has removed it
-        ctypes.CDLL(None).sigaction(int(signal.SIGTERM), action, None)
+        signals.set_native_action(signal.SIGTERM, action)
     silence()
 
 

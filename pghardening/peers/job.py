@@ -26,7 +26,7 @@ from .records.letters import AskProcess
 from .records.outcomes import FAILURE, HANG, MISMATCH, Failure
 from .records.profiles import PROFILE, Profile
 from .records.snapshot import Snapshot
-from .wait_errors import is_consequence
+from .wait_errors import has_lost_a_peer, is_consequence
 
 if TYPE_CHECKING:
     import torch
@@ -52,6 +52,7 @@ __all__ = [
     "Profile",
     "base_of",
     "device_errors",
+    "has_lost_a_peer",
     "is_consequence",
 ]
 
@@ -154,9 +155,9 @@ def gpu_name() -> str:
     return session.current.machine.device.name if session.current else ""
 
 
-def oom_kills() -> int:
-    """Counts the kernel's kills for memory in this control group since the session began."""
-    return session.current.observer.oom_kills() if session.current else 0
+def oom_kills() -> int | None:
+    """Counts the kernel's kills for memory in this control group since the session began, if it says."""
+    return session.current.observer.oom_kills() if session.current else None
 
 
 def has_exited_badly() -> bool:

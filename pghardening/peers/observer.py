@@ -19,6 +19,7 @@ from .records.letters import AskProcess
 from .records.snapshot import Observation
 
 _WAITS_FOR_THREADS = ("join", "_wait_for_tstate_lock", "_shutdown", "result")
+_MONITORS = {"tqdm", "wandb", "tensorboard", "tensorboardX", "mlflow", "sentry_sdk"}
 _SAVERS = (f"distributed{os.sep}checkpoint", f"torch{os.sep}serialization.py", "safetensors", "dist_checkpointing")
 
 
@@ -66,9 +67,9 @@ class Observer:
         self._machine.calls.note_threads(working, {working, *_threads()})
         self._machine.publisher.note_expected_work(expected.seconds_left(working))
 
-    def oom_kills(self) -> int:
+    def oom_kills(self) -> int | None:
         """Counts those since the session began."""
-        return memory.oom_kills() - self._oom_kills
+        return memory.oom_kills_since(self._oom_kills)
 
     def observe(self, is_brief: bool) -> Observation:
         calls = self._machine.calls
@@ -84,7 +85,7 @@ class Observer:
         absentees = self._roll_call.absentees
         observed.notes = [note for notes in events.OBSERVED.emit(thread) for note in notes]
         observed.absentees = absentees.problem.splitlines()[1:] if absentees else []
-        observed.oom_kills = self.oom_kills()
+        observed.oom_kills = self.oom_kills() or 0
         observed.findings = dict(reports.counts)
         observed.metrics = metrics()
         observed.is_expected = expected.seconds_left(thread) > 0
@@ -105,8 +106,8 @@ class Observer:
         for thread in dict.fromkeys([working, *_threads()]):
             places = background.places_of(thread)
             is_in_a_call = thread in calls.blocked or (calls.backward and thread == calls.training.thread)
-            is_waiting = is_in_a_call or effort.is_in_a_wait(places, self._has_a_gpu()) or _waits_for_threads(places)
-            if not is_waiting:
+            is_waiting = is_in_a_call or effort.is_in_a_wait(places, self._has_a_gpu()) or _is_joining(places)
+            if not is_waiting and _may_make_a_call(places):
                 return callsite.stack(places)
         return []
 
@@ -137,8 +138,18 @@ def _runs_the_jobs_code(places: list[Place]) -> bool:
     return any(callsite.owner_of(code.co_filename) <= callsite.FRAMEWORK for code, _ in places)
 
 
+def _may_make_a_call(places: list[Place]) -> bool:
+    """Any code may, a framework's and torch's too, but for Python's own idle threads and those of monitors."""
+    files = [code.co_filename for code, _ in places]
+    packages = {callsite.package_of(file) for file in files if callsite.owner_of(file) == callsite.FRAMEWORK}
+    is_in_torch_distributed = any(f"{os.sep}torch{os.sep}distributed{os.sep}" in file for file in files)
+    return callsite.has_user_code(places) or is_in_torch_distributed or not packages <= _MONITORS
+
+
 def _waits_for_threads(places: list[Place]) -> bool:
-    if not callsite.has_user_code(places):
-        return True
+    return not callsite.has_user_code(places) or _is_joining(places)
+
+
+def _is_joining(places: list[Place]) -> bool:
     names = [code.co_name for code, _ in places[:2] if callsite.owner_of(code.co_filename) == callsite.PLUMBING]
     return any(name in _WAITS_FOR_THREADS for name in names)

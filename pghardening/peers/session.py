@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Sequence
 from weakref import WeakKeyDictionary
 
 from ..calls import groups, operators
-from ..core import callsite, device, exit_status, log, reports, text
+from ..core import background, callsite, device, exit_status, log, reports, text
 from ..core.finding import Finding
 from ..core.limits import LIMITS
 from ..core.patch import fault
@@ -106,6 +106,7 @@ class Session:
         self.launching = Launching()
         self.has_met_all = False  # the backend has connected this rank with every other
         self.signpost = Signpost(_address(store))
+        self._reserve = background.Reserve()
         self._early_audits = 0
         self._job_store = c10d._get_default_store()  # keeps a store that this process hosts alive until we have left
         if startup.is_late and device.has_tensors():
@@ -186,6 +187,7 @@ class Session:
             self.runner.attempt(self.machine.process_ending(how, has_last_audit, deletes_keys))
         finally:
             self.runner.stop()
+            self._reserve.close()
             self.signpost.remove()
             self.startup.close()
             with self.lock:

@@ -40,11 +40,19 @@ def is_from_a_backend(error: BaseException) -> bool:
 
 def is_consequence(error: BaseException | None) -> bool:
     """Returns whether the error results from a failed wait or a verdict, and so is not the job's original problem."""
+    return any(map(_is_from_the_ranks, _chain(error)))
+
+
+def has_lost_a_peer(error: BaseException) -> bool:
+    return any(_is_from_the_ranks(each) and failure_of(each) == LOST for each in _chain(error))
+
+
+def _chain(error: BaseException | None) -> list[BaseException]:
     chain: list[BaseException] = []
     while error and not any(error is each for each in chain):
         chain.append(error)
         error = error.__cause__ or error.__context__
-    return any(map(_is_from_the_ranks, chain))
+    return chain
 
 
 def _is_from_the_ranks(error: BaseException) -> bool:

@@ -6,9 +6,8 @@ import errno
 import os
 from contextlib import suppress
 from functools import partial
-from traceback import walk_tb
 
-from ...core import background, bytecode, reports, text
+from ...core import background, bytecode, callsite, reports, text
 from ...core.limits import LIMITS
 from ...peers import job
 from ._clues import Clues
@@ -64,9 +63,9 @@ def _of_a_missing_path(path: str, error: OSError) -> Clues | None:
 
 def _last_names(error: OSError) -> set[str]:
     """Returns the functions that the error has come through, and the methods on the line that has raised it."""
-    places = [(frame.f_code, line) for frame, line in walk_tb(error.__traceback__)]
+    places = callsite.places_of(error)
     names = {code.co_name for code, _ in places}
-    return names | bytecode.methods_on(*places[-1]) if places else names
+    return names | bytecode.methods_on(*places[0]) if places else names
 
 
 def _of_an_existing_path(path: str) -> Clues | None:

@@ -14,6 +14,7 @@ from ._clues import Clues
 
 TOPIC = "GPU memory"
 _OF_THE_GPU = re.compile(r"CUDA out of memory|CUDA error: out of memory")
+_GPU_INDEX = re.compile(r"\bGPU (\d+)(?: has a total|;)")
 _OF_SHARED_MEMORY = re.compile(r"shared memory|bus error|/dev/shm|</torch_\d+", re.I)
 _OF_A_WORKER = re.compile(r"DataLoader worker .*(exited unexpectedly|killed by signal: Killed)")
 _OF_A_LOADER = re.compile(r"DataLoader (timed out|worker .*exited unexpectedly)")
@@ -23,7 +24,7 @@ _RANKS_OF_A_HOST = 16
 def clues(error: BaseException) -> Clues | None:
     words = f"{error} {error.__cause__}"
     if _OF_THE_GPU.search(words):
-        return _of_the_gpu()
+        return _of_the_gpu(words)
     is_launch_limit = "CUDA" in words or "Hardware limit" in words  # a kernel's shared memory is another thing
     if _OF_SHARED_MEMORY.search(words) and (not is_launch_limit or "/dev/shm" in words):
         size = memory.describe_shared_memory()
@@ -43,10 +44,13 @@ def _of_a_small_shared_memory() -> Clues | None:
 
 def _of_a_dead_worker(words: str) -> Clues:
     kills = job.oom_kills()
-    if kills > 0:
+    if kills:
         line = f"  The kernel has killed {kills} for memory in this control group since the job began"
         return Clues([line], "use less host memory (fewer workers, smaller batches or prefetch), or raise the limit.")
-    line = "  The kernel has counted no kill for memory in this control group since the job began"
+    if kills is None:
+        line = f"  {memory.UNKNOWN_KILLS}"
+    else:
+        line = "  The kernel has counted no kill for memory in this control group since the job began"
     small = None if "Killed" in words else _of_a_small_shared_memory()
     if small:
         return Clues([line, *small.lines], small.fix)
@@ -54,22 +58,29 @@ def _of_a_dead_worker(words: str) -> Clues:
 
 
 def usage() -> dict[str, Any]:
-    """GPUs' indices mean the same in two processes only if `view` is equal."""
-    view = host.pid_space(), os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("CUDA_DEVICE_ORDER")
-    return {"view": repr(view), "contexts": device.contexts(), "peak": device.peak_bytes()}
+    """Answers a peer's question."""
+    return {"view": _view(), "contexts": device.contexts(), "peak": device.noted_peak_bytes()}
 
 
-def _of_the_gpu() -> Clues:
-    own = usage()
+def _view() -> str:
+    """GPUs' indices mean the same in two processes only if this is equal."""
+    return repr((host.pid_space(), os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("CUDA_DEVICE_ORDER")))
+
+
+def _of_the_gpu(words: str) -> Clues:
+    """The process may be exiting, so this asks nothing of its own driver."""
+    named = _GPU_INDEX.search(words)
+    own = [each.index for each in job.devices() if each.type == "cuda"]
+    index = int(named[1]) if named else next(iter(own), None)
     peers = job.ask_some_peers(TOPIC, near=_RANKS_OF_A_HOST)
-    found = [each for each in (_contexts(own, peers), _buckets(), _peaks(own, peers)) if each]
+    found = [each for each in (_contexts(index, peers), _buckets(), _peaks(index, peers)) if each]
     fix = next((each.fix for each in found if each.fix), "")
     return Clues([line for each in found for line in each.lines], fix)
 
 
-def _contexts(own: dict[str, Any], peers: dict[int, Any]) -> Clues | None:
-    index = device.current_index()
-    guests = [rank for rank, each in peers.items() if each["view"] == own["view"] and index in each["contexts"]]
+def _contexts(index: int | None, peers: dict[int, Any]) -> Clues | None:
+    view = _view()
+    guests = [rank for rank, each in peers.items() if each["view"] == view and index in each["contexts"]]
     if not guests:
         return None
     fix = (
@@ -91,9 +102,10 @@ def _buckets() -> Clues | None:
     return Clues([line], "use less GPU memory. Passing gradient_as_bucket_view=True to DDP saves that much.")
 
 
-def _peaks(own: dict[str, Any], peers: dict[int, Any]) -> Clues | None:
+def _peaks(index: int | None, peers: dict[int, Any]) -> Clues | None:
     peaks = {rank: each["peak"] for rank, each in peers.items() if each["peak"]}
-    if not peaks:
+    own = 0 if index is None else device.peak_bytes(index)
+    if not (own and peaks):
         return None
-    line = f"  Its peak on the GPU was {text.size(own['peak'])}, against at most {text.size(max(peaks.values()))}"
-    return Clues([f"{line} on {text.ranks(peaks)}"])
+    line = f"  Its peak on the GPU was {text.size(own)}, against at most {text.size(max(peaks.values()))}"
+    return Clues([f"{line} when last noted on {text.ranks(peaks)}"])

@@ -10,10 +10,9 @@ import sys
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from types import ModuleType
 from typing import Any, Iterable
 
-from ...core import callsite, device, reports, text
+from ...core import aliases, callsite, device, reports, text
 from ...peers.job import Profile
 
 _MOST_SOURCES = 32
@@ -35,7 +34,7 @@ _ALWAYS_DIFFERENT = re.compile(
 
 def read(wanted_sources: list[str] | None, places: Iterable[callsite.Place]) -> Profile:
     """Without `wanted_sources`, the sources are those of the places."""
-    modules = {name: vars(each) for name, each in sys.modules.copy().items() if isinstance(each, ModuleType)}
+    modules = {name: aliases.globals_of(each) for name, each in sys.modules.copy().items()}
     profile = Profile(_versions(modules))
     files = {_key(name, each): each["__file__"] for name, each in modules.items() if _is_from_source(each)}
     for key in _keys_of(places, files) if wanted_sources is None else wanted_sources:
@@ -55,7 +54,13 @@ def _digest(name: str, content: bytes) -> int:
 
 
 def _is_from_source(module: dict[str, Any]) -> bool:
-    return isinstance(module.get("__file__"), str) and module["__file__"].endswith(".py")
+    return _text_in(module, "__file__").endswith(".py")
+
+
+def _text_in(module: dict[str, Any], name: str) -> str:
+    """Goes by the type, since `isinstance` would make a lazy value load."""
+    value = module.get(name)
+    return str(value) if issubclass(type(value), str) else ""
 
 
 def _key(name: str, module: dict[str, Any]) -> str:
@@ -79,10 +84,10 @@ def _versions(modules: dict[str, dict[str, Any]]) -> dict[str, str]:
 
 
 def _version_of(name: str, module: dict[str, Any]) -> str:
-    version = module.get("__version__")
-    if isinstance(version, str):
-        return str(version)
-    site, separator, _ = str(module.get("__file__")).partition(f"-packages{os.sep}")
+    version = _text_in(module, "__version__")
+    if version:
+        return version
+    site, separator, _ = _text_in(module, "__file__").partition(f"-packages{os.sep}")
     return _installed_in(site + separator).get(name.lower(), "") if separator else ""
 
 

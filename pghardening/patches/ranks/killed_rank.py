@@ -33,7 +33,7 @@ _STOPPING = "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT"  # the signals that torchru
 
 class _State:
     def __init__(self) -> None:
-        self.oom_kills = 0  # the kernel's count of out-of-memory kills when the workers started
+        self.oom_kills: int | None = None  # the kernel's count of out-of-memory kills when the workers started
 
 
 state = PATCH.keeps(_State)
@@ -50,7 +50,7 @@ def explain_signals(invocation: Invocation) -> Iterator[None]:
     failures = sorted(getattr(invocation.result, "failures", {}).items())
     signalled = [(rank, failure) for rank, failure in failures if failure.exitcode < 0]
     killed = [(rank, failure) for rank, failure in signalled if failure.signal_name() not in _STOPPING]
-    kills = memory.oom_kills() - state.oom_kills
+    kills = memory.oom_kills_since(state.oom_kills)
     # torchrun itself kills the ranks that ignore its request to stop, after another has failed.
     if not kills and any(failure.exitcode not in (-signal.SIGKILL, -signal.SIGTERM) for _, failure in failures):
         killed = [(rank, failure) for rank, failure in killed if failure.exitcode != -signal.SIGKILL]
@@ -70,15 +70,18 @@ def explain_signals(invocation: Invocation) -> Iterator[None]:
             failure.message = f"{failure.message}\n{said}".replace("\n", "\n  ")
 
 
-def _advise(name: str, lines: list[str], kills: int) -> str:
+def _advise(name: str, lines: list[str], kills: int | None) -> str:
     if name == "SIGABRT":
         return "read the end of that rank's log. If NCCL's watchdog has aborted it, it was waiting for another rank."
-    shared_memory = memory.describe_shared_memory()
-    if name == "SIGBUS" and shared_memory:
+    shared_memory = memory.describe_shared_memory() if name == "SIGBUS" else ""
+    if shared_memory:
         lines.append(f"  {shared_memory}")
         return f"a SIGBUS comes from a mapped file that has no room, or has shrunk. For the first, {SHARED_MEMORY_FIX}"
     if name != "SIGKILL":
         return "read the end of that rank's log, where native code has crashed."
+    if kills is None:
+        lines.append(f"  {memory.UNKNOWN_KILLS}.")
+        return "look for a kill for memory in that host's `dmesg`, and read the logs of the scheduler."
     if not kills:
         lines.append("  The kernel has counted no kill for memory in this control group meanwhile.")
         return "read the logs of the scheduler, and of any service that enforces limits on that host."

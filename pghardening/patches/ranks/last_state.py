@@ -7,6 +7,7 @@ import threading
 import time
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from ...core import background, host, reports, sigterm_mark
 from ...core.guards import Invocation
@@ -37,6 +38,14 @@ _WRITES_A_SECOND = 500  # of the whole job
 _CALLS = 6
 
 
+class _Ending(NamedTuple):
+    """These are fields of the last state."""
+
+    ending: str
+    is_consequence: bool = False
+    has_lost_a_peer: bool = False
+
+
 class _Writer:
     """Writes the state again and again, on a thread of its own."""
 
@@ -48,8 +57,7 @@ class _Writer:
         self._start_ticks = host.start_ticks(self.pid)
         self.file = StateFile(reports.folder)
         self._memory = MemoryHistory()
-        self._ending = ""
-        self._is_consequence = False
+        self._ending: _Ending | None = None
         self._is_ending = threading.Event()
         self._has_ended = threading.Event()
 
@@ -57,9 +65,7 @@ class _Writer:
         try:
             latest = self._write_until_the_end()
             if latest and self._ending:
-                self.file.write(
-                    replace(latest, time=time.time(), ending=self._ending, is_consequence=self._is_consequence)
-                )
+                self.file.write(replace(latest, time=time.time(), **self._ending._asdict()))
                 self.file.close()
             else:
                 self.file.remove()
@@ -101,10 +107,9 @@ class _Writer:
             would_mark_sigterm=sigterm_mark.is_installed() and not self.is_disk_slow,
         )
 
-    def end(self, ending: str, is_consequence: bool) -> None:
+    def end(self, ending: _Ending | None) -> None:
         """Without an `ending`, the file is removed."""
         self._ending = ending
-        self._is_consequence = is_consequence
         self._is_ending.set()
         self._has_ended.wait(LIMITS.disk)
 
@@ -113,6 +118,7 @@ class _State:
     def __init__(self) -> None:
         self.writer: _Writer | None = None
         self.survivable: list[_Writer] = []  # that have ended at an error which the job was handling
+        self.reserve: background.Reserve | None = None  # to remove their files at the exit
 
 
 state = PATCH.keeps(_State)
@@ -127,11 +133,11 @@ def begin() -> None:
         background.start(partial(contained, [PATCH], state.writer.run))
 
 
-def _end(ending: str = "", is_consequence: bool = False) -> None:
+def _end(ending: _Ending | None = None) -> None:
     writer = state.writer
     state.writer = None
     if writer and writer.pid == os.getpid():  # a forked child is no rank
-        writer.end(ending, is_consequence)
+        writer.end(ending)
 
 
 def _end_well() -> None:
@@ -145,14 +151,15 @@ def _end_well() -> None:
 @PATCH.on(job.ENDING)
 def end(error: BaseException | None, is_uncaught: bool) -> None:
     if error and job.is_consequence(error):
-        _end("Ended at a call that failed", is_consequence=True)
+        _end(_Ending("Ended at a call that failed", is_consequence=True, has_lost_a_peer=job.has_lost_a_peer(error)))
     elif error and is_uncaught:
-        _end(f"Ended with {type(error).__name__}")
+        _end(_Ending(f"Ended with {type(error).__name__}"))
     elif error and state.writer:
         state.survivable.append(state.writer)
-        _end(f"Left the job while handling {type(error).__name__}")
+        state.reserve = state.reserve or background.Reserve()
+        _end(_Ending(f"Left the job while handling {type(error).__name__}"))
     elif job.has_exited_badly():
-        _end("Exited with a status other than 0")
+        _end(_Ending("Exited with a status other than 0"))
     elif is_uncaught:
         _end_well()
     else:
@@ -161,8 +168,8 @@ def end(error: BaseException | None, is_uncaught: bool) -> None:
 
 @PATCH.guard(Target("os", "_exit", optional=True))
 def end_at_once(invocation: Invocation) -> None:
-    if any(invocation.args):
-        _end("Called os._exit with a status other than 0")
+    if any(invocation.args) or invocation.kwargs.get("status"):
+        _end(_Ending("Called os._exit with a status other than 0"))
     else:
         _end_well()
 
@@ -190,4 +197,6 @@ def make_way(invocation: Invocation) -> None:
 @PATCH.on(STOPPING)
 def stop() -> None:
     _end()
+    if state.reserve:
+        state.reserve.close()
     sigterm_mark.uninstall()

@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-from traceback import walk_tb
 from typing import Any
 
 from ...core import callsite, device, text
@@ -38,7 +37,7 @@ state = PATCH.keeps(_State)
 
 def note_a_failure(error: BaseException) -> None:
     """By the time of the question, the error's frames are on no stack."""
-    state.failed_at = [(frame.f_code, line) for frame, line in walk_tb(error.__traceback__)][::-1]
+    state.failed_at = callsite.places_of(error)
 
 
 @PATCH.on(job.QUESTIONED)

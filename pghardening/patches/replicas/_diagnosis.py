@@ -10,8 +10,6 @@ from ...core.parties import minority, parties
 from ...peers.facts import TOO_SMALL, Disagreement, Posting
 from . import _rounding
 
-_AT_FIRST = "they differed already in the first step"
-_NOT_KNOWN = "the cause is not known: we saw no missed reduction, and no difference in steps or optimizer settings"
 _SAME_SETTINGS = "give every rank the same settings. Compare the command line and the configuration on each node."
 
 
@@ -38,7 +36,7 @@ def _cause(earliest: Sequence[Posting], latest: Sequence[Posting]) -> _Cause | N
         )
     if first.number == 0 and first.details["step"] == 1 and all(each.value for each in earliest):
         return _Cause(
-            _AT_FIRST,
+            "they differed already in the first step",
             "seed every rank alike before the model is built, and load a checkpoint on every rank, or before DDP "
             "wraps the model. Unlike DDP, fully_shard and DTensor.from_local broadcast nothing. A forward pass that "
             "writes to weights, as an embedding with max_norm does, has the same effect.",
@@ -98,7 +96,7 @@ def _cause_in_the_optimizer(earliest: Sequence[Posting], latest: Sequence[Postin
             "decide whether to skip a step from a value that has been reduced over the ranks, not from the local loss.",
         )
     return _cause_in_the_settings(latest) or _Cause(
-        _NOT_KNOWN,
+        "the cause is not known: we saw no missed reduction, and no difference in steps or optimizer settings",
         "unless the ranks are meant to differ, look for code that changes weights, gradients or optimizer state on "
         "some ranks only, or with local data.",
         is_shown_by_weights_alone=True,

@@ -25,7 +25,7 @@ def find(seats: Mapping[Seat, Process], is_host_silent: bool) -> Attendance:
     """`seats` holds the processes that have signed the roll.
 
     `is_host_silent` says that rank 0 hosts the store, and can't sign while it waits for the others. It is then named
-    only if they have all come.
+    only if they have all come. Once it has signed, it has waited its time out, and others may have done so too.
     """
     by_world: dict[int, list[int]] = {}
     for seat in sorted(seats):
@@ -42,7 +42,7 @@ def find(seats: Mapping[Seat, Process], is_host_silent: bool) -> Attendance:
         lines += [f"  world size {world}: {text.ranks(by_world[world])}" for world in sorted(by_world)[:4]]
     if missing:
         lines.append(f"  not here, or without pghardening: {text.ranks(missing)}, of {usual}")
-    finding = _cause(twice, odd, missing)
+    finding = _cause(twice, odd, missing, may_have_left=is_host_silent and Seat(0, 0) in seats)
     finding.identity = finding.problem
     finding.problem = "\n".join([finding.problem, *lines])
     del finding.suspects[_MOST_SUSPECTS:]
@@ -56,12 +56,15 @@ def _taken_twice(rank: int, seats: Mapping[Seat, Process]) -> str:
     return f"  rank {rank} is taken twice: by {first.host} (pid {first.pid}) and by {second.host} (pid {second.pid})"
 
 
-def _cause(twice: list[int], odd: list[int], missing: list[int]) -> Finding:
+def _cause(twice: list[int], odd: list[int], missing: list[int], may_have_left: bool) -> Finding:
     if twice:
         fix = "give each process its own RANK; look at each node's node rank."
         return Finding("two processes have one rank", fix, suspects=list(twice))
     if odd:
         return Finding("the ranks' world sizes differ", "give every process the same WORLD_SIZE.", suspects=list(odd))
+    if missing and may_have_left:
+        fix = "read its log, if it has one. If not, see that its node has started, and can reach the store."
+        return Finding(f"{text.ranks(missing)} did not come, or gave up before this roll call", fix, suspects=missing)
     if missing:
         fix = "see that its node has started, and can reach the store."
         return Finding(f"{text.ranks(missing)} did not come", fix, suspects=missing)

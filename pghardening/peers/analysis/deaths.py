@@ -45,13 +45,13 @@ class Run:
             return []
         earliest = min(each.time for each in self.silent)
         margin = 2 * self.silent[0].period + LIMITS.clock_skew
-        if any(each.time < earliest - margin for each in self.stopped):
+        if any(each.time < earliest - margin for each in [*self.stopped, *self.failed]):
             return []
         together = [each for each in self.silent if each.time <= earliest + margin]
-        if self.running or self.failed:
+        if self.running or any(each.has_lost_a_peer for each in self.failed):
             return together
         marking = [each for each in together if each.would_mark_sigterm]
-        if self.stopped and marking:
+        if self.stopped and marking and not self.failed:  # a launcher kills the rank that a timeout has found stuck
             return marking
         if any(each.time > earliest + margin for each in self.states):
             # Compiled code may keep a living rank from writing.
@@ -113,7 +113,7 @@ def _of_the_first(run: Run, first: list[LastState], growth: list[str]) -> Findin
     observed = shown.snapshot.observed
     lines = [_fell_silent(first), *growth, *_endings(run, first)]
     if observed.small_shared_memory:
-        lines.append(f"  Its /dev/shm was small, which can cause a SIGBUS: {observed.small_shared_memory}")
+        lines.append(f"  Its {observed.small_shared_memory}. So small a one can cause a SIGBUS")
     lines.append(f"  The last state of rank {shown.rank} has it at:")
     lines += [f"    {frame}" for frame in observed.stack]
     if shown.calls:
@@ -138,8 +138,9 @@ def _headline(run: Run) -> Finding:
         return Finding("the job is still running", "", RUNNING)
     if run.recent:
         return Finding("the job may still be running, since its files are new", "", RUNNING)
-    if any(not each.is_consequence for each in run.failed) or not (run.silent or run.stopped):
-        return Finding("the job has not ended well", "", "stop")
+    if any(not each.has_lost_a_peer for each in run.failed) or not (run.silent or run.stopped):
+        earliest = min(run.failed, key=lambda each: (each.has_lost_a_peer, each.is_consequence, each.time))
+        return Finding("the job has not ended well", f"begin with the end of rank {earliest.rank}'s log.", "stop")
     if not run.silent:
         return Finding(f"{'the remaining ranks were' if run.missing else 'the job was'} stopped by SIGTERM", "", "stop")
     if len(run.states) == 1:

@@ -40,7 +40,11 @@ class Address(NamedTuple):
     port: int
 
     def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+        return self.joined(self.host, str(self.port))
+
+    @staticmethod
+    def joined(host: str, port: str) -> str:
+        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
     @classmethod
     def parse(cls, typed: str) -> Address | None:

@@ -11,7 +11,7 @@ from ...core.limits import LIMITS
 from ..analysis import hang_wording
 from ..analysis.causes import Role, analyze
 from ..records.outcomes import HangReport
-from ..records.snapshot import LOST, Snapshot
+from ..records.snapshot import LOST, TIMED_OUT, Snapshot
 from .actions import Procedure, Sleep, StoreDown
 from .directory import Directory
 from .entries import Entry
@@ -95,6 +95,8 @@ class Hangs:
             report.covered = analysis.calls
             if analysis.cause is not Role.MISMATCHED:
                 yield from self._add_the_differences(report.finding, snapshots)
+            if failure == TIMED_OUT and self._me.checks.inspect_command:
+                report.finding.fix += f" To look again, while any rank lives: {self._me.checks.inspect_command}"
             handled = self._failures.first_handled
             if handled:  # that rank may be stuck in destroy_process_group, its error not yet printed
                 report.finding.problem += f"\n  Before that, {handled.finding.problem}"

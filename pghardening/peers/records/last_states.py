@@ -48,6 +48,7 @@ class LastState:
     would_mark_sigterm: bool = False
     ending: str = ""  # how it has failed, in words
     is_consequence: bool = False  # that ending was a failed wait
+    has_lost_a_peer: bool = False  # that wait has lost its connection, which shows that a peer went before
 
 
 class Stored(NamedTuple):
