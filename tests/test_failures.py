@@ -212,6 +212,7 @@ def test_the_roll_call(places, facts):
     assert has(said(outcomes), "has waited", *facts), outcomes
 
 
+@since(1, 11)
 def test_the_stores_host_is_not_named_while_it_waits_for_an_absent_rank():
     port = free_port()
 

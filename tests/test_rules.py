@@ -6,6 +6,7 @@ import gc
 import inspect
 import os
 import signal
+import socket
 import sys
 import types
 import weakref
@@ -15,7 +16,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import alone, free_port, has, needs, python, quiet, record, since
+from jobs import alone, free_port, has, job, needs, python, quiet, record, since, values
 from test_lifecycle import AFFECTED, attribute_of, held_by, usable
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler, Subset
@@ -83,6 +84,26 @@ def test_torchscript_still_knows_the_functions_that_it_has_operators_for():
         return torch.jit.script(saved)(torch.ones(1)).item()
 
     assert alone(body, bare=(0,)).value == 1
+
+
+@since(1, 11)
+def test_no_patch_keeps_a_destroyed_groups_store_open():
+    def body(rank):
+        gc.disable()
+        holders = []
+        for name in load_patches():
+            os.environ["PGHARDENING_ONLY"] = name
+            pghardening.enable()
+            dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", world_size=1, rank=0)
+            dist.barrier()
+            dist.destroy_process_group()
+            with socket.socket() as probe:
+                holders += [name] * (probe.connect_ex(("127.0.0.1", port)) == 0)
+            pghardening.disable()
+        return holders
+
+    port = free_port()
+    assert values(job(body, world=1, init=False, bare=(0,))) == [[]]
 
 
 def test_what_is_off_touches_nothing():

@@ -37,10 +37,16 @@ def checks(patch: Patch) -> Callable[[Check], Check]:
         patch.holds_signals = True
         for target, guard in _GUARDS:
             patch.guard(target)(guard)
-        patch.on(STOPPING)(forget)
+        patch.uses(releasing_groups)
         return check
 
     return declare
+
+
+def releasing_groups(patch: Patch) -> None:
+    """For a patch that looks groups up. A destroyed one that we held would keep its sockets and its store's server."""
+    patch.guard(DESTROY, ABORT)(_release_groups)
+    patch.on(STOPPING)(forget)
 
 
 def forget() -> None:
@@ -195,7 +201,7 @@ _MESSAGES = {spec.name: spec for spec in SPECS if spec.always_async}
 _GUARDS: list[tuple[Target, Guard]] = [
     (spec.target, partial(_object_call if spec.carries_objects else _tensor_call, spec)) for spec in SPECS
 ]
-_GUARDS += [(BATCH, _batch), (COALESCE, _coalesce), (DESTROY, _release_groups), (ABORT, _release_groups)]
+_GUARDS += [(BATCH, _batch), (COALESCE, _coalesce)]
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Callable, ContextManager, Iterator
 
 from ..calls import threads
-from ..calls.dispatch import checks
+from ..calls.dispatch import checks, releasing_groups
 from ..calls.table import ABORT, BACKWARD, CONNECT, DESTROY, INIT, MEGATRONS_BACKWARD, NEW_GROUP, SPLIT_GROUP, WAIT
 from ..calls.threads import Label
 from ..core import background, callsite, host
@@ -67,6 +67,7 @@ def meeting(patch: Patch) -> None:
     patch.on(STARTED)(beginning.start)
     patch.on(STOPPING)(ending.on_disable)
     patch.on(STATUS_IS_ASKED)(beginning.why_unchecked)
+    patch.uses(releasing_groups)
     patch.guard(INIT)(beginning.on_init)
     patch.guard(CONNECT)(beginning.on_connect)
     patch.guard(NEW_GROUP)(beginning.on_group_made)

@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 import time
 from dataclasses import replace
-from typing import Iterator
+from typing import Any, Iterator
 from urllib.parse import parse_qsl, urlparse
 
 from ..core import text
 from ..core.finding import Finding
 from ..core.guards import Invocation
 from ..core.limits import LIMITS
-from ..core.patch import Patch, fault
+from ..core.patch import Patch, Unsupported, fault
 from ..core.upstream import torch_release
 from . import beginning
 from .io import rendezvous
@@ -83,6 +83,11 @@ class RollCaller:
 
     def stop(self) -> None:
         self._runner.stop(wait=False)
+
+
+def require_brief_connections(module: Any) -> None:
+    if not rendezvous.is_hanging_up_safe():
+        raise Unsupported("needs the store of torch 1.11 or later")
 
 
 def start(patch: Patch, init: Invocation) -> RollCaller | None:

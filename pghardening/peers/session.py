@@ -16,6 +16,7 @@ from ..core.limits import LIMITS
 from ..core.patch import fault
 from ..core.upstream import c10d
 from . import polling, users
+from .io import rendezvous
 from .io.runner import Runner
 from .io.store import LATEST_RUN, Store
 from .io.tcp import Address, TcpStore
@@ -123,7 +124,7 @@ class Session:
     def _enter_the_run(self) -> None:
         meeting = self.startup.meeting
         reports.begin_a_run(meeting.run, meeting.rank)
-        self.runner.store.keeps_connection = meeting.is_complete
+        self._decide_on_the_connection()
         self.runner.store.change_run(meeting.run)
         self.runner.attempt(self._announce(meeting.run))
 
@@ -137,7 +138,10 @@ class Session:
         self.has_met_all = len(channel.members) == self.machine.me.world
         if not self.runner.store.down and self.startup.confirm(self.has_met_all):
             self._enter_the_run()
-        self.runner.store.keeps_connection = self.startup.meeting.is_complete
+        self._decide_on_the_connection()
+
+    def _decide_on_the_connection(self) -> None:
+        self.runner.store.keeps_connection = self.startup.meeting.is_complete or not rendezvous.is_hanging_up_safe()
 
     def audit_soon(self) -> None:
         """Brings the next round of the audit forward, unless that would overload the store."""

@@ -17,11 +17,11 @@ PATCH = Patch(
     cause="The store counts its clients, and knows neither their ranks nor their world sizes.",
     remedy="When the call stalls or fails, names the ranks that have not come, two processes with one rank, and "
     "world sizes that differ. The roll is called in the background, so a healthy start waits for nothing.",
-    affected="Every torch release, with a TCPStore. The patch needs torch 1.10 or later.",
+    affected="Every torch release, with a TCPStore. The patch needs torch 1.11 or later.",
     link="https://docs.pytorch.org/docs/stable/distributed.html#initialization",
     pasted=r"clients joined|store based barrier|init_process_group",
 )
-PATCH.probe(job.require_store)
+PATCH.probe(roll_caller.require_brief_connections)
 PATCH.uses(job.meeting)
 
 

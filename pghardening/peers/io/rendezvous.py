@@ -99,6 +99,11 @@ def counters(store: Any, given: Any) -> Store:
     return Counters(store)
 
 
+def is_hanging_up_safe() -> bool:
+    """torch 1.10's server closes a departed client's descriptor twice, and may hit a file that the job has opened."""
+    return torch_release() >= (1, 11)
+
+
 def rest_seconds(world: int) -> float:
     """Returns the pause between a rank's brief connections, so that the server gets at most 200 a second."""
     return max(0.1, world / 200)
