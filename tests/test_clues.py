@@ -233,7 +233,9 @@ def test_running_out_of_gpu_memory_names_the_buckets_and_their_fix_saves_that_mu
     (before, clues), (later, other_clues) = (
         job(partial(body, is_mended=each), gpu="nccl")[1].value for each in (False, True)
     )
-    assert has(clues, "buckets take 16 MiB", "gradient_as_bucket_view=True", r"GPU was \d+ MiB, against .* rank 0")
+    assert has(
+        clues, "buckets take 16 MiB", "gradient_as_bucket_view=True", r"GPU was \d+ MiB, against .* rank 0 by the end"
+    )
     assert before - later == 16 << 20 and not has(other_clues, "bucket")
 
 
@@ -247,6 +249,14 @@ def test_running_out_of_gpu_memory_names_the_other_ranks_contexts():
         return clues
 
     assert has(job(body, gpu="nccl")[0].value, "cuda:0, also holds a CUDA context of rank 1", "set_device")
+
+
+def test_running_out_on_another_gpu_is_called_so(monkeypatch):
+    monkeypatch.setattr(_memory_errors.job, "devices", lambda: [torch.device("cuda", 1)])
+    clues = _memory_errors.clues(
+        RuntimeError("CUDA out of memory. Tried to allocate 8 GiB. GPU 0 has a total capacity")
+    )
+    assert has(clues, "ran out on cuda:0, while its calls are on cuda:1")
 
 
 @needs_gpu

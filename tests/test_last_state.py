@@ -203,6 +203,7 @@ HANDLING = [state_of(rank, would_mark_sigterm=False) for rank in range(3)]
         ([state_of(0, **LOST), state_of(1, 130)], {}, "can't tell which went first", []),
         ([state_of(0, **TIMED_OUT), state_of(1, 130)], {}, "has not ended well", []),
         ([state_of(0, **TIMED_OUT), *TOGETHER[1:]], {"stopped": [2]}, "has not ended well", []),
+        ([state_of(0, **TIMED_OUT), TOGETHER[1], state_of(2, **LOST)], {}, "has not ended well", []),
         ([state_of(0, 130, **TIMED_OUT), TOGETHER[1]], {}, "fell silent first", [1]),
     ],
 )

@@ -2,11 +2,12 @@
 
 import _thread
 import os
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from types import FunctionType
+from types import FunctionType, SimpleNamespace
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from jobs import (
     job,
     leave_once,
     load_the_data,
+    quiet,
     said,
     seconds,
     signal,
@@ -29,6 +31,7 @@ from jobs import (
 )
 
 import pghardening
+from pghardening.core import background, bytecode
 from pghardening.peers import expected, session
 from pghardening.peers.effort import Effort
 
@@ -205,6 +208,37 @@ def test_in_strict_a_frameworks_idle_feeder_thread_is_no_proven_deadlock():
     outcomes = job(body, mode="strict")
     assert [each.ending for each in outcomes] == ["returned"] * 2
     assert has(said(outcomes)[0], "unless a thread", "in feed", "keeps waiting")
+
+
+@pytest.mark.parametrize("way", ["joins", "has a wait on its line"])
+def test_a_working_thread_in_no_call_is_a_way_out_of_a_deadlock(way):
+    def body(rank):
+        lock, ready, observer = threading.Lock(), threading.Event(), session.current.observer
+        lock.acquire()
+        ready.set()
+        main, seen = threading.get_ident(), []
+
+        def look():
+            until(lambda: bytecode.methods_on(*background.places_of(main)[0]) >= {"acquire"})
+            seen.append(observer.observe(is_brief=False).free_thread)
+            lock.release()
+
+        _thread.start_new_thread(look, ())
+        if way == "joins":
+            ThreadPoolExecutor(1).submit(lock.acquire).result()
+        else:
+            lock.acquire(ready.wait())
+        return bool(seen[0])
+
+    assert quiet(body) == [True, True]
+
+
+def test_only_the_call_in_progress_counts_as_a_wait():
+    def in_progress(*arguments):
+        return bytecode.method_in_progress(sys._getframe(1).f_code, sys._getframe(1).f_lasti)
+
+    device = SimpleNamespace(synchronize=in_progress)
+    assert [device.synchronize(), in_progress(device.synchronize())] == ["synchronize", ""]
 
 
 def test_an_idle_pool_thread_that_has_run_a_backward_pass_is_not_the_rank():

@@ -9,11 +9,12 @@ import socket
 import sys
 import threading
 import time
+from contextlib import suppress
 from functools import partial
 from itertools import chain, compress, takewhile
 from operator import attrgetter, methodcaller
 from queue import SimpleQueue
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, Callable, Iterator
 
 from .callsite import Place
@@ -63,13 +64,16 @@ class Reserve:
             _reserves.append(self)
 
     def _serve(self) -> None:
-        for task in iter(self.tasks.get, None):
-            task()
+        try:
+            for task in iter(self.tasks.get, None):
+                task()
+        finally:
+            self.close()
 
     def close(self) -> None:
-        if self in _reserves:
+        with suppress(ValueError):
             _reserves.remove(self)
-            self.tasks.put(None)
+        self.tasks.put(None)
 
 
 _reserves: list[Reserve] = []
@@ -106,15 +110,23 @@ def is_on_a_python_thread() -> bool:
 
 
 def places_of(thread: int) -> list[Place]:
-    """Returns where a thread is, from its innermost frame outwards, or nothing if it has ended.
+    """Returns where a thread is, from its innermost frame outwards, or nothing if it has ended."""
+    return _frames_of(thread, "f_lineno")
 
-    The thread must not run on meanwhile. A frame that we held would keep its variables alive, and on Python 3.11 a
+
+def instruction_of(thread: int) -> tuple[CodeType, int] | None:
+    """Returns the code of a thread's innermost frame, and the offset that it has reached there."""
+    return next(iter(_frames_of(thread, "f_lasti")), None)
+
+
+def _frames_of(thread: int, position: str) -> list[tuple[CodeType, int]]:
+    """The thread must not run on meanwhile. A frame that we held would keep its variables alive, and on Python 3.11 a
     collection could deadlock in `sys._current_frames()`, or crash in `f_back`.
     """
     frames: list[FrameType] = []
     innermost = map(methodcaller("get", thread), map(_call, [sys._current_frames]))
     outwards = takewhile(bool, chain(innermost, map(attrgetter("f_back"), frames)))  # reads `frames` as it grows
-    return _uninterrupted(frames, outwards, map(attrgetter("f_code", "f_lineno"), frames))
+    return _uninterrupted(frames, outwards, map(attrgetter("f_code", position), frames))
 
 
 def instances_of(kind: type) -> list[Any]:

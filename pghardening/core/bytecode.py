@@ -8,12 +8,15 @@ from functools import lru_cache
 from types import CodeType
 from typing import NamedTuple
 
+_OF_A_CALL = "CALL", "CALL_METHOD", "PRECALL", "PUSH_NULL"
+
 
 class _Instruction(NamedTuple):
     offset: int
     line: int
     jumps_to: int | None
     name: str  # of the attribute or method that it looks up, if any
+    is_of_a_call: bool  # without arguments
 
 
 @lru_cache(maxsize=256)
@@ -27,7 +30,8 @@ def _instructions(code: CodeType) -> list[_Instruction]:
         line = lines.get(each.offset) or line
         is_jump = each.opcode in dis.hasjrel or each.opcode in dis.hasjabs
         name = each.argval if each.opname in ("LOAD_ATTR", "LOAD_METHOD") else ""
-        found.append(_Instruction(each.offset, line, each.argval if is_jump else None, name))
+        is_of_a_call = each.opname in _OF_A_CALL and not each.arg
+        found.append(_Instruction(each.offset, line, each.argval if is_jump else None, name, is_of_a_call))
     return found
 
 
@@ -50,3 +54,11 @@ def loops_round(code: CodeType, line: int) -> list[int]:
 
 def methods_on(code: CodeType, line: int) -> set[str]:
     return {each.name for each in _instructions(code) if each.line == line and each.name}
+
+
+def method_in_progress(code: CodeType, offset: int) -> str:
+    """Returns the method that a frame at this offset is calling without arguments, if it is."""
+    done = [each for each in _instructions(code) if each.offset <= offset]
+    if not done or not done[-1].is_of_a_call:
+        return ""
+    return next((each.name for each in reversed(done) if not each.is_of_a_call), "")

@@ -51,6 +51,11 @@ class Event(NamedTuple):
     is_timed: bool
 
 
+class Peak(NamedTuple):
+    size: int  # the most bytes that torch had allocated on one GPU
+    step: int  # by the end of that step
+
+
 class Stopped(Exception):
     """The GPU may no longer be touched."""
 
@@ -81,8 +86,6 @@ class Gpu:
         # Timed events are reported to end all overlap on a single hardware queue: pytorch#143890.
         self.may_time = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "").strip() != "1"
         self.arena: dict[Any, Any] = {}  # a tensor over all of it, by dtype
-        self.peak_bytes = 0
-        self._peak_is_due = 0.0
         self._memory = c_void_p()
         self._pinned = c_void_p()
         self._runtime = _runtime()
@@ -160,9 +163,6 @@ class Gpu:
         """Returns an empty block of the arena, unless all are in use."""
         if not (self.has_kernels and self.is_usable) or is_capturing():
             return None
-        if monotonic() >= self._peak_is_due:
-            self._peak_is_due = monotonic() + LIMITS.peak
-            self.peak_bytes = peak_bytes(self._index)
         if not self._blocks:
             self._take_back_dropped_blocks()
         try:
@@ -294,6 +294,8 @@ class _Process:
         self.gpus: dict[Any, Gpu] = {}
         self.may_have_calls_in_flight = False  # that came before we could load our kernels
         self.is_ending = False
+        self.peak = Peak(0, 0)
+        self.peak_is_due = 0.0
 
 
 _process = _Process()
@@ -342,14 +344,23 @@ def peak_bytes(index: int) -> int:
 
     It is for the job's own threads: it waits for the allocator's lock with the interpreter lock held.
     """
-    if not torch.cuda.is_initialized() or torch.cuda.get_allocator_backend() != "native":
+    if not torch.cuda.is_initialized():
+        return 0
+    if hasattr(torch.cuda, "get_allocator_backend") and torch.cuda.get_allocator_backend() != "native":
         return 0
     return int(torch.cuda.memory_stats_as_nested_dict(index)["allocated_bytes"]["all"]["peak"])
 
 
-def noted_peak_bytes() -> int:
-    """Returns the highest peak that the job's threads have noted. Any thread may ask."""
-    return max((each.peak_bytes for each in list(_process.gpus.values())), default=0)
+def note_the_peak(step: int) -> None:
+    if _process.gpus and monotonic() >= _process.peak_is_due:
+        _process.peak_is_due = monotonic() + LIMITS.peak
+        usable = [each for each in list(_process.gpus.values()) if each.is_usable]
+        _process.peak = Peak(max((peak_bytes(each.device.index) for each in usable), default=0), step)
+
+
+def noted_peak() -> Peak:
+    """Any thread may ask."""
+    return _process.peak
 
 
 def contexts() -> list[int]:

@@ -68,7 +68,7 @@ class Limits:
 
     still = 1.0  # a rank that has launched a call more recently is making progress
     driver = 1.0  # once a driver has not answered the watcher for this long, what it said before is not relied on
-    peak = 1.0  # between two readings of a GPU's peak memory, for a peer that runs out of it
+    peak = 0.1  # between two readings of a GPU's peak memory, for a peer that runs out of it
     gathering = 0.1  # ranks that fail together have all failed by then
     failing = 10.0  # for this long after a failed wait, peers may be gone and are not waited for
     report_reuse = 30.0  # a report also explains the waits that fail this soon after it

@@ -7,7 +7,7 @@ import time
 from collections import deque
 from typing import NamedTuple, Sequence
 
-from ..core import bytecode, host
+from ..core import background, bytecode, host
 from ..core.callsite import Place
 
 _LEAST_CORES = 0.15  # on a crowded host, work gets only a part of a core
@@ -18,8 +18,12 @@ _WAITING_METHODS = {"synchronize", "_cuda_synchronize", "wait", "query", "is_com
 _READING_METHODS = {"item", "tolist", "cpu"}  # on the CPU these wait for nothing
 
 
-def is_in_a_wait(places: Sequence[Place], has_a_gpu: bool) -> bool:
-    methods = bytecode.methods_on(*places[0]) if places else set()
+def is_surely_in_a_wait(thread: int, has_a_gpu: bool) -> bool:
+    instruction = background.instruction_of(thread)
+    return instruction is not None and _may_wait({bytecode.method_in_progress(*instruction)}, has_a_gpu)
+
+
+def _may_wait(methods: set[str], has_a_gpu: bool) -> bool:
     return bool(methods & _WAITING_METHODS or (has_a_gpu and methods & _READING_METHODS))
 
 
@@ -39,7 +43,7 @@ class Effort:
 
     def is_at_work(self, places: Sequence[Place], has_a_gpu: bool) -> bool:
         """`places` are the working thread's."""
-        if is_in_a_wait(places, has_a_gpu):
+        if places and _may_wait(bytecode.methods_on(*places[0]), has_a_gpu):
             return _cores_of_the_children() > _LEAST_CORES
         return self._own_cores() > _LEAST_CORES or _cores_of_the_children() > _LEAST_CORES
 

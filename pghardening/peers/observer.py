@@ -106,8 +106,10 @@ class Observer:
         for thread in dict.fromkeys([working, *_threads()]):
             places = background.places_of(thread)
             is_in_a_call = thread in calls.blocked or (calls.backward and thread == calls.training.thread)
-            is_waiting = is_in_a_call or effort.is_in_a_wait(places, self._has_a_gpu()) or _is_joining(places)
-            if not is_waiting and _may_make_a_call(places):
+            if is_in_a_call or effort.is_surely_in_a_wait(thread, self._has_a_gpu()):
+                continue
+            # Another thread that is joining one is taken to wait for the working thread.
+            if thread == working or (_may_make_a_call(places) and not _is_joining(places)):
                 return callsite.stack(places)
         return []
 

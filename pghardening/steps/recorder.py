@@ -226,6 +226,7 @@ def _record(optimizer: Optimizer) -> None:
     weights = followed.selection.sample() if state.wants_weights else None
     step = Step(followed.steps, state.round, followed.selection, state.gradients, followed.weights_at_first, weights)
     state.gradients.sums.send()
+    device.note_the_peak(followed.steps)
     state.gradients = Gradients()
     state.pending.append(step)
     STEPPED.emit(step)

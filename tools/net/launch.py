@@ -69,7 +69,8 @@ def profiled():
     sys.addaudithook(keep_the_code)
     with torch.profiler.profile(with_stack=True, record_shapes=True, profile_memory=True) as profile:
         yield
-    profile.key_averages()  # only now does it read the names of the code that has run
+    for event in profile.profiler.kineto_results.events():
+        event.name()  # only now does it decode the names of the code that has run. `key_averages` would take minutes.
 
 
 def run_rank(job, rank, world):
@@ -144,6 +145,8 @@ def is_left_out(job, key, stock):
 def run_program(folder, name):
     log_to(folder / f"{name}.log")
     program = importlib.import_module(f"programs.{name}")
+    if os.environ["NET_PROFILE"]:
+        importlib.import_module("torch._dynamo")  # or each rank records the million calls of that import
     gc.freeze()  # or each rank's collector copies every page
     stock = json.loads((folder.parent / f"stock/{name}.json").read_text()) if os.environ["PGHARDENING"] else None
     records = {}

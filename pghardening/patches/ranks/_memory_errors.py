@@ -59,7 +59,8 @@ def _of_a_dead_worker(words: str) -> Clues:
 
 def usage() -> dict[str, Any]:
     """Answers a peer's question."""
-    return {"view": _view(), "contexts": device.contexts(), "peak": device.noted_peak_bytes()}
+    peak = device.noted_peak()
+    return {"view": _view(), "contexts": device.contexts(), "peak": peak.size, "step": peak.step}
 
 
 def _view() -> str:
@@ -73,9 +74,18 @@ def _of_the_gpu(words: str) -> Clues:
     own = [each.index for each in job.devices() if each.type == "cuda"]
     index = int(named[1]) if named else next(iter(own), None)
     peers = job.ask_some_peers(TOPIC, near=_RANKS_OF_A_HOST)
-    found = [each for each in (_contexts(index, peers), _buckets(), _peaks(index, peers)) if each]
+    found = [
+        each for each in (_other_gpu(index, own), _contexts(index, peers), _buckets(), _peaks(index, peers)) if each
+    ]
     fix = next((each.fix for each in found if each.fix), "")
     return Clues([line for each in found for line in each.lines], fix)
+
+
+def _other_gpu(index: int | None, own: list[int]) -> Clues | None:
+    if not own or index in own:
+        return None
+    line = f"  It ran out on cuda:{index}, while its calls are on cuda:{own[0]}"
+    return Clues([line], "unless it is meant to use both GPUs, put that tensor on its own.")
 
 
 def _contexts(index: int | None, peers: dict[int, Any]) -> Clues | None:
@@ -87,7 +97,7 @@ def _contexts(index: int | None, peers: dict[int, Any]) -> Clues | None:
         "unless the ranks are meant to share that GPU, call `torch.cuda.set_device` before any other use of CUDA, and "
         "pass `map_location` to `torch.load`."
     )
-    return Clues([f"  Its GPU, cuda:{index}, also holds a CUDA context of {text.ranks(guests)}"], fix)
+    return Clues([f"  That GPU, cuda:{index}, also holds a CUDA context of {text.ranks(guests)}"], fix)
 
 
 def _buckets() -> Clues | None:
@@ -108,4 +118,5 @@ def _peaks(index: int | None, peers: dict[int, Any]) -> Clues | None:
     if not (own and peaks):
         return None
     line = f"  Its peak on the GPU was {text.size(own)}, against at most {text.size(max(peaks.values()))}"
-    return Clues([f"{line} when last noted on {text.ranks(peaks)}"])
+    step = min(peers[rank]["step"] for rank in peaks)
+    return Clues([f"{line} on {text.ranks(peaks)} by the end of step {step}"])

@@ -48,7 +48,7 @@ class Run:
         if any(each.time < earliest - margin for each in [*self.stopped, *self.failed]):
             return []
         together = [each for each in self.silent if each.time <= earliest + margin]
-        if self.running or any(each.has_lost_a_peer for each in self.failed):
+        if self.running or (self.failed and all(each.has_lost_a_peer for each in self.failed)):
             return together
         marking = [each for each in together if each.would_mark_sigterm]
         if self.stopped and marking and not self.failed:  # a launcher kills the rank that a timeout has found stuck

@@ -108,6 +108,7 @@ _STORE_FIX = (
     "read the log of rank 0 or the launcher. It may have finished before this rank, and if it has ended without a "
     "word, it was most likely killed."
 )
+_IF_SLOW_FIX = "none, if that thread is only slow and will make the call. Otherwise, "
 _UNLESS_SLOW = "the ranks are in a deadlock, unless a thread that is in no call is only slow"
 
 
@@ -127,6 +128,8 @@ def finding(analysis: Analysis, cause: Role, may_be_expected: bool = False) -> F
         headline = parting.headline
         fix = fork_causes.with_advice(parting.fix, fork)
         suspects = parting.suspects
+    if cause is Role.DEADLOCKED and analysis.ways_out:
+        fix = _IF_SLOW_FIX + fix
     suspects = suspects[:_MOST_SUSPECTS]
     statuses = {rank: analysis.snapshots[rank].status for rank in suspects if rank in analysis.snapshots}
     return Finding(

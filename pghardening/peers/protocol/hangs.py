@@ -96,7 +96,9 @@ class Hangs:
             if analysis.cause is not Role.MISMATCHED:
                 yield from self._add_the_differences(report.finding, snapshots)
             if failure == TIMED_OUT and self._me.checks.inspect_command:
-                report.finding.fix += f" To look again, while any rank lives: {self._me.checks.inspect_command}"
+                report.finding.fix += (
+                    f" To look again, if the store's host still runs: {self._me.checks.inspect_command}"
+                )
             handled = self._failures.first_handled
             if handled:  # that rank may be stuck in destroy_process_group, its error not yet printed
                 report.finding.problem += f"\n  Before that, {handled.finding.problem}"
