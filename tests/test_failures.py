@@ -32,7 +32,7 @@ from jobs import (
 
 import pghardening
 from pghardening import cli
-from pghardening.core import memory, text
+from pghardening.core import background, memory, text
 from pghardening.patches.ranks import roll_call
 from pghardening.peers.analysis import absentees
 from pghardening.peers.analysis.places import Place, fold
@@ -238,7 +238,7 @@ def test_a_slow_start_says_nothing_and_leaves_no_thread():
             calling = lambda: roll_call.state.caller and roll_call.state.caller.has_a_cause  # noqa: E731
             threading.Thread(target=lambda: (until(calling), signal("rank 0 is calling the roll"))).start()
         dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", seconds(20), 2, rank)
-        until(lambda: len(sys._current_frames()) == 2)  # the job's and the session's
+        until(lambda: len(sys._current_frames()) == 2 + len(background._reserves))  # the job's and the session's
         dist.barrier()
 
     quiet(body, init=False)

@@ -228,15 +228,16 @@ def test_torchrun_says_that_nothing_listens_at_a_wrong_port():
 def test_a_job_that_is_stopped_leaves_its_ranks_places_and_ends_as_it_would(tmp_path, capsys):
     env = environment(tmp_path)
     (tmp_path / "train.py").write_text(
-        "import signal, sys, time, torch.distributed as dist\n"
+        "import os, signal, sys, time, torch.distributed as dist\n"
         "signal.signal(signal.SIGTERM, lambda *_: sys.exit('saved'))\n"
-        "dist.init_process_group('gloo'); dist.barrier(); print(flush=True)\n"
-        "time.sleep(60)\n"
+        "dist.init_process_group('gloo'); dist.barrier()\n"
+        "os.write(1, b'ready\\n'); time.sleep(60)\n"
     )
     meeting = "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={env['MASTER_PORT']}"
     command = sys.executable, "-m", "torch.distributed.run", *meeting, tmp_path / "train.py"
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as launcher:
-        [launcher.stdout.readline() for _ in range(2)]
+        for _ in range(2):
+            next(line for line in launcher.stdout if "ready" in line)
         launcher.send_signal(signal.SIGTERM)
         log = launcher.communicate(timeout=60)[1]
     assert (launcher.returncode, log.count("saved")) == (1, 2), log
