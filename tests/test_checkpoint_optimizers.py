@@ -704,7 +704,7 @@ def test_groups_and_several_optimizers():
         every = optimizers if isinstance(optimizers, list) else [optimizers]
         return [group["lr"] for each in every for group in each.param_groups]
 
-    upstreams = IndexError if torch_release() >= (2, 10) else KeyError
+    upstreams = IndexError if torch_release() >= (2, 10) else LookupError  # earlier ones raise either kind
 
     def body(rank):
         makers = [partial(with_empty_groups, places) for places in ([0], [1], [0, 2])]

@@ -12,6 +12,7 @@ import types
 import weakref
 from importlib import import_module
 from pathlib import Path
+from queue import SimpleQueue
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ from torch.utils.data import DataLoader, DistributedSampler, Subset
 
 import pghardening
 from pghardening.cli import libraries, verify
+from pghardening.core import background
 from pghardening.core.patch import Harm, Kind, load_patches
 
 REPAIRS = sorted(name for name, patch in load_patches().items() if patch.kind is Kind.REPAIR)
@@ -309,6 +311,21 @@ def test_the_profiler_can_name_every_frame():
         return [each.name for each in profile.events() if each.name.endswith("): handle") and ".py" not in each.name]
 
     assert quiet(body) == [[], []]
+
+
+@since(2, 0)
+def test_a_wait_of_our_thread_may_span_two_recordings_of_the_profiler():
+    def body():
+        questions, answers = SimpleQueue(), SimpleQueue()
+        background.start(lambda: [answers.put(questions.get()) for _ in range(9)])
+        for _ in range(4):
+            with torch.profiler.profile(with_stack=True) as profile:
+                questions.put(1)
+                answers.get()
+                torch.ones(1).neg()
+        return "aten::neg" in [each.name for each in profile.events()]
+
+    assert alone(body).value
 
 
 @needs("gevent")

@@ -18,6 +18,7 @@ from types import CodeType, FrameType
 from typing import Any, Callable, Iterator
 
 from .callsite import Place
+from .upstream import torch_release
 
 GREEN_THREADS = "gevent or eventlet has replaced Python's threads or sockets"
 _call = methodcaller("__call__")
@@ -25,8 +26,24 @@ _call = methodcaller("__call__")
 
 def start(work: Callable[[], None]) -> None:
     """Starts a thread, unless `why_no_thread` has a reason."""
-    if not why_no_thread():
-        _thread.start_new_thread(work, ())
+    if why_no_thread():
+        return
+    if "torch" in sys.modules and torch_release() < (2, 8):
+        work = partial(_unseen_by_profilers, work)
+    _thread.start_new_thread(work, ())
+
+
+def _unseen_by_profilers(work: Callable[[], None]) -> None:
+    """Runs the work as a profiler's callback, within which Python reports no calls to any profiler.
+
+    torch's fails if a thread begins a wait during one recording and ends it in the next: pytorch#101632.
+    """
+
+    def callback(*event: Any) -> None:
+        sys.setprofile(None)
+        work()
+
+    sys.setprofile(callback)  # this function's own return is the first event
 
 
 def within(seconds: float, work: Callable[[], Any]) -> Any:
