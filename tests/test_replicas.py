@@ -435,6 +435,8 @@ def test_late_local_steps_with_an_optimizer_of_their_own_draw_no_warning():
 
 def test_two_models_that_share_an_optimizer_stay_watched():
     def body(rank):
+        me = session.current.machine.me
+        me.checks = me.checks._replace(audit_seconds=1000)  # so that the last audit must find it
         models = [DDP(net()), DDP(net(1))]
         optimizer = torch.optim.SGD([each for model in models for each in model.parameters()], 0.01)
         for step in range(170):

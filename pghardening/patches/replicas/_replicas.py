@@ -43,6 +43,7 @@ class Model(NamedTuple):
 class _Progress(NamedTuple):
     gradients: list[int | None]  # versions
     launches: int
+    bytes: int
 
 
 class Replicas:
@@ -66,8 +67,8 @@ class Replicas:
         self._optimizer: weakref.ref[Optimizer] | None = None
 
         self._steps = 0  # backward passes outside no_sync
-        self._before = _Progress([], 0)  # the running pass
-        self._moved = 0  # the bytes that the group had moved by the last step
+        self._before = _Progress([], 0, 0)  # the running pass
+        self._moved = 0  # the bytes that the group had moved by the last reading, and since then in backward passes
         self._cause: dict[str, Any] = {"was_reduced": True, "rates": []}  # of the weights: what the last step did
         self._has_synced = False  # since the optimizer's last step
         self._is_local = False  # the last pass has run under no_sync
@@ -122,13 +123,14 @@ class Replicas:
         for slot in self._probes:
             gradient = getattr(leaf_in(slot), "grad", None)
             versions.append(None if gradient is None else getattr(gradient, "_local_tensor", gradient)._version)
-        return _Progress(versions, self._group.launches)
+        return _Progress(versions, self._group.launches, self._bytes_moved())
 
     def before_backward(self) -> None:
         self._before = self._progress()
 
     def after_backward(self, line: str) -> None:
         after = self._progress()
+        self._moved += after.bytes - self._before.bytes
         if after.gradients == self._before.gradients:  # the backward pass was another model's
             return
         if self._are_dtensors and not is_dtensor(self._probes[0].get()):  # FSDP accumulates, and has not resharded
