@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 import pghardening
 from pghardening.core import device
 from pghardening.core.tensors import any_nonzero
+from pghardening.core.upstream import torch_release
 from pghardening.peers import session
 from pghardening.steps.samples import Sums, sample
 from pghardening.testbed import gpu_programs
@@ -160,12 +161,19 @@ def test_an_absent_rank_outranks_a_device_that_may_be_waiting_for_it():
     assert has(report, "s: rank 2 has not made the call", "rank 0 .* is still in earlier work") and "Xid" not in report
 
 
+def let_the_watchdog_finish():
+    """Returns once NCCL's watchdog has no call left to ask the device about. torch 2.16's can't be waited for."""
+    torch.cuda.synchronize()
+    if torch_release() < (2, 16):
+        dist.group.WORLD._wait_for_pending_works()
+
+
 @pytest.mark.parametrize(("error", "fix", "gpus"), [(214, "the hardware first", 1), (700, "the job's code first", 0)])
 def test_a_failed_device_is_the_first_failure_and_is_then_left_alone(error, fix, gpus, tmp_path):
     def fail(rank):
         if rank:
             until(lambda: not session.current.machine.device.heads)
-            dist.distributed_c10d._get_default_group()._wait_for_pending_works()  # or NCCL's watchdog would abort
+            let_the_watchdog_finish()  # or it would abort
             stream = session.current.streams.current(ones(1).device)
             emugpu.fail(error)
             assert not stream.mark(None, False) and not stream.gpu.readout()
@@ -191,13 +199,30 @@ emugpu.fail()
     assert ran.returncode == 0 and "pghardening[" not in ran.stderr, ran.stderr
 
 
-@pytest.mark.parametrize("kind", ["cuda", pytest.param("accelerator", marks=since(2, 16))])
+def accelerator_graph():
+    """No release yet makes one on CUDA, so this has torch's own class over CUDA's native graph."""
+    native = torch._C._CUDAGraph()
+
+    class OnCuda(*torch.accelerator.Graph.__bases__):
+        def capture_begin(self, **options):
+            native.capture_begin(None, "global")
+
+        def capture_end(self):
+            native.capture_end()
+
+    kind = type("Graph", (torch.accelerator.Graph, OnCuda), {})
+    graph = kind.__new__(kind)
+    graph.graph_pool = graph.capture_error_mode = None
+    return graph
+
+
+@pytest.mark.parametrize("kind", ["cuda", pytest.param("accelerator", marks=since(2, 14))])
 def test_nothing_touches_the_device_during_another_threads_capture(kind):
     def body(rank):
         connect()
         tensor, stream = ones(2), torch.cuda.Stream()
-        dist.group.WORLD._wait_for_pending_works()
-        graph, taken = torch.cuda.CUDAGraph() if kind == "cuda" else torch.accelerator.Graph(), []
+        let_the_watchdog_finish()
+        graph, taken = torch.cuda.CUDAGraph() if kind == "cuda" else accelerator_graph(), []
         other = threading.Thread(target=lambda: taken.append(sample([tensor])))
         with torch.cuda.stream(stream):
             graph.capture_begin()

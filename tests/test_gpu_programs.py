@@ -32,10 +32,11 @@ if IS_EMULATED:
 
 pytestmark = needs_gpu
 SYNC_WARNING = "called a synchronizing"
+SAVES = "dcp_ddp", "dcp_fsdp2", "dcp_full"
 SPARE_SYNCS = {
     # An object call adds one on a rank that receives. A save and a load make eight such calls.
     "objects": 4,
-    **dict.fromkeys(["dcp_ddp", "dcp_fsdp2", "dcp_full"], 8),
+    **dict.fromkeys(SAVES, 8),
     "dcp_async": 1,  # to see whether a fresh optimizer's step has moved the weights
     # Stock's count varies: a barrier syncs only if its kernel is still running.
     "async_ops": 1,
@@ -104,6 +105,7 @@ def test_a_correct_program_runs_as_on_stock(name):
     for mode in ("on", "strict"):
         for before, seen in zip(stock, observe(program, mode)):
             assert seen["result"] == before["result"], mode
-            assert seen["syncs"] <= before["syncs"] + SPARE_SYNCS.get(name, 0), mode
+            for_a_hint = mode == "strict" and name in SAVES  # `per_rank_values` then reads the saved tensors
+            assert seen["syncs"] <= before["syncs"] + SPARE_SYNCS.get(name, 0) + for_a_hint, mode
             assert set(seen["contexts"]) ^ set(before["contexts"]) <= ({0} if name in STRAY_CONTEXTS else set()), mode
             assert not seen["unchecked"] or (name in UNCHECKED and UNCHECKED[name] in seen["unchecked"]), mode

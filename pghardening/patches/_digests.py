@@ -18,7 +18,22 @@ _ITEMS = 1024
 
 def digests(values: Sequence[Any]) -> list[int]:
     """Returns a digest of each value, or 0 if it can't be compared."""
-    return list(map(_digest, values))
+    samples = _on_the_host({at: _sample(local(each)) for at, each in enumerate(values) if _is_readable(each)})
+    return [
+        _of_sample(samples[at], local(each).shape) if at in samples else _digest(each) for at, each in enumerate(values)
+    ]
+
+
+def _on_the_host(samples: dict[int, Any]) -> dict[int, Any]:
+    """Copies those of one device and dtype together, since each copy waits for the device."""
+    alike: dict[Any, list[int]] = {}
+    for at, sample in samples.items():
+        alike.setdefault((sample.device, sample.dtype), []).append(at)
+    copies: dict[int, Any] = {}
+    for places in alike.values():
+        joined = torch.cat([samples[at].flatten() for at in places]).cpu()
+        copies.update(zip(places, joined.split([samples[at].numel() for at in places])))
+    return copies
 
 
 def _is_readable(value: Any) -> bool:
