@@ -184,7 +184,10 @@ class Replicas:
     def _lasting(self, track: Track) -> facts.Lasting:
         if self._model.outside or not self._cause["was_reduced"]:
             return self._unreduced
-        return facts.Lasting(self._schedule_of(track, self._steps).readings_with_a_whole_burst(self._steps))
+        readings = self._schedule_of(track, self._steps).readings_with_a_whole_burst(self._steps)
+        if self._schedule_of(self._few, self._steps) is _schedule.EVERY_STEP:
+            return facts.Lasting(readings)
+        return facts.Lasting(readings, at_the_end=readings)  # a shorter difference may heal in the unread steps
 
     def _note_the_cause(self, has_launched: bool) -> None:
         optimizer = self._find_the_optimizer()
