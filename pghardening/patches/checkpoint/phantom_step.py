@@ -174,7 +174,7 @@ def _warn(optimizer: Any, consequence: str) -> None:
 def _announce(optimizer: Any) -> None:
     PATCH.announce(
         f"rank {own_rank()} asked for the state of {type(optimizer).__name__} before it had any, which counted as a "
-        f"step. The patch {_CHANGE} in the optimizer's state."
+        f"step. The patch {_CHANGE} in the optimizer's state, but not what any step hook did in it."
     )
 
 
