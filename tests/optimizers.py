@@ -135,7 +135,8 @@ def stepping(optimizer):
 def look_ahead(optimizer, *_):
     """A hook for after the step, which keeps slow weights in the optimizer's state."""
     for weight in stepping(optimizer):
-        weight.lerp_(optimizer.state[weight].setdefault("slow", weight.clone()).lerp_(weight, 0.5), 0.5)
+        slow = optimizer.state[weight].setdefault("slow", getattr(weight, "first_slow", weight).clone())
+        weight.lerp_(slow.lerp_(weight, 0.5), 0.5)
 
 
 def warm_up(optimizer, *_):

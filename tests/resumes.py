@@ -8,7 +8,7 @@ from typing import Optional
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from optimizers import OPTIMIZERS, SCHEDULERS, Wrapper, look_ahead, warm_up
+from optimizers import OPTIMIZERS, SCHEDULERS, Wrapper, look_ahead, stepping, warm_up
 from torch.distributed.checkpoint import state_dict as helpers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -257,6 +257,19 @@ class Trainer:
     def ask(self):
         return helpers.get_optimizer_state_dict(self.model, self.optimizers, options=self.options)
 
+    def run_the_hook(self):
+        """As in upstream's extra step. No repair takes that back, since one rank alone may have the hook."""
+        self.enter(0)
+        for each in self.model.parameters():
+            each.grad = torch.zeros_like(each) if each.requires_grad else None
+        for optimizer in self.optimizers:
+            if self.job.hook == "before the step":
+                warm_up(optimizer)
+            else:  # an entry in the state would keep the optimizer from making its own
+                for each in stepping(optimizer):
+                    each.first_slow = each.detach().clone()
+        self.model.zero_grad()
+
     def state_dict(self):
         if self.job.form == "bare":
             optimizers = {f"optimizer{at}": each for at, each in enumerate(self.optimizers)}
@@ -308,9 +321,11 @@ def process(job, **options):
 
 
 def uninterrupted(job):
-    """Never asks, saves or loads."""
+    """Never asks, saves or loads. Where the job asks a fresh optimizer, only its hook runs."""
     with process(job) as trainer:
         trainer.schedule()
+        if job.hook and "asks a fresh optimizer" in job.hazards():
+            trainer.run_the_hook()
         yield from trainer.train(range(job.saves_at))
         if job.scheduler_made == "after, for a new phase":
             # The job counts on dcp.load to leave the old base behind. From a file it hands that in itself.
