@@ -275,16 +275,17 @@ def said(outcomes):
     return [each for each in first if each not in others or len(set(others)) < len(others)] + others
 
 
-def quiet(body, unchecked=None, **options):
+def quiet(body, unchecked=None, is_enabled_late=False, **options):
     """For a correct job: returns each rank's result. It fails on any message, and if the checks have not run.
 
-    `unchecked` is a pattern for what may go unchecked.
+    `unchecked` is a pattern for what may go unchecked. A `bare` rank has no checks, unless it `is_enabled_late`.
     """
     outcomes = job(body, **options)
     assert not any("pghardening[" in outcome.log for outcome in outcomes), outcomes
     results = values(outcomes)
     if options.get("mode") != "off":
-        gaps = [each.gap for rank, each in enumerate(outcomes) if rank not in options.get("bare", ())]
+        unpatched = () if is_enabled_late else options.get("bare", ())
+        gaps = [each.gap for rank, each in enumerate(outcomes) if rank not in unpatched]
         assert all(not gap or (unchecked and has(gap, unchecked)) for gap in gaps), gaps
     return results
 

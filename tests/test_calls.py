@@ -312,7 +312,7 @@ def test_isend_taken_before_enabling_still_batches():
             work.wait()
         return ops[1].tensor.item()
 
-    assert quiet(body, bare=(0, 1)) == [1, 1]
+    assert quiet(body, bare=(0, 1), is_enabled_late=True) == [1, 1]
 
 
 @since(2, 4)

@@ -78,7 +78,7 @@ def test_upstreams_warnings_still_name_their_caller():
             dist.distributed_c10d.all_reduce(torch.ones(1))
         return [each.filename for each in caught]
 
-    assert quiet(body, bare=(0, 1)) == [[__file__]] * 2
+    assert quiet(body, bare=(0, 1), is_enabled_late=True) == [[__file__]] * 2
 
 
 @since(2, 4)

@@ -431,4 +431,4 @@ def test_an_average_that_upstream_has_mended_is_divided_once(env):
         functional.reduce(x * 1, 0, dist.ReduceOp.AVG).backward()
         return x.grad.item()
 
-    assert quiet(body, bare=(0, 1), env=env) == [0.5, 0.5]
+    assert quiet(body, bare=(0, 1), is_enabled_late=True, env=env) == [0.5, 0.5]
