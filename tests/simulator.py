@@ -182,7 +182,8 @@ class Rank:
             if self.error:
                 break
         if self.is_patched:
-            yield Run(self.machine, self.machine.process_ending("has exited", not self.error, deletes_keys=True))
+            yield Run(self.machine, self.machine.process_ending("has exited", not self.error))
+            yield Run(self.machine, self.machine.delete_keys())
         self._take_verdicts()
         self.is_alive, self.ending = False, "raised" if self.error else "returned"
 

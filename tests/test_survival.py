@@ -554,3 +554,22 @@ def test_a_default_socket_timeout_leaves_torchs_own_connection_blocking():
         return value
 
     assert quiet(body, init=False) == [b"value"] * 2
+
+
+def test_a_rank_that_has_left_reads_no_status_that_the_last_one_may_delete():
+    def body(rank):
+        current, refusals = session.current, []
+        delete_keys = current.machine.delete_keys
+
+        def delete_and_read_in_the_background():
+            yield from delete_keys()
+            with pytest.raises(StoreDown) as refusal:
+                current.runner.store.request([read("status/0")], retry=True)
+            refusals.append(str(refusal.value))
+
+        current.machine.delete_keys = delete_and_read_in_the_background
+        dist.barrier()
+        dist.destroy_process_group()
+        return refusals
+
+    assert quiet(body) == [["the store is closed"]] * 2

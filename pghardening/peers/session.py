@@ -187,8 +187,10 @@ class Session:
 
     def close(self, how: str, has_last_audit: bool) -> None:
         try:
-            deletes_keys = not self.runner.store.grows
-            self.runner.attempt(self.machine.process_ending(how, has_last_audit, deletes_keys))
+            self.runner.attempt(self.machine.process_ending(how, has_last_audit))
+            self.runner.store.is_closing = True
+            if not self.runner.store.grows:
+                self.runner.attempt(self.machine.delete_keys())
         finally:
             self.runner.stop()
             self._reserve.close()

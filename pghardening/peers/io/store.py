@@ -23,6 +23,7 @@ class Store:
         self.down = ""  # why the store is down; empty while it is up
         self.requests = 0
         self.seconds = 0.0  # how long the last batch of requests took
+        self.is_closing = False  # it takes no more requests that may `retry`, which are the background's
         self.is_closed = False
         self.keeps_connection = True
         self.on_wake: Callable[[], None] = lambda: None  # called when another thread hears of the key in a `wait`
@@ -36,6 +37,8 @@ class Store:
             self.down = "the store is slow"
             raise StoreDown(self.down)
         try:
+            if self.is_closing and retry:
+                raise StoreDown("the store is closed")
             started = time.monotonic()
             computed = time.process_time()
             answers = self._perform(requests)

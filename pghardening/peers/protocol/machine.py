@@ -206,7 +206,7 @@ class RankMachine:
         if channels and is_needed and not self.failures.is_job_failing:
             yield from self._audit.finish(channels, with_facts)
 
-    def process_ending(self, how: str, has_last_audit: bool, deletes_keys: bool) -> Procedure[None]:
+    def process_ending(self, how: str, has_last_audit: bool) -> Procedure[None]:
         # An awaited posting may be about to explain the job's error.
         if (has_last_audit or self._judging.has_an_awaited_posting()) and not self.failures.is_job_failing:
             yield from self._audit_for_the_last_time()
@@ -215,10 +215,6 @@ class RankMachine:
             yield from self._stay_for_the_meeting()
         yield from self.publisher.publish()
         yield from self.mail.stay_for_outcomes()
-        may_peers_need_keys = self.failures.is_job_failing or self.verdicts.unmended or self.verdicts.undelivered
-        if deletes_keys and not may_peers_need_keys:
-            with suppress(StoreDown):
-                yield from self._delete_keys()
 
     def _audit_for_the_last_time(self) -> Procedure[None]:
         self.publisher.note_leaving()
@@ -234,8 +230,13 @@ class RankMachine:
             yield from self.directory.present(range(me.world))
             yield Sleep(0.001)
 
-    def _delete_keys(self) -> Procedure[None]:
-        """Deletes this rank's keys. The last rank to leave also deletes the keys that peers needed until then."""
+    def delete_keys(self) -> Procedure[None]:
+        """Deletes this rank's keys. The last rank to leave also deletes the keys that peers needed until then.
+
+        This rank must read nothing after that: a request for several keys would wait for one that is gone.
+        """
+        if self.failures.is_job_failing or self.verdicts.unmended or self.verdicts.undelivered:
+            return  # peers may still need them
         own = self.mail.used_keys | self.gate.slots.used_keys | self.verdicts.used_keys
         *_, departures = yield [*map(delete, sorted(own)), add("left"), read("left")]
         if departures != str(self.me.world):
