@@ -28,11 +28,19 @@ NO_BALLOT = Ballot()
 
 
 class Agreement:
-    def __init__(self, ballot: Ballot, world: int, count: Callable[[str, int], Procedure[int]], clock: Clocked) -> None:
+    def __init__(
+        self,
+        ballot: Ballot,
+        world: int,
+        count: Callable[[str, int], Procedure[int]],
+        final_count: Callable[[str], Procedure[int]],
+        clock: Clocked,
+    ) -> None:
         self.repairs: set[str] | None = None  # the result, once it is known
         self._ballot = ballot
         self._world = world
         self._count = count
+        self._final_count = final_count
         self._clock = clock
 
     @property
@@ -94,10 +102,10 @@ class Agreement:
         if not (yield from self._count("objections", 0)):
             return set(self._ballot.repairs)
         # Ranks that were enabled in time don't wait for late ones, so such a mix must not depend on who is faster.
-        if 0 < (yield from self._count(f"against/{_LATE}", 0)) < self._world:
+        if 0 < (yield from self._final_count(f"against/{_LATE}")) < self._world:
             return set()
         agreed = set()
         for name in self._ballot.repairs:
-            if not (yield from self._count(f"against/{name}", 0)):
+            if not (yield from self._final_count(f"against/{name}")):
                 agreed.add(name)
         return agreed

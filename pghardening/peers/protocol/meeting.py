@@ -30,7 +30,7 @@ class Meeting(Clocked):
     ) -> None:
         self.rank = rank
         self.process = process
-        self.agreement = Agreement(ballot, process.world, self.count, self)
+        self.agreement = Agreement(ballot, process.world, self.count, self._final_count, self)
         self.roll_call = RollCall(rank, process, f"{nonce:x}")
         self.number = 0  # the run's number, which is random so that no other run has it
         self.is_complete = False  # every rank has reached the store, and so has its connection
@@ -56,6 +56,13 @@ class Meeting(Clocked):
         """Adds to one of the run's counters, and returns its value."""
         (total,) = yield [add(self._key(name, self._turn), amount)]
         return int(total)
+
+    def _final_count(self, name: str) -> Procedure[int]:
+        """Reads a counter that no rank adds to any more. Reading makes its key, so one at zero is deleted again."""
+        total = yield from self.count(name)
+        if not total:
+            yield [delete(self._key(name, self._turn))]
+        return total
 
     def _have_all(self, counter: str) -> Procedure[bool]:
         return (yield from self.count(counter)) >= self.process.world
