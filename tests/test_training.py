@@ -1,10 +1,12 @@
 """Slow ranks and the first NaN, on Gloo and on NCCL."""
 
+import _thread
 import gc
 import json
 import math
 import signal
 import time
+from functools import partial
 from importlib import import_module
 
 import pytest
@@ -12,6 +14,7 @@ import torch
 import torch.distributed as dist
 from jobs import (
     IS_EMULATED,
+    alone,
     has,
     is_logged,
     job,
@@ -368,17 +371,19 @@ def test_a_rank_that_has_stopped_stepping_withdraws_its_score():
 
 
 def test_the_collection_clock_runs_no_python_in_which_a_signal_would_be_lost():
-    clock, before = CollectionClock(), signal.signal(signal.SIGALRM, signal.default_int_handler)
-    clock.start()
-    try:
-        signal.setitimer(signal.ITIMER_REAL, 0.002)
+    def body():
+        gc.disable()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        # A callback that runs no Python either, and leaves a signal pending as the collection starts
+        phases = type("Phases", (), {"start": property(partial(next, iter(_thread.interrupt_main, 1)))})
+        gc.callbacks[:] = [partial(getattr, phases())]
+        clock = CollectionClock()
+        clock.start()
         with pytest.raises(KeyboardInterrupt):
-            [gc.collect() for _ in range(50)]
-        assert clock.seconds > 0
-    finally:
-        clock.stop()
-        signal.signal(signal.SIGALRM, before)
-        clock.stop()
+            [gc.collect() for _ in range(2)]
+        return clock.seconds
+
+    assert alone(body, bare=(0,)).value > 0
 
 
 def test_inspect_puts_the_ranks_that_wait_least_first():
