@@ -171,43 +171,62 @@ def test_in_strict_a_proven_deadlock_ends_the_job():
     assert any(has(each, "ends now, with status 1", "deadlock") for each in said(outcomes))
 
 
-def test_in_strict_a_slow_feeder_thread_is_no_proven_deadlock():
-    def feed_slowly():
-        until(lambda: is_logged("Turn off"))
-        dist.send(torch.ones(1), 1)
+def feed(await_the_data, send):
+    await_the_data()
+    send()
 
+
+def once_reported():
+    """Returns an event that is set at the first report, by a thread that is unknown to `threading` and snapshots."""
+    reported = threading.Event()
+    _thread.start_new_thread(lambda: (until(lambda: is_logged("Turn off")), reported.set()), ())
+    return reported
+
+
+def receive_first(rank):
+    with stalls_after(1.5):
+        dist.recv(torch.ones(1), 1 - rank)
+    if rank:
+        dist.send(torch.ones(1), 0)
+
+
+@pytest.mark.parametrize("feeder", [feed, installed_as("framework", feed)], ids=["the job's", "a framework's"])
+def test_in_strict_an_idle_feeder_thread_is_no_proven_deadlock(feeder):
     def body(rank):
         reduce()
-        in_the_background(feed_slowly) if rank == 0 else None
-        with stalls_after(1.5):
-            dist.recv(torch.ones(1), 1 - rank)
-        dist.send(torch.ones(1), 0) if rank else None
-
-    outcomes = job(body, mode="strict")
-    assert [each.ending for each in outcomes] == ["returned"] * 2
-    assert has(said(outcomes)[0], "unless a thread", "in feed_slowly", "keeps waiting")
-
-
-def test_in_strict_a_frameworks_idle_feeder_thread_is_no_proven_deadlock():
-    def feed(await_the_data, send):
-        await_the_data()
-        send()
-
-    def body(rank):
-        reduce()
-        loaded = threading.Event()
         if rank == 0:
-            send = partial(dist.send, torch.ones(1), 1)
-            threading.Thread(target=installed_as("framework", feed), args=(loaded.wait, send)).start()
-            # It is no thread of `threading`, so it is in no snapshot.
-            _thread.start_new_thread(lambda: (until(lambda: is_logged("Turn off")), loaded.set()), ())
-        with stalls_after(1.5):
-            dist.recv(torch.ones(1), 1 - rank)
-        dist.send(torch.ones(1), 0) if rank else None
+            threading.Thread(target=feeder, args=(once_reported().wait, partial(dist.send, torch.ones(1), 1))).start()
+        receive_first(rank)
 
     outcomes = job(body, mode="strict")
     assert [each.ending for each in outcomes] == ["returned"] * 2
     assert has(said(outcomes)[0], "unless a thread", "in feed", "keeps waiting")
+
+
+def test_in_strict_a_feeder_that_has_joined_a_thread_of_pythons_own_code_is_no_proven_deadlock():
+    def body(rank):
+        trainer = threading.Thread(target=lambda: (reduce(), receive_first(rank)))
+        trainer.start()
+        if rank == 0:
+            download = threading.Thread(target=once_reported().wait)
+            download.start()
+            feed(download.join, partial(dist.send, torch.ones(1), 1))
+        trainer.join()
+
+    outcomes = job(body, mode="strict")
+    assert [each.ending for each in outcomes] == ["returned"] * 2
+    assert has(said(outcomes)[0], "unless a thread", "in feed", "keeps waiting")
+
+
+def test_in_strict_a_deadlock_is_proven_though_the_main_thread_has_joined_the_trainer():
+    def body(rank):
+        threading.Thread(target=installed_as("tqdm", lambda idle: idle()), args=[threading.Event().wait]).start()
+        trainer = threading.Thread(target=lambda: (reduce(), receive_first(rank)))
+        trainer.start()
+        trainer.join()
+
+    outcomes = job(body, mode="strict", grace=0)
+    assert any(has(each, "ends now, with status 1", "deadlock") for each in said(outcomes))
 
 
 @pytest.mark.parametrize("way", ["joins", "has a wait on its line"])

@@ -102,16 +102,23 @@ class Observer:
         return bool(self._machine.device.name)
 
     def _free_thread(self, working: int) -> list[str]:
-        calls = self._machine.calls
-        for thread in dict.fromkeys([working, *_threads()]):
-            places = background.places_of(thread)
-            is_in_a_call = thread in calls.blocked or (calls.backward and thread == calls.training.thread)
-            if is_in_a_call or effort.is_surely_in_a_wait(thread, self._has_a_gpu()):
-                continue
-            # Another thread that is joining one is taken to wait for the working thread.
-            if thread == working or (_may_make_a_call(places) and not _is_joining(places)):
+        """Returns the stack of a thread that may yet make a call, if there is one."""
+        free = {each: background.places_of(each) for each in [working, *_threads()] if not self._is_waiting(each)}
+        if working in free:
+            return callsite.stack(free[working])
+        # We can't see which thread another has joined. It may go on as long as any may end.
+        may_one_end = any(map(_may_end, free.values()))
+        for places in free.values():
+            if _may_make_a_call(places) and (may_one_end or not _is_joining(places)):
                 return callsite.stack(places)
         return []
+
+    def _is_waiting(self, thread: int) -> bool:
+        """Whether the thread waits for a call or for the device."""
+        calls = self._machine.calls
+        if thread in calls.blocked or (calls.backward and thread == calls.training.thread):
+            return True
+        return effort.is_surely_in_a_wait(thread, self._has_a_gpu())
 
     def _has_just_run_out(self) -> bool:
         calls = self._machine.calls
@@ -142,10 +149,20 @@ def _runs_the_jobs_code(places: list[Place]) -> bool:
 
 def _may_make_a_call(places: list[Place]) -> bool:
     """Any code may, a framework's and torch's too, but for Python's own idle threads and those of monitors."""
+    is_in_torch_distributed = any(f"{os.sep}torch{os.sep}distributed{os.sep}" in code.co_filename for code, _ in places)
+    return callsite.has_user_code(places) or is_in_torch_distributed or not _packages(places) <= _MONITORS
+
+
+def _packages(places: list[Place]) -> set[str]:
     files = [code.co_filename for code, _ in places]
-    packages = {callsite.package_of(file) for file in files if callsite.owner_of(file) == callsite.FRAMEWORK}
-    is_in_torch_distributed = any(f"{os.sep}torch{os.sep}distributed{os.sep}" in file for file in files)
-    return callsite.has_user_code(places) or is_in_torch_distributed or not packages <= _MONITORS
+    return {callsite.package_of(file) for file in files if callsite.owner_of(file) == callsite.FRAMEWORK}
+
+
+def _may_end(places: list[Place]) -> bool:
+    """Whether a thread may end, or finish a task, by itself. Ours and those of monitors are joined by nobody."""
+    if not places or _is_joining(places) or callsite.owner_of(places[-1][0].co_filename) == callsite.OURS:
+        return False
+    return _may_make_a_call(places) or not _packages(places)
 
 
 def _waits_for_threads(places: list[Place]) -> bool:
