@@ -15,7 +15,7 @@ from jobs import after, alone, error_of, free_port, has, job, python, quiet, sai
 from jobs import signal as mark
 
 from pghardening.core import background
-from pghardening.patches._modules import models_that_hold
+from pghardening.core.modules import models_that_hold
 from pghardening.peers import session
 from pghardening.peers.protocol import channel
 

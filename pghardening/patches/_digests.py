@@ -18,10 +18,15 @@ _ITEMS = 1024
 
 def digests(values: Sequence[Any]) -> list[int]:
     """Returns a digest of each value, or 0 if it can't be compared."""
-    samples = _on_the_host({at: _sample(local(each)) for at, each in enumerate(values) if _is_readable(each)})
-    return [
-        _of_sample(samples[at], local(each).shape) if at in samples else _digest(each) for at, each in enumerate(values)
-    ]
+    tensors = {at: local(each) for at, each in enumerate(values) if _is_readable(each)}
+    samples = _on_the_host({at: _sample(tensor) for at, tensor in tensors.items()})
+    found = []
+    for at, value in enumerate(values):
+        if at in tensors:
+            found.append(_of_sample(samples[at], tensors[at].shape))
+        else:
+            found.append(_digest(value))
+    return found
 
 
 def _on_the_host(samples: dict[int, Any]) -> dict[int, Any]:
@@ -44,7 +49,7 @@ def _is_readable(value: Any) -> bool:
 def _digest(value: Any, depth: int = 0) -> int:
     """Returns a digest of the value's contents. Pickling won't do, since equal objects can have different pickles."""
     if isinstance(value, torch.Tensor):
-        return _of_sample(_sample(local(value)).cpu(), local(value).shape) if _is_readable(value) else 0
+        return digests([value])[0] if _is_readable(value) else 0
     if isinstance(value, io.BytesIO):
         value = value.getvalue()
     if isinstance(value, (bytes, bytearray)):

@@ -21,13 +21,9 @@ if TYPE_CHECKING:
 _KNOWN = "Adadelta Adafactor Adagrad Adam AdamW Adamax Muon NAdam RAdam RMSprop SGD SparseAdam"
 
 
-def is_torchs(optimizer: Optimizer) -> bool:
-    return getattr(torch.optim, type(optimizer).__name__, None) is type(optimizer)
-
-
 def is_known(optimizer: Optimizer) -> bool:
     """Returns whether we know the optimizer's starting state. Its hooks don't count: one rank alone may have them."""
-    if not is_torchs(optimizer) or type(optimizer).__name__ not in _KNOWN.split():
+    if not steps.is_torchs(optimizer) or type(optimizer).__name__ not in _KNOWN.split():
         return False
     trained = (each for each in steps.parameters(optimizer) if each.requires_grad)
     if type(optimizer).__name__ in ("Adafactor", "Muon") and any(each.is_complex() for each in trained):

@@ -106,6 +106,15 @@ def unwrapped(optimizer: Optimizer) -> Any:
     return optimizer if inner is optimizer else unwrapped(inner)
 
 
+def is_torchs(optimizer: Optimizer) -> bool:
+    return getattr(torch.optim, type(optimizer).__name__, None) is type(optimizer)
+
+
+def runs_the_jobs_code(optimizer: Optimizer) -> bool:
+    """Whether the running step does, before it updates the weights."""
+    return thread.has_closure or not is_torchs(optimizer) or bool(optimizer._optimizer_step_pre_hooks)
+
+
 def parameters(optimizer: Optimizer) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 

@@ -14,7 +14,6 @@ from ...core.guards import Invocation
 from ...core.identity import IdentityMap
 from ...core.patch import STOPPING, Event, Patch, Target
 from ...steps import optimizers as steps
-from .._starting_state import is_torchs
 from . import _upstream as upstream
 
 _OPTIMIZER_KEY = re.compile(r"(?<![^.])(?=state\.|param_groups\.)")
@@ -177,7 +176,9 @@ def _note_offers(invocation: Invocation) -> Iterator[None]:
     every = invocation["optimizers"]
     _thread.is_asking = outer
     if invocation.result:
-        is_live = not (info.full_state_dict or info.cpu_offload or info.fsdp_modules) and all(map(is_torchs, every))
+        is_live = not (info.full_state_dict or info.cpu_offload or info.fsdp_modules) and all(
+            map(steps.is_torchs, every)
+        )
         _remember(every, invocation.result, info.fqn_param_mapping, is_live)
 
 

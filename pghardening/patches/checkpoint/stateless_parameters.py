@@ -148,7 +148,7 @@ def name_what_a_flat_dict_lacks(invocation: Invocation) -> Iterator[None]:
     }
     names = [name for name, entry in own.items() if any(map(torch.is_tensor, entry.values()))]
     counted = [name for name in names if "step" in state[name]]
-    if counted and starting_state.is_torchs(steps.unwrapped(optimizer)):
+    if counted and steps.is_torchs(steps.unwrapped(optimizer)):
         if _may_go_without(counted, info.strict):
             for name in counted:
                 del state[name]
@@ -164,7 +164,7 @@ def _is_placeholder(entry: Any) -> bool:
 
 @PATCH.on(steps.BEFORE_STEP)
 def keep_placeholders_out_of_a_step(optimizer: Any) -> None:
-    if optimizer not in placeholders or not starting_state.is_torchs(optimizer):
+    if optimizer not in placeholders or not steps.is_torchs(optimizer):
         return
     lacking, is_strict = placeholders[optimizer]
     every = steps.parameters(optimizer)

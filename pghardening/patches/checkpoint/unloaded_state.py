@@ -134,7 +134,7 @@ def keep_what_is_given(invocation: Invocation) -> Iterator[None]:
 
 def _frozen_after_a_step(optimizer: Any, saved: Any, info: Any) -> list[tuple[Any, Any, Any]]:
     """Finds the frozen parameters that have state already, as under Adagrad, and were trained before the save."""
-    every = steps.parameters(optimizer) if starting_state.is_torchs(optimizer) else []
+    every = steps.parameters(optimizer) if steps.is_torchs(optimizer) else []
     held = [each for each in every if not each.requires_grad and optimizer.state.get(each)]
     found = [
         (optimizer, name, each) for each in held for name in info.fqn_param_mapping.get(each, ()) if saved.get(name)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from ...core.modules import fsdp_parameter_groups, modules_in
 from ...core.patch import Target
-from .._modules import fsdp_parameter_groups, modules_in
 
 STAGE = "torch.distributed.pipelining.stage"
 SCHEDULES = "torch.distributed.pipelining.schedules"

@@ -4,11 +4,11 @@ from typing import Any, Iterator
 
 from ...core.guards import Invocation
 from ...core.identity import IdentityMap
+from ...core.modules import named_tensors
 from ...core.patch import Harm, Kind, NotNeeded, Patch, Target
 from ...core.tensors import any_nonzero
 from ...core.upstream import own_rank
 from ...steps import optimizers as steps
-from .._modules import named_tensors
 from ._stages import SCHEDULES, STAGE, STEPS, fsdp_parameters, stages_of
 
 PATCH = Patch(

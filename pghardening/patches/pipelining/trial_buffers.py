@@ -6,10 +6,10 @@ from typing import Any, Iterator
 from ...core import text
 from ...core.guards import Invocation
 from ...core.identity import IdentityMap
+from ...core.modules import BUFFERS, modules_in, named_modules, named_tensors
 from ...core.patch import Harm, Kind, Patch, Target
 from ...core.tensors import any_nonzero, is_plain, local
 from ...core.upstream import own_rank, torch
-from .._modules import BUFFERS, modules_in, named_modules, named_tensors
 from ._stages import STAGE, STEPS, stages_of
 
 PATCH = Patch(

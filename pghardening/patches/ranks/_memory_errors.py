@@ -7,9 +7,9 @@ import re
 from typing import Any
 
 from ...core import background, device, host, memory, text
+from ...core.modules import parameters_in
 from ...core.upstream import torch
 from ...peers import job
-from .._modules import parameters_in
 from ._clues import Clues
 
 TOPIC = "GPU memory"

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 BURST = 3  # steps in a row. A shorter difference is taken as deliberate, such as a perturbation.
-EVERY_STEP_UNTIL = 48
+_EVERY_STEP_UNTIL = 48
 _YOUNG_UNTIL = 256
 _YOUNG_PERIOD = 8
 _STEADY_PERIOD = 16
-LONGEST_PERIOD = 90
+_LONGEST_PERIOD = 90
 
 
 class Schedule(NamedTuple):
@@ -32,12 +32,12 @@ EVERY_STEP = Schedule(1)
 
 def of_a_few_parameters(step: int) -> Schedule:
     """For a job whose gradients are being reduced, and whose optimizer we see."""
-    if step <= EVERY_STEP_UNTIL:
+    if step <= _EVERY_STEP_UNTIL:
         return EVERY_STEP
     return Schedule(_YOUNG_PERIOD if step <= _YOUNG_UNTIL else _STEADY_PERIOD)
 
 
 def of_all_parameters(count: int, step: int) -> Schedule:
     """The more there are, the rarer."""
-    least = 4 if step <= EVERY_STEP_UNTIL else 2 * _STEADY_PERIOD
-    return Schedule(min(LONGEST_PERIOD, max(count // 8, least)))
+    least = 4 if step <= _EVERY_STEP_UNTIL else 2 * _STEADY_PERIOD
+    return Schedule(min(_LONGEST_PERIOD, max(count // 8, least)))

@@ -11,12 +11,12 @@ from ...core.finding import Finding
 from ...core.guards import Invocation
 from ...core.identity import IdentityMap
 from ...core.limits import LIMITS
+from ...core.modules import name_of, named_tensors
 from ...core.parties import minority, parties
 from ...core.patch import Harm, Kind, Patch, Target
 from ...core.upstream import dist, own_rank
 from ...peers import facts, job
 from ...steps import passes
-from .._modules import name_of, named_tensors
 
 PATCH = Patch(
     __name__,

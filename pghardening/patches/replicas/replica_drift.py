@@ -6,18 +6,10 @@ import zlib
 from collections import Counter
 from typing import TYPE_CHECKING, Any, Iterator
 
-from ...core import callsite, device
+from ...core import callsite
 from ...core.guards import Invocation
 from ...core.identity import IdentityMap
-from ...core.patch import STARTED, STATUS_IS_ASKED, STOPPING, Harm, Kind, Patch, Phase, Target
-from ...core.tensors import is_dtensor
-from ...core.upstream import torch
-from ...peers import facts, job
-from ...steps import optimizers, passes
-from ...steps.optimizers import AFTER_STEP, BEFORE_STEP, parameters
-from ...steps.samples import readable
-from ...steps.turns import in_turns
-from .._modules import (
+from ...core.modules import (
     Slot,
     fsdp_parameter_groups,
     is_sharded_by_fsdp2,
@@ -26,14 +18,21 @@ from .._modules import (
     parameters_in,
     slots_in,
 )
+from ...core.patch import STARTED, STATUS_IS_ASKED, STOPPING, Harm, Kind, Patch, Phase, Target
+from ...core.tensors import is_dtensor
+from ...core.upstream import torch
+from ...peers import facts, job
+from ...steps import models, optimizers
+from ...steps.model_records import Model
+from ...steps.optimizers import parameters
+from ...steps.samples import readable
 from . import _deepspeed
-from ._replicas import Model, Replicas
+from ._replicas import Replicas
 
 if TYPE_CHECKING:
     from torch import Tensor
     from torch.distributed import ProcessGroup
     from torch.nn import Module
-    from torch.optim import Optimizer
 
 PATCH = Patch(
     __name__,
@@ -49,8 +48,7 @@ PATCH = Patch(
     link="https://docs.pytorch.org/docs/stable/notes/ddp.html",
     phase=Phase.OBSERVE,
 )
-PATCH.uses(job.launches_and_waits)
-PATCH.uses(optimizers.tracked, _deepspeed.compare_rates)
+PATCH.uses(models.recorded, _deepspeed.compare_rates)
 
 _DDP = "torch.nn.parallel.distributed"
 # These communication hooks leave every rank with the same gradients. For any other hook we can't tell.
@@ -81,8 +79,10 @@ def _watch(handle: ProcessGroup, slots: list[Slot], where: str, wrapper: Any = N
     group = facts.Group.of(handle)
     names = zlib.crc32(repr([slot.name for slot in slots]).encode())
     state.wraps[group.name, names] += 1
-    model = Model(slots, f"{names:x}-{state.wraps[group.name, names]}", where, outside)
-    state.watched.append(Replicas(PATCH, group, model, wrapper))
+    model = Model(slots, group, wrapper, outside)
+    replicas = Replicas(PATCH, model, f"{names:x}-{state.wraps[group.name, names]}", where)
+    models.follow(model, replicas)
+    state.watched.append(replicas)
 
 
 def _slots(root: Module) -> list[Slot]:
@@ -101,9 +101,9 @@ def _slots_of_ddp(wrapper: Module) -> list[Slot]:
 
 
 def _watch_what_ddp_does_not_know() -> None:
-    wrappers = [each.wrapper() for each in state.watched if each.wrapper]
+    wrappers = [each.model.wrapper for each in state.watched]
     for wrapper in {id(each): each for each in wrappers if each is not None}.values():
-        known = {name for each in _wrapped_by(wrapper) for name in each.names}
+        known = {slot.name for each in _wrapped_by(wrapper) for slot in each.model.slots}
         slots = [each for each in _slots_of_ddp(wrapper) if each.name not in known]
         if slots:
             _watch(wrapper.process_group, slots, type(wrapper.module).__name__, wrapper, outside="DDP")
@@ -126,13 +126,6 @@ def _watch_what_fsdp_does_not_hold(sharded: list[Any]) -> None:
         if slots:
             _watch(meshes.pop().get_group(), slots, type(root).__name__, outside="FSDP")
             return
-
-
-@PATCH.guard(Target(_DDP, "DistributedDataParallel._post_forward", "self output"))
-def note_the_output(invocation: Invocation) -> None:
-    if torch.is_grad_enabled():
-        for replicas in _wrapped_by(invocation["self"]):
-            replicas.output = type(invocation["output"]).__name__
 
 
 @PATCH.guard(Target(_DDP, "DistributedDataParallel.__init__", "self module"))
@@ -163,13 +156,7 @@ def _reduces(hook: Any) -> bool:
 
 
 def _wrapped_by(wrapper: Module) -> list[Replicas]:
-    return [each for each in state.watched if each.wrapper and each.wrapper() is wrapper]
-
-
-@PATCH.guard(Target(_DDP, "DistributedDataParallel.no_sync", "self"))
-def note_no_sync(invocation: Invocation) -> None:
-    for replicas in _wrapped_by(invocation["self"]):
-        replicas.has_entered_no_sync = True
+    return [each for each in state.watched if each.model.wrapper is wrapper]
 
 
 @PATCH.guard(
@@ -221,77 +208,22 @@ def _watch_dtensors() -> None:
         _watch(group, slots, f"{type(roots[-1]).__name__}'s DTensors")
 
 
-def _is_to_be_read(backward: passes.Pass) -> bool:
-    has_models = bool(state.watched or state.with_dtensors)
-    return has_models and backward.is_alone and job.has_peers() and not device.is_capturing()
-
-
-@PATCH.on(passes.BEGINNING)
-@in_turns
-def begin_a_backward_pass(backward: passes.Pass) -> None:
-    if not _is_to_be_read(backward):
+@PATCH.on(models.SEEKING)
+def look_for_more_replicas() -> None:
+    if not state.watched and not state.with_dtensors:
         return
-    state.watched[:] = [each for each in state.watched if each.is_watched]
+    state.watched[:] = [each for each in state.watched if each.is_reading]
     state.backward_passes += 1
     interval = 4 if state.backward_passes < 32 else 128
     if state.backward_passes % interval == 0:
         _watch_what_ddp_does_not_know()
-    for replicas in state.watched:
-        replicas.before_backward()
-
-
-@PATCH.on(passes.ENDED)
-def end_a_backward_pass(backward: passes.Pass) -> None:
-    if backward.error is None and _is_to_be_read(backward):
-        _read_the_models(backward.line)
-        job.deliver_verdicts()
-
-
-@in_turns
-def _read_the_models(line: str) -> None:
-    if state.with_dtensors:  # only now has FSDP put its shards back
+    if state.with_dtensors:
         _watch_dtensors()
-    for replicas in state.watched:
-        replicas.after_backward(line)
 
 
 @PATCH.on(STATUS_IS_ASKED)
 def why_unchecked() -> str:
     return "it has seen no backward pass yet" if state.watched and not state.backward_passes else ""
-
-
-def _compared() -> list[Replicas]:
-    if not state.watched or not job.has_peers() or device.is_capturing():
-        return []
-    return state.watched
-
-
-@PATCH.on(BEFORE_STEP)
-@in_turns
-def sample_again(optimizer: Optimizer) -> None:
-    for replicas in _compared():
-        if replicas.may_be_stepped_by(optimizer):
-            replicas.before_step()
-
-
-@PATCH.on(AFTER_STEP)
-@in_turns
-def enter_samples(optimizer: Optimizer) -> None:
-    for replicas in _compared():
-        if replicas.may_be_stepped_by(optimizer):
-            replicas.after_step(optimizer)
-
-
-@PATCH.guard(Target("torch.nn.modules.module", "Module.load_state_dict", "self state_dict"))
-def note_a_load(invocation: Invocation) -> None:
-    for replicas in state.watched:
-        replicas.was_loaded |= any(map(replicas.holds, modules_in(invocation["self"])))
-
-
-@PATCH.on(job.ENDING)
-def finish(error: BaseException | None, is_uncaught: bool) -> None:
-    for replicas in _compared():
-        replicas.finish()
 
 
 @PATCH.on(job.OPENED)

@@ -13,12 +13,13 @@ from ...core.patch import Harm, Kind, Patch, Phase, Target
 from ...core.upstream import torch
 from ...peers import facts, job
 from ...steps import inputs, passes
+from ...steps.model_records import Model
+from ...steps.model_weights import UPDATED
 from ...steps.optimizers import AFTER_STEP
 from ...steps.samples import Sample, Sums, sample
 from ...steps.turns import in_turns
 from ..setup._targets import deals_to_every_rank
 from ._diagnosis import listed
-from ._replicas import UPDATED
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -99,7 +100,7 @@ class _Pass:
         self.is_compared = False  # with the other ranks' passes
         self.inputs: list[_Inputs] = []  # of the first forward passes with gradients
         self.optimizers: IdentityMap[None] = IdentityMap()  # those that have stepped meanwhile
-        self.models: IdentityMap[None] = IdentityMap()  # the Replicas whose weights have changed meanwhile
+        self.models: IdentityMap[None] = IdentityMap()  # those whose weights have changed meanwhile
         self._evaluations = state.evaluations
         self._backward_passes = passes.count.begun
         self._batches = state.batches
@@ -134,9 +135,9 @@ def note_the_optimizer(optimizer: Optimizer) -> None:
 
 
 @PATCH.on(UPDATED)
-def note_the_model(replicas: Any) -> None:
+def note_the_model(model: Model) -> None:
     for current in state.passes.values():
-        current.models.setdefault(replicas, None)
+        current.models.setdefault(model, None)
 
 
 @PATCH.guard(*inputs.FORWARD_PASSES)

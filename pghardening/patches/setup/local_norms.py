@@ -6,12 +6,12 @@ from typing import Any, Iterator, NamedTuple
 from ...core import callsite, device
 from ...core.guards import Invocation
 from ...core.identity import IdentityMap
+from ...core.modules import parameters_in
 from ...core.patch import Harm, Kind, Patch, Target
 from ...core.upstream import torch
 from ...peers import job
 from ...steps.optimizers import parameters
 from ...steps.samples import Sample, readable, sample
-from .._modules import parameters_in
 from ._targets import speaks
 
 PATCH = Patch(

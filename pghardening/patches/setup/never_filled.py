@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Iterator
 
 from ...core import callsite, device, text
 from ...core.guards import Invocation
+from ...core.modules import BUFFERS, Slot, slots_in
 from ...core.patch import Harm, Kind, Patch, Target
 from ...core.upstream import C10D, own_rank, torch
 from ...peers import job
 from ...steps.optimizers import BEFORE_STEP, parameters
 from ...steps.samples import Sample, readable, sample
-from .._modules import BUFFERS, Slot, slots_in
 from ._targets import TO_EMPTY, is_distributed, speaks
 
 if TYPE_CHECKING:

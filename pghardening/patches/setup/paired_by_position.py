@@ -9,11 +9,11 @@ from ...core import callsite, text
 from ...core.finding import Finding
 from ...core.guards import Invocation
 from ...core.identity import IdentityMap
+from ...core.modules import BUFFERS, named_tensors
 from ...core.parties import minority
 from ...core.patch import Harm, Kind, Patch, Phase, Target
 from ...peers import facts, job
 from ...steps import passes
-from .._modules import BUFFERS, named_tensors
 from ._targets import FSDP2_UNSHARD
 
 PATCH = Patch(

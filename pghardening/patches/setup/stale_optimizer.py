@@ -7,12 +7,12 @@ from weakref import ref
 from ...core import callsite, text
 from ...core.guards import Invocation
 from ...core.identity import IdentityMap
+from ...core.modules import named_tensors, parameters_in
 from ...core.patch import Harm, Kind, Patch, Target
 from ...core.upstream import torch
 from ...steps import optimizers
 from ...steps.optimizers import AFTER_STEP, BEFORE_STEP, parameters
 from ...steps.turns import in_turns
-from .._modules import named_tensors, parameters_in
 from ._targets import FSDP1, FSDP2_GROUP, TO_EMPTY, is_distributed, speaks
 
 if TYPE_CHECKING:

@@ -5,12 +5,12 @@ from collections import deque
 from typing import Any, NamedTuple
 
 from ...core.identity import IdentityMap
+from ...core.modules import name_of
 from ...core.patch import Harm, Kind, Patch, Phase
 from ...peers import facts, job
 from ...steps import recorder
 from ...steps.records import GRADIENTS, LOSS, Gradients, Step, Wants
 from ...steps.weights import Position, Weights
-from .._modules import name_of
 from . import _origin
 
 PATCH = Patch(

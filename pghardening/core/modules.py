@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import ref
 
-from ..core import background, text
-from ..core.upstream import torch
+from . import background, text
+from .upstream import torch
 
 if TYPE_CHECKING:
     from torch import Tensor
