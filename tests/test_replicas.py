@@ -259,19 +259,23 @@ def noise_in_closures_and_in_accumulated_passes(rank):
             optimizer.step(perturbed_pass if has_closure else None)
 
 
-def noise_that_the_optimizer_takes_back(rank):
+def noise_that_the_optimizer_takes_back(rank, depth=2):
     class Perturbing(torch.optim.SGD):
         def step(self):
             weight.sub_(noise)
             super().step()
 
-    model, draw = DDP(net()), torch.Generator().manual_seed(rank)
+    model, draw = DDP(net(depth=depth)), torch.Generator().manual_seed(rank)
     optimizer, weight = Perturbing(model.parameters(), 0.001), model.module[0].weight.data
     for _ in range(12):
         noise = torch.randn(4, 4, generator=draw)
         weight.add_(noise)
         backward(model)
         optimizer.step()
+
+
+def the_same_noise_in_a_model_of_many_parameters(rank):
+    noise_that_the_optimizer_takes_back(rank, depth=20)
 
 
 def weight_dropout(rank):
@@ -319,6 +323,7 @@ def samplers(rank):
         a_traced_wrapper,
         weight_dropout,
         noise_that_the_optimizer_takes_back,
+        the_same_noise_in_a_model_of_many_parameters,
     ],
 )
 def test_ranks_that_differ_on_purpose(body):

@@ -1,6 +1,7 @@
 """Waits that are easy to misread: on groups made by hand, beside other threads, or with counts out of step."""
 
 import _thread
+import asyncio
 import os
 import sys
 import threading
@@ -163,6 +164,10 @@ def installed_as(package, function):
 def test_in_strict_a_proven_deadlock_ends_the_job():
     def body(rank):
         threading.Thread(target=installed_as("tqdm", lambda idle: idle()), args=[threading.Event().wait]).start()
+        pool = ThreadPoolExecutor(1)
+        pool.submit(int).result()
+        batches = iter(torch.utils.data.DataLoader(range(8), num_workers=1))
+        next(batches)
         with stalls_after(1.5):
             dist.recv(torch.ones(1), 1 - rank)
 
@@ -190,17 +195,71 @@ def receive_first(rank):
         dist.send(torch.ones(1), 0)
 
 
-@pytest.mark.parametrize("feeder", [feed, installed_as("framework", feed)], ids=["the job's", "a framework's"])
+def in_a_thread(function, *arguments):
+    threading.Thread(target=function, args=arguments).start()
+
+
+def in_an_event_loop(await_the_data, send):
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    _thread.start_new_thread(feed, (await_the_data, partial(loop.call_soon_threadsafe, send)))
+
+
+def queued_in_a_pool(await_the_data, send):
+    pool = ThreadPoolExecutor(1)
+    pool.submit(await_the_data)
+    pool.submit(send)
+
+
+FEEDERS = {
+    "the job's": partial(in_a_thread, feed),
+    "a framework's": partial(in_a_thread, installed_as("framework", feed)),
+    "an event loop": in_an_event_loop,
+    "a pool": queued_in_a_pool,
+}
+
+
+@pytest.mark.parametrize("feeder", FEEDERS)
 def test_in_strict_an_idle_feeder_thread_is_no_proven_deadlock(feeder):
     def body(rank):
         reduce()
         if rank == 0:
-            threading.Thread(target=feeder, args=(once_reported().wait, partial(dist.send, torch.ones(1), 1))).start()
+            FEEDERS[feeder](once_reported().wait, partial(dist.send, torch.ones(1), 1))
         receive_first(rank)
 
     outcomes = job(body, mode="strict")
     assert [each.ending for each in outcomes] == ["returned"] * 2
-    assert has(said(outcomes)[0], "unless a thread", "in feed", "keeps waiting")
+    assert has(said(outcomes)[0], "unless a thread", "keeps waiting", "in feed" if feeder.endswith("'s") else "")
+
+
+def test_in_strict_a_thread_that_relays_from_a_slow_rank_is_no_proven_deadlock():
+    def body(rank):
+        reduce()
+        if rank == 0:
+            in_a_thread(feed, partial(dist.recv, torch.ones(1), 2), partial(dist.send, torch.ones(1), 1))
+        if rank == 2:
+            until(lambda: is_logged("unless a thread"))
+            dist.send(torch.ones(1), 0)
+        else:
+            receive_first(rank)
+
+    assert [each.ending for each in job(body, world=3, mode="strict")] == ["returned"] * 3
+
+
+def test_in_strict_a_feeder_that_joins_the_trainer_with_a_timeout_is_no_proven_deadlock():
+    def body(rank):
+        trainer = threading.Thread(target=lambda: (reduce(), receive_first(rank)))
+        trainer.start()
+        if rank == 0:
+            reported = once_reported()
+            while not reported.is_set():
+                trainer.join(0.5)
+            dist.send(torch.ones(1), 1)
+        trainer.join()
+
+    outcomes = job(body, mode="strict")
+    assert [each.ending for each in outcomes] == ["returned"] * 2
+    assert has(said(outcomes)[0], "unless a thread", "keeps waiting")
 
 
 def test_in_strict_a_feeder_that_has_joined_a_thread_of_pythons_own_code_is_no_proven_deadlock():

@@ -131,9 +131,9 @@ def places_of(thread: int) -> list[Place]:
     return _frames_of(thread, "f_lineno")
 
 
-def instruction_of(thread: int) -> tuple[CodeType, int] | None:
-    """Returns the code of a thread's innermost frame, and the offset that it has reached there."""
-    return next(iter(_frames_of(thread, "f_lasti")), None)
+def instructions_of(thread: int) -> list[tuple[CodeType, int]]:
+    """Like `places_of`, with the offset that each frame has reached in place of its line."""
+    return _frames_of(thread, "f_lasti")
 
 
 def _frames_of(thread: int, position: str) -> list[tuple[CodeType, int]]:

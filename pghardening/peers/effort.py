@@ -19,8 +19,8 @@ _READING_METHODS = {"item", "tolist", "cpu"}  # on the CPU these wait for nothin
 
 
 def is_surely_in_a_wait(thread: int, has_a_gpu: bool) -> bool:
-    instruction = background.instruction_of(thread)
-    return instruction is not None and _may_wait({bytecode.method_in_progress(*instruction)}, has_a_gpu)
+    instructions = background.instructions_of(thread)
+    return bool(instructions) and _may_wait({bytecode.method_in_progress(*instructions[0])}, has_a_gpu)
 
 
 def _may_wait(methods: set[str], has_a_gpu: bool) -> bool:

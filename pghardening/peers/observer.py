@@ -11,15 +11,13 @@ from typing import Any
 from ..core import background, callsite, host, memory, paths, reports
 from ..core.callsite import Place
 from ..core.limits import LIMITS
-from . import effort, events, expected
+from . import effort, events, expected, free_threads
 from .effort import Effort
 from .protocol.machine import RankMachine
 from .protocol.roll import RollCall
 from .records.letters import AskProcess
 from .records.snapshot import Observation
 
-_WAITS_FOR_THREADS = ("join", "_wait_for_tstate_lock", "_shutdown", "result")
-_MONITORS = {"tqdm", "wandb", "tensorboard", "tensorboardX", "mlflow", "sentry_sdk"}
 _SAVERS = (f"distributed{os.sep}checkpoint", f"torch{os.sep}serialization.py", "safetensors", "dist_checkpointing")
 
 
@@ -103,15 +101,10 @@ class Observer:
 
     def _free_thread(self, working: int) -> list[str]:
         """Returns the stack of a thread that may yet make a call, if there is one."""
-        free = {each: background.places_of(each) for each in [working, *_threads()] if not self._is_waiting(each)}
-        if working in free:
-            return callsite.stack(free[working])
-        # We can't see which thread another has joined. It may go on as long as any may end.
-        may_one_end = any(map(_may_end, free.values()))
-        for places in free.values():
-            if _may_make_a_call(places) and (may_one_end or not _is_joining(places)):
-                return callsite.stack(places)
-        return []
+        if not self._is_waiting(working):
+            return callsite.stack(background.places_of(working))
+        # A deadlock accounts for the working thread's wait alone. Another's may be for a rank that is only slow.
+        return callsite.stack(free_threads.find([each for each in _threads() if each != working]))
 
     def _is_waiting(self, thread: int) -> bool:
         """Whether the thread waits for a call or for the device."""
@@ -147,28 +140,5 @@ def _runs_the_jobs_code(places: list[Place]) -> bool:
     return any(callsite.owner_of(code.co_filename) <= callsite.FRAMEWORK for code, _ in places)
 
 
-def _may_make_a_call(places: list[Place]) -> bool:
-    """Any code may, a framework's and torch's too, but for Python's own idle threads and those of monitors."""
-    is_in_torch_distributed = any(f"{os.sep}torch{os.sep}distributed{os.sep}" in code.co_filename for code, _ in places)
-    return callsite.has_user_code(places) or is_in_torch_distributed or not _packages(places) <= _MONITORS
-
-
-def _packages(places: list[Place]) -> set[str]:
-    files = [code.co_filename for code, _ in places]
-    return {callsite.package_of(file) for file in files if callsite.owner_of(file) == callsite.FRAMEWORK}
-
-
-def _may_end(places: list[Place]) -> bool:
-    """Whether a thread may end, or finish a task, by itself. Ours and those of monitors are joined by nobody."""
-    if not places or _is_joining(places) or callsite.owner_of(places[-1][0].co_filename) == callsite.OURS:
-        return False
-    return _may_make_a_call(places) or not _packages(places)
-
-
 def _waits_for_threads(places: list[Place]) -> bool:
-    return not callsite.has_user_code(places) or _is_joining(places)
-
-
-def _is_joining(places: list[Place]) -> bool:
-    names = [code.co_name for code, _ in places[:2] if callsite.owner_of(code.co_filename) == callsite.PLUMBING]
-    return any(name in _WAITS_FOR_THREADS for name in names)
+    return not callsite.has_user_code(places) or free_threads.is_joining(places)

@@ -60,6 +60,7 @@ class ModelRecorder:
         self._wanted: Request | None = None  # to sample at the optimizer's step
         self._latest: Reading | None = None  # held back, since a step may follow and replace it
         self._early: _EarlySample | None = None
+        self._has_read_all = False  # since the optimizer's last step
         self._lacking_at_rest = Extent.NONE  # what was last read after a pass, as when a step has several
 
     @property
@@ -132,6 +133,7 @@ class ModelRecorder:
         if extent is Extent.NONE:
             self._has_unread_passes = True
             return
+        self._has_read_all |= extent is Extent.ALL
         self.was_loaded = False
         self._moved = self._bytes_moved()
         request = Request(extent, outset, line, launches)
@@ -195,8 +197,14 @@ class ModelRecorder:
             self._has_synced = False
             if self._is_local and self._steps > _WARM_UP:
                 self.reader.give_up()
-        is_due = self._steps <= _FIRST_STEPS or self._steps % _FIRST_STEPS == 0
-        if is_due and optimizers.runs_the_jobs_code(optimizer):  # which may begin by taking a perturbation back
+        if optimizers.runs_the_jobs_code(optimizer):  # which may begin by taking a perturbation back
+            self._sample_after_the_step()
+        self._has_read_all = False
+
+    def _sample_after_the_step(self) -> None:
+        if self._has_read_all:
+            self._sample_aside(Extent.ALL, Moment.AFTER_A_STEP)
+        elif self._steps <= _FIRST_STEPS or self._steps % _FIRST_STEPS == 0:
             self._sample_aside(Extent.FEW, Moment.AFTER_A_STEP)
 
     # Samples

@@ -59,6 +59,11 @@ def leaf_in(slot: Slot) -> Tensor | None:
     return parameter if parameter is not None and parameter.is_leaf else None
 
 
+def _renewed(older: dict[int, Elements], newer: dict[int, Elements]) -> dict[int, Elements]:
+    """After a reading that has failed, the older ones are not those that the other ranks have."""
+    return {**older, **newer} if newer else {}
+
+
 class ModelWeights:
     def __init__(self, model: Model, reader: Reader) -> None:
         self._model = model
@@ -74,10 +79,7 @@ class ModelWeights:
         tensors = [readable(leaf_in(self._model.slots[place])) for place in places]
         if any(each is None for each in tensors) or len({each.device for each in tensors}) != 1:
             return None
-        found = sample(tensors)
-        if not found and extent is Extent.ALL:
-            return self.take(Extent.FEW, moment)
-        return Taken(moment, places, found)
+        return Taken(moment, places, sample(tensors))
 
     def add(self, reading: Reading) -> None:
         self._pending.append(reading)
@@ -95,9 +97,9 @@ class ModelWeights:
         moment = reading.taken.moment
         request = reading.request
         if moment is Moment.AFTER_A_STEP:
-            self._after_a_step = weights
+            self._after_a_step = _renewed(self._after_a_step, weights)
         if moment is Moment.AT_REST and (request is None or request.outset):
-            self._at_rest = {**self._at_rest, **weights} if weights else {}
+            self._at_rest = _renewed(self._at_rest, weights)
         if request is None:
             return
         self._count_the_update(weights, request, reading.unread_steps)

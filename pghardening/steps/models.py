@@ -36,8 +36,9 @@ def recorded(patch: Patch) -> None:
     patch.on(STOPPING)(_recorders.clear)
 
 
-# A backward pass has ended, and FSDP has put its shards back. Listeners may `follow` more models, from this pass on.
-SEEKING = Event(recorded)
+# At these, listeners may `follow` more models. A model's first record is that of the pass at hand.
+BEFORE_A_PASS = Event(recorded)
+AFTER_A_PASS = Event(recorded)
 
 
 def follow(model: Model, reader: Reader) -> None:
@@ -71,8 +72,9 @@ def _note_a_load(invocation: Invocation) -> None:
 
 @in_turns
 def _begin_a_pass(backward: passes.Pass) -> None:
-    if not _recorders or not backward.is_alone or not _may_read():
+    if not backward.is_alone or not _may_read():
         return
+    BEFORE_A_PASS.emit()
     _recorders[:] = [each for each in _recorders if each.reader.is_reading]
     for recorder in _recorders:
         recorder.before_backward()
@@ -88,7 +90,7 @@ def _end_a_pass(backward: passes.Pass) -> None:
 
 @in_turns
 def _read_after_a_pass(line: str) -> None:
-    SEEKING.emit()
+    AFTER_A_PASS.emit()
     for recorder in _recorders:
         recorder.after_backward(line)
 

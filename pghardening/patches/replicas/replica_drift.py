@@ -208,8 +208,8 @@ def _watch_dtensors() -> None:
         _watch(group, slots, f"{type(roots[-1]).__name__}'s DTensors")
 
 
-@PATCH.on(models.SEEKING)
-def look_for_more_replicas() -> None:
+@PATCH.on(models.BEFORE_A_PASS)
+def look_for_new_parameters() -> None:
     if not state.watched and not state.with_dtensors:
         return
     state.watched[:] = [each for each in state.watched if each.is_reading]
@@ -217,7 +217,11 @@ def look_for_more_replicas() -> None:
     interval = 4 if state.backward_passes < 32 else 128
     if state.backward_passes % interval == 0:
         _watch_what_ddp_does_not_know()
-    if state.with_dtensors:
+
+
+@PATCH.on(models.AFTER_A_PASS)
+def look_for_dtensors() -> None:
+    if state.with_dtensors:  # only now has FSDP put its shards back
         _watch_dtensors()
 
 

@@ -109,7 +109,7 @@ _STORE_FIX = (
     "word, it was most likely killed."
 )
 _IF_SLOW_FIX = "none, if that thread is only slow and will make the call. Otherwise, "
-_UNLESS_SLOW = "the ranks are in a deadlock, unless a thread that is in no call is only slow"
+_UNLESS_SLOW = "the ranks are in a deadlock, unless a thread is only slow"
 
 
 def finding(analysis: Analysis, cause: Role, may_be_expected: bool = False) -> Finding:
@@ -243,7 +243,7 @@ def _deadlock_lines(analysis: Analysis) -> list[str]:
         circle = [*circle[:6], "...", circle[-1]]
     lines = [f"  {text.ranks(ranks)} wait for each other and none has moved: {' -> '.join(circle)}"]
     for rank, stack in list(analysis.ways_out.items())[:2]:
-        lines.append(f"  rank {rank} has a thread that is in no call, at:")
+        lines.append(f"  rank {rank} has a thread that may go on, at:")
         lines += [f"    {frame}" for frame in stack]
     return lines
 

@@ -39,7 +39,7 @@ class Observation:
     is_at_work: bool = False  # it or its children compute, and don't just spin in a wait
     is_saving: bool = False  # a checkpoint may be on its way to the disk
     has_just_run_out: bool = False  # its loader has, and it has made no call since
-    free_thread: list[str] = field(default_factory=list)  # the stack of one that waits for no call and no device
+    free_thread: list[str] = field(default_factory=list)  # the stack of one that may yet make a call
     trail: Trail | None = None  # to where it is now, unless that is in a call
 
 
