@@ -18,7 +18,9 @@ def debug_model(rank, world):
     for layer in spec.model.layers:
         layer.attention.inner_attention = ScaledDotProductAttention.Config()  # FlexAttention can't train on a CPU
     dims = ParallelDims.from_config(parallelism, world)
-    with torch.device("meta"):
+    # The profiler keeps weak references to tensors, with which stock's `to_empty` can't swap them.
+    begins_empty = not torch.autograd.profiler._is_profiler_enabled
+    with torch.device("meta" if begins_empty else "cpu"):
         model = spec.model.build()
     spec.parallelize_fn(
         model,
@@ -32,7 +34,8 @@ def debug_model(rank, world):
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.set_force_sum_reduction_for_comms(True)  # Gloo has no PREMUL_SUM
-    model.to_empty(device="cpu")
+    if begins_empty:
+        model.to_empty(device="cpu")
     model.init_weights()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for _ in range(3):
