@@ -102,10 +102,13 @@ def test_a_step_with_more_calls_than_events_is_still_measured():
         train, tensor = trainer(rank), ones(1)
         train(3)
 
+        timed_events = session.current.streams.gpu(tensor.device)._events[True]
+
         def long_steps():
             for _ in range(3):
                 for _ in range(700):
                     dist.broadcast(tensor, 0)
+                    until(lambda: len(timed_events) > 100)  # a host that outruns the watcher leaves the step untimed
                 train(1)
 
         assert counted(long_steps, "events.made.timed")["events.made.timed"] < 50  # DDP's logger makes some

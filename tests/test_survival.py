@@ -568,8 +568,12 @@ def test_a_rank_that_has_left_reads_no_status_that_the_last_one_may_delete():
             refusals.append(str(refusal.value))
 
         current.machine.delete_keys = delete_and_read_in_the_background
+        store = dist.distributed_c10d._get_default_store()  # rank 0 hosts it, and keeps it until both have left
         dist.barrier()
         dist.destroy_process_group()
+        mark(f"left{rank}")
+        after(f"left{1 - rank}")
+        del store
         return refusals
 
     assert quiet(body) == [["the store is closed"]] * 2
