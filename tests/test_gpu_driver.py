@@ -70,7 +70,8 @@ def test_samples_are_right_and_load_no_kernel_whatever_their_dtype_and_shape():
     quiet(body, gpu="nccl")
 
 
-def test_what_a_step_adds_is_what_the_manual_says():
+def test_what_a_step_adds_is_what_the_manual_says(monkeypatch):
+    monkeypatch.setenv("TORCH_NCCL_CUDA_EVENT_CACHE", "0")  # or torch makes events whenever its watchdog lags
     names = "kernels", "copies", "events.recorded", "events.made", "events.made.timed", "pinned", "kernels.loaded"
 
     def body(rank):
