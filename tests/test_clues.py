@@ -366,6 +366,8 @@ def test_rank_0_logs_its_own_hang_unless_that_log_has_it(others):
         if others == "sharing":
             logger.handlers[:] = [logging.FileHandler("log9")]
         after_absent(0) if rank else load_the_data(until_logged="Turn off")
+        if others == "apart" and rank == 0:  # the report reaches rank 0 only after rank 1 has logged it
+            until(lambda: is_logged("Turn off", [0]))
         with stalls_after(1.5):
             dist.barrier()
         shared = Path("log9")
