@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol, Sequence
 from weakref import ref
 
 from ..core.modules import Slot
+from ..core.tensors import is_dtensor
 from ..peers import facts
 from .samples import evenly
 
@@ -38,6 +39,7 @@ class Model:
         self.group = group
         self.outside = outside  # the wrapper that does not know these parameters, so that the job has to reduce them
         self.probes = evenly(slots, _PROBES)  # which stand for the whole model
+        self.has_dtensors = is_dtensor(slots[0].get())
         self._few = evenly(range(len(slots)), _FEW_PARAMETERS)
         self._wrapper = ref(wrapper) if wrapper is not None else None
 
@@ -51,6 +53,11 @@ class Model:
         return self._wrapper() if self._wrapper else None
 
     @property
+    def is_as_at_first(self) -> bool:
+        """False while FSDP has put gathered copies in the shards' places."""
+        return self.has_dtensors == is_dtensor(self.probes[0].get())
+
+    @property
     def is_alive(self) -> bool:
         if self._wrapper and self.wrapper is None:
             return False
@@ -60,7 +67,7 @@ class Model:
 class Elements(NamedTuple):
     """Those that were sampled of one parameter."""
 
-    numbers: list[float]
+    numbers: Sequence[float]
     dtype: dtype
     digest: int
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections import deque
 from enum import Enum, auto
 from typing import TYPE_CHECKING, NamedTuple, Sequence
@@ -34,7 +35,8 @@ class Taken(NamedTuple):
             return {}
         found = {}
         for place, numbers, dtype in zip(self.places, self.sample.read(), self.sample.dtypes):
-            found[place] = Elements(numbers, dtype, digest(numbers))
+            packed = array("d", numbers)  # which takes a quarter of a list's memory
+            found[place] = Elements(packed, dtype, digest(numbers))
         return found
 
 

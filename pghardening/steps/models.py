@@ -45,6 +45,15 @@ def follow(model: Model, reader: Reader) -> None:
     _recorders.append(ModelRecorder(model, reader))
 
 
+def followed() -> list[Model]:
+    return [each.model for each in _recorders]
+
+
+def give_up_on(wrapper: Module) -> None:
+    for recorder in _wrapped_by(wrapper):
+        recorder.reader.give_up()
+
+
 def _may_read() -> bool:
     return job.has_peers() and not device.is_capturing()
 
@@ -56,26 +65,26 @@ def _wrapped_by(wrapper: Module) -> list[ModelRecorder]:
 def _note_the_output(invocation: Invocation) -> None:
     if torch.is_grad_enabled():
         for recorder in _wrapped_by(invocation["self"]):
-            recorder.output = type(invocation["output"]).__name__
+            recorder.passes.output = type(invocation["output"]).__name__
 
 
 def _note_no_sync(invocation: Invocation) -> None:
     for recorder in _wrapped_by(invocation["self"]):
-        recorder.has_entered_no_sync = True
+        recorder.passes.has_entered_no_sync = True
 
 
 def _note_a_load(invocation: Invocation) -> None:
     for recorder in _recorders:
-        if any(map(recorder.holds, modules_in(invocation["self"]))):
-            recorder.was_loaded = True
+        for module in modules_in(invocation["self"]):
+            recorder.overwrites.note_a_load(module)
 
 
 @in_turns
 def _begin_a_pass(backward: passes.Pass) -> None:
     if not backward.is_alone or not _may_read():
         return
-    BEFORE_A_PASS.emit()
     _recorders[:] = [each for each in _recorders if each.reader.is_reading]
+    BEFORE_A_PASS.emit()
     for recorder in _recorders:
         recorder.before_backward()
 
@@ -98,7 +107,7 @@ def _read_after_a_pass(line: str) -> None:
 def _stepped_by(optimizer: Optimizer) -> list[ModelRecorder]:
     if not _recorders or not _may_read():
         return []
-    return [each for each in _recorders if each.may_be_stepped_by(optimizer)]
+    return [each for each in _recorders if each.optimizer.may_be(optimizer)]
 
 
 @in_turns

@@ -8,16 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from ..calls.call import tensors_in
 from ..core import callsite, device
-from ..core.guards import Invocation
 from ..core.identity import IdentityMap
 from ..core.patch import STATUS_IS_ASKED, STOPPING, Event, Patch
-from ..core.upstream import torch
 from ..peers import events, facts, job, session
 from ..peers.protocol.channel import Channel
 from . import inputs, optimizers, passes
 from .passes import Pass
 from .records import GRADIENTS, LOSS, Gradients, Reading, Step, Wants
-from .samples import readable, sample
+from .samples import readable
 from .turns import in_turns
 from .weights import Selection, Weights
 
@@ -80,7 +78,7 @@ def needs_steps(patch: Patch) -> None:
 
 def with_inputs(patch: Patch) -> None:
     """For a patch that may want the model's inputs."""
-    patch.guard(*inputs.FORWARD_PASSES)(_note_the_inputs)
+    patch.on(inputs.FORWARD)(_note_the_inputs)
 
 
 PREPARING = Event(needs_steps)  # listeners get the number of the coming round, and may return their Wants
@@ -125,15 +123,15 @@ def _why_unchecked() -> str:
 
 
 @in_turns
-def _note_the_inputs(forward: Invocation) -> None:
-    state = _current() if torch.is_grad_enabled() else None
+def _note_the_inputs(forward: inputs.Forward) -> None:
+    state = _current() if forward.has_gradients else None
     if not state or not _wants(state).inputs:
         return
     gradients = state.gradients
-    for handle in inputs.groups_of(forward):
+    for handle in forward.groups():
         gradients.data_channels.update(facts.Group.of(handle).channels)
     if not gradients.inputs:
-        gradients.inputs = sample(inputs.tensors_of(forward))
+        gradients.inputs = forward.elements()
 
 
 @in_turns

@@ -47,7 +47,7 @@ def _track(patch: Patch, model: Model, extent: Extent, name: str, where: str) ->
 class Replicas:
     def __init__(self, patch: Patch, model: Model, name: str, where: str) -> None:
         """`name` is the same on every rank, and different for each model. `where` describes the model in words."""
-        self.model = model
+        self._model = model
         self._unreduced = facts.Lasting(_MOST_LOCAL_STEPS, _UNREDUCED_STEPS, patch.settings.stall_seconds)
         self._tracks = [_track(patch, model, Extent.FEW, name, where)]
         if len(model.places(Extent.ALL)) > len(model.places(Extent.FEW)):
@@ -55,7 +55,7 @@ class Replicas:
 
     @property
     def is_reading(self) -> bool:
-        return self._tracks[0].fact.is_open and self.model.is_alive
+        return self._tracks[0].fact.is_open and self._model.is_alive
 
     def give_up(self) -> None:
         for track in self._tracks:
@@ -77,13 +77,13 @@ class Replicas:
 
     def _schedule_of(self, extent: Extent, outset: Outset) -> Schedule:
         if extent is Extent.ALL:
-            return _schedule.of_all_parameters(len(self.model.slots), outset.number)
-        if outset.has_optimizer and outset.last_update.was_reduced and not self.model.outside:
+            return _schedule.of_all_parameters(len(self._model.slots), outset.number)
+        if outset.has_optimizer and outset.last_update.was_reduced and not self._model.outside:
             return _schedule.of_a_few_parameters(outset.number)
         return _schedule.EVERY_STEP
 
     def _lasting(self, extent: Extent, outset: Outset) -> facts.Lasting:
-        if self.model.outside or not outset.last_update.was_reduced:
+        if self._model.outside or not outset.last_update.was_reduced:
             return self._unreduced
         readings = self._schedule_of(extent, outset).readings_with_a_whole_burst(outset.number)
         if self._schedule_of(Extent.FEW, outset) is _schedule.EVERY_STEP:
@@ -97,7 +97,7 @@ class Replicas:
             **vars(step.outset.last_update),
             "step": number,
             "step_before": track.step,
-            "outside": self.model.outside,
+            "outside": self._model.outside,
             "updates": step.updates,
             "is_at_rest": at_rest is not None,
             "sketches": track.sketches(step.weights if at_rest is None else at_rest),

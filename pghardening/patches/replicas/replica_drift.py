@@ -63,7 +63,6 @@ _REDUCING_HOOKS = (
 
 class _State:
     def __init__(self) -> None:
-        self.watched: list[Replicas] = []
         # Modules that may hold DTensors, and are not yet watched.
         self.with_dtensors: IdentityMap[None] = IdentityMap()
         self.known: IdentityMap[None] = IdentityMap()  # modules already examined
@@ -82,7 +81,6 @@ def _watch(handle: ProcessGroup, slots: list[Slot], where: str, wrapper: Any = N
     model = Model(slots, group, wrapper, outside)
     replicas = Replicas(PATCH, model, f"{names:x}-{state.wraps[group.name, names]}", where)
     models.follow(model, replicas)
-    state.watched.append(replicas)
 
 
 def _slots(root: Module) -> list[Slot]:
@@ -101,9 +99,10 @@ def _slots_of_ddp(wrapper: Module) -> list[Slot]:
 
 
 def _watch_what_ddp_does_not_know() -> None:
-    wrappers = [each.model.wrapper for each in state.watched]
+    wrappers = [each.wrapper for each in models.followed()]
     for wrapper in {id(each): each for each in wrappers if each is not None}.values():
-        known = {slot.name for each in _wrapped_by(wrapper) for slot in each.model.slots}
+        own = [each for each in models.followed() if each.wrapper is wrapper]
+        known = {slot.name for each in own for slot in each.slots}
         slots = [each for each in _slots_of_ddp(wrapper) if each.name not in known]
         if slots:
             _watch(wrapper.process_group, slots, type(wrapper.module).__name__, wrapper, outside="DDP")
@@ -142,8 +141,7 @@ def watch_ddp(invocation: Invocation) -> Iterator[None]:
 @PATCH.guard(Target(_DDP, "DistributedDataParallel.register_comm_hook", "self state hook"))
 def check_hook(invocation: Invocation) -> None:
     if not _reduces(invocation["hook"]):
-        for replicas in _wrapped_by(invocation["self"]):
-            replicas.give_up()
+        models.give_up_on(invocation["self"])
 
 
 def _reduces(hook: Any) -> bool:
@@ -153,10 +151,6 @@ def _reduces(hook: Any) -> bool:
     if name.endswith("_compress_wrapper_hook"):
         return _reduces(inspect.getclosurevars(hook).nonlocals.get("hook"))
     return name in _REDUCING_HOOKS
-
-
-def _wrapped_by(wrapper: Module) -> list[Replicas]:
-    return [each for each in state.watched if each.model.wrapper is wrapper]
 
 
 @PATCH.guard(
@@ -210,9 +204,8 @@ def _watch_dtensors() -> None:
 
 @PATCH.on(models.BEFORE_A_PASS)
 def look_for_new_parameters() -> None:
-    if not state.watched and not state.with_dtensors:
+    if not models.followed() and not state.with_dtensors:
         return
-    state.watched[:] = [each for each in state.watched if each.is_reading]
     state.backward_passes += 1
     interval = 4 if state.backward_passes < 32 else 128
     if state.backward_passes % interval == 0:
@@ -227,7 +220,7 @@ def look_for_dtensors() -> None:
 
 @PATCH.on(STATUS_IS_ASKED)
 def why_unchecked() -> str:
-    return "it has seen no backward pass yet" if state.watched and not state.backward_passes else ""
+    return "it has seen no backward pass yet" if models.followed() and not state.backward_passes else ""
 
 
 @PATCH.on(job.OPENED)

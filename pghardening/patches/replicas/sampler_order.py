@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import dis
-from typing import TYPE_CHECKING, Any, Hashable
+from typing import Any, Hashable, NamedTuple
 
 from ...calls.table import NEXT_BATCH
 from ...core import callsite, device
@@ -12,18 +12,14 @@ from ...core.parties import minority, parties
 from ...core.patch import Harm, Kind, Patch, Phase, Target
 from ...core.upstream import torch
 from ...peers import facts, job
-from ...steps import inputs, passes
+from ...steps import inputs, passes, recorder
 from ...steps.model_records import Model
 from ...steps.model_weights import UPDATED
-from ...steps.optimizers import AFTER_STEP
-from ...steps.samples import Sample, Sums, sample
+from ...steps.records import Step
+from ...steps.samples import Sample, Sums
 from ...steps.turns import in_turns
 from ..setup._targets import deals_to_every_rank
 from ._diagnosis import listed
-
-if TYPE_CHECKING:
-    from torch import Tensor
-    from torch.optim import Optimizer
 
 PATCH = Patch(
     __name__,
@@ -67,23 +63,18 @@ class _State:
 state = PATCH.keeps(_State)
 
 
-class _Inputs:
-    """A fingerprint of one batch. Its sums tell apart sparse inputs, whose sampled elements may all be zero."""
+class _Inputs(NamedTuple):
+    """A fingerprint of one batch."""
 
-    def __init__(self, elements: Sample, tensors: list[Tensor]) -> None:
-        self._elements = elements
-        self._sums = Sums()
-        for tensor in tensors:
-            if tensor.is_floating_point():
-                self._sums.add(tensor)
-        self._sums.send()
+    elements: Sample
+    sums: Sums  # which tell apart sparse inputs, whose sampled elements may all be zero
 
     @property
     def is_ready(self) -> bool:
-        return self._elements.is_ready and self._sums.is_ready
+        return self.elements.is_ready and self.sums.is_ready
 
     def digests(self) -> list[int]:
-        return [*self._elements.digests(), self._sums.digest()]
+        return [*self.elements.digests(), self.sums.digest()]
 
 
 class _Pass:
@@ -128,10 +119,10 @@ class _Pass:
         return len(set(ours)) == _COMPARED_BATCHES and ours == [tuple(each.digests()) for each in earlier.inputs]
 
 
-@PATCH.on(AFTER_STEP)
-def note_the_optimizer(optimizer: Optimizer) -> None:
+@PATCH.on(recorder.STEPPED)
+def note_the_optimizer(step: Step) -> None:
     for current in state.passes.values():
-        current.optimizers.setdefault(optimizer, None)
+        current.optimizers.setdefault(step.selection.optimizer(), None)
 
 
 @PATCH.on(UPDATED)
@@ -140,22 +131,21 @@ def note_the_model(model: Model) -> None:
         current.models.setdefault(model, None)
 
 
-@PATCH.guard(*inputs.FORWARD_PASSES)
-def note_the_inputs(invocation: Invocation) -> None:
-    if not torch.is_grad_enabled():
+@PATCH.on(inputs.FORWARD)
+def note_the_inputs(forward: inputs.Forward) -> None:
+    if not forward.has_gradients:
         state.evaluations += 1
-    elif state.passes and inputs.is_of_a_whole_model(invocation) and not device.is_capturing():
-        _sample_the_inputs(invocation)
+    elif state.passes and forward.is_of_a_whole_model and not device.is_capturing():
+        _keep_the_inputs(forward)
 
 
 @in_turns
-def _sample_the_inputs(invocation: Invocation) -> None:
+def _keep_the_inputs(forward: inputs.Forward) -> None:
     for current in state.passes.values():
         is_wanted = not current.has_set_epoch and len(current.inputs) < min(current.batches + 1, _COMPARED_BATCHES)
-        tensors = inputs.tensors_of(invocation) if is_wanted else []
-        elements = sample(tensors)
+        elements = forward.elements() if is_wanted else None
         if elements:
-            current.inputs.append(_Inputs(elements, tensors))
+            current.inputs.append(_Inputs(elements, forward.sums()))
 
 
 @PATCH.guard(Target("torch.nn.modules.module", "Module.eval", "self"))
