@@ -23,7 +23,7 @@ from jobs import (
 
 from pghardening.core.upstream import torch_release
 
-if HAS_GPU and torch_release() >= (2, 13):
+if HAS_GPU and torch_release() >= (2, 11):
     from nccl_programs import PROGRAMS
 else:
     PROGRAMS = {}
