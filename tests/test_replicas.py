@@ -7,7 +7,7 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import has, job, quiet, refused, said, since, until, values
+from jobs import HINTS, alone, has, job, quiet, refused, said, since, until, values
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -382,6 +382,21 @@ def test_samplers_that_do_not_share_out_the_data(mistake, fact):
     outcomes = job(body)
     assert values(outcomes)
     assert [has(each, "sampler_order", fact) for each in said(outcomes)] == [True], said(outcomes)
+
+
+@pytest.mark.parametrize("sets_the_epoch", [False, True])
+def test_a_missing_set_epoch_is_hinted_at_without_a_process_group(sets_the_epoch):
+    def body():
+        model, data = net(), torch.rand(64, 4)
+        optimizer, sampler = torch.optim.SGD(model.parameters(), 0.01), DistributedSampler(data, 2, 0)
+        for epoch in range(2):
+            if sets_the_epoch:
+                sampler.set_epoch(epoch)
+            for batch in DataLoader(data, 4, sampler=sampler):
+                model(batch).sum().backward()
+                optimizer.step()
+
+    assert has(alone(body, env=HINTS).log, "sampler_order.*still at epoch 0") != sets_the_epoch
 
 
 def test_a_backward_pass_that_failed_is_named_as_the_cause_of_missing_gradients():

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import dis
-from typing import Any, Hashable, NamedTuple
+from typing import TYPE_CHECKING, Any, Hashable, NamedTuple
 
 from ...calls.table import NEXT_BATCH
 from ...core import callsite, device
@@ -12,14 +12,16 @@ from ...core.parties import minority, parties
 from ...core.patch import Harm, Kind, Patch, Phase, Target
 from ...core.upstream import torch
 from ...peers import facts, job
-from ...steps import inputs, passes, recorder
+from ...steps import inputs, optimizers, passes
 from ...steps.model_records import Model
 from ...steps.model_weights import UPDATED
-from ...steps.records import Step
 from ...steps.samples import Sample, Sums
 from ...steps.turns import in_turns
 from ..setup._targets import deals_to_every_rank
 from ._diagnosis import listed
+
+if TYPE_CHECKING:
+    from torch.optim import Optimizer
 
 PATCH = Patch(
     __name__,
@@ -119,10 +121,10 @@ class _Pass:
         return len(set(ours)) == _COMPARED_BATCHES and ours == [tuple(each.digests()) for each in earlier.inputs]
 
 
-@PATCH.on(recorder.STEPPED)
-def note_the_optimizer(step: Step) -> None:
+@PATCH.on(optimizers.AFTER_STEP)  # a job without a process group may use a sampler too, and gets no records
+def note_the_optimizer(optimizer: Optimizer) -> None:
     for current in state.passes.values():
-        current.optimizers.setdefault(step.selection.optimizer(), None)
+        current.optimizers.setdefault(optimizer, None)
 
 
 @PATCH.on(UPDATED)
