@@ -35,6 +35,7 @@ def examine(question: AskProcess) -> Any:
 
 
 def _threads() -> list[int]:
+    """Returns the job's threads. `threading` does not know of ours."""
     return [each.ident for each in threading.enumerate() if each.ident]
 
 
@@ -70,6 +71,7 @@ class Observer:
         return memory.oom_kills_since(self._oom_kills)
 
     def observe(self, is_brief: bool) -> Observation:
+        """A brief one is taken twice a second in a healthy job, for its last state."""
         calls = self._machine.calls
         thread = self.working_thread()
         places = background.places_of(thread)

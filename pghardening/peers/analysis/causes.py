@@ -14,7 +14,7 @@ _MOST_CALLS = 64
 
 
 class Role(Enum):
-    """The part that a rank can have in a hang. The first role here that any rank has is the cause."""
+    """The part that a rank can have in a hang. The first that any rank has is the cause, but for bystanders."""
 
     MISMATCHED = auto()  # it knows of a mismatch, which makes ranks fail and leave as well as wait
     DEAD = auto()

@@ -45,7 +45,7 @@ class SnapshotTaker:
         mail.handle(AskFates, _give_the_fates)
 
     def take(self, is_brief: bool = False) -> Procedure[Snapshot]:
-        """A brief one has no trails, and is cheap enough for a healthy job."""
+        """A brief one has no trails and little of the process but its stack, and is cheap enough for a healthy job."""
         me = self._me
         observed = yield Observe(is_brief)
         observed.notes[:0] = self._notes()
