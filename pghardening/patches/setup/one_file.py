@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import os
+import pickle
 import time
 from itertools import combinations, islice
 from typing import Any, Iterator
@@ -142,7 +143,7 @@ def _decide_on_shards(overview: facts.Overview) -> Finding | None:
 def explain_a_failed_load(invocation: Invocation) -> Iterator[None]:
     yield
     error = invocation.error
-    if not job.has_peers() or not isinstance(error, (RuntimeError, EOFError, OSError)):
+    if not job.has_peers() or not isinstance(error, (RuntimeError, EOFError, OSError, pickle.UnpicklingError)):
         return
     path = _path(invocation["f"])
     writer = host.writer(path) if path else 0
