@@ -275,3 +275,14 @@ def test_a_fault_of_ours_is_logged_once_and_upstream_runs_once(moment):
     outcomes = job(body, faulty=True)
     assert values(outcomes) == [(4, "failed")] * 2
     assert outcomes[0].log.count("internal fault") == 1
+
+
+def test_a_patch_that_is_not_needed_says_so_though_its_shared_guards_are_in_place():
+    patch = usable("stale_input_hooks")
+
+    def body():
+        sys.modules["torch.distributed.pipelining.stage"]._RecvInfo.take_buffer = None  # as in a mended release
+        pghardening.enable()
+        return record(patch.name).state
+
+    assert late(patch, body).value == "not needed"

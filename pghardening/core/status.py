@@ -63,6 +63,10 @@ def _state_and_reason(patch: Patch) -> tuple[str, str]:
     others = [module for module in watched if module in patch.required_modules and module.partition(".")[0] != "torch"]
     if others and state != FAILED:
         state, reason = min((states[module] for module in others), key=_precedence)
+    # Shared services watch further modules on a patch's behalf, also where it has nothing to do.
+    unneeded = [states[each] for each in watched if each in patch.required_modules and states[each][0] == NOT_NEEDED]
+    if unneeded and not others and state != FAILED:
+        state, reason = unneeded[0]
     if state == WAITING and patch.proviso:
         return state, f"{reason}; {patch.proviso}"
     unchecked = _unchecked(patch) if state == ACTIVE else ""
