@@ -36,6 +36,8 @@ def needs(library):
     return pytest.mark.skipif(not find_spec(library), reason=f"needs {library}")
 
 
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="needs TorchScript")
+
 # This count leaves CUDA uninitialised, so that forked ranks can use it.
 HAS_GPU = torch_release() >= (2, 4) and torch.cuda.device_count() > 0
 IS_EMULATED = find_spec("emugpu") is not None

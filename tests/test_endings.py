@@ -281,8 +281,9 @@ def test_the_search_for_a_model_spares_a_thread_that_builds_tuples_and_modules()
                 other = other if len(other) < 200 else torch.nn.ModuleList()
 
         is_done, builder, model = False, threading.Thread(target=build), torch.nn.Sequential(torch.nn.Linear(1, 1))
-        scripted = torch.jit.script(torch.nn.Linear(1, 1))
-        assert models_that_hold(scripted) == [scripted]
+        if hasattr(torch.jit, "script"):  # torch 2.16 has none
+            scripted = torch.jit.script(torch.nn.Linear(1, 1))
+            assert models_that_hold(scripted) == [scripted]
         builder.start()
         found = [models_that_hold(model[0].weight) for _ in range(5)]
         has_survived, is_done = builder.is_alive(), True

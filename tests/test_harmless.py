@@ -53,7 +53,8 @@ def test_a_group_whose_members_change_in_place():
                 sizes.append(sum(parts).item())
         return sizes, record("rank_agreement").state
 
-    assert quiet(body, world=3, init=False)[0] == ([3, 2, 3], "active")
+    # The ranks of such a group don't start together, so they are not compared.
+    assert quiet(body, "there was no session", world=3, init=False)[0] == ([3, 2, 3], "active")
 
 
 def test_a_handler_finds_the_errno_of_an_object_that_could_not_be_pickled():

@@ -7,7 +7,7 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import HINTS, alone, has, job, quiet, refused, said, since, until, values
+from jobs import HINTS, alone, has, job, needs_torchscript, quiet, refused, said, since, until, values
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -320,7 +320,7 @@ def samplers(rank):
         an_attack_with_no_optimizer,
         samplers,
         noise_in_closures_and_in_accumulated_passes,
-        a_traced_wrapper,
+        pytest.param(a_traced_wrapper, marks=needs_torchscript),
         weight_dropout,
         noise_that_the_optimizer_takes_back,
         the_same_noise_in_a_model_of_many_parameters,

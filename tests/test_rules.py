@@ -17,7 +17,7 @@ from queue import SimpleQueue
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import alone, free_port, has, job, needs, python, quiet, record, since, values
+from jobs import alone, free_port, has, job, needs, needs_torchscript, python, quiet, record, since, values
 from test_lifecycle import AFFECTED, attribute_of, held_by, usable
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler, Subset
@@ -75,6 +75,7 @@ def test_every_wrapper_shows_its_functions_own_signature():
 
 
 @since(2, 4)
+@needs_torchscript
 def test_torchscript_still_knows_the_functions_that_it_has_operators_for():
     def saved(x: torch.Tensor):
         torch.save(x, "saved")

@@ -8,7 +8,7 @@ from fractions import Fraction
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import HINTS, after, has, job, needs_gpu, quiet, refused, said, signal, since, values
+from jobs import HINTS, after, has, job, needs_gpu, needs_torchscript, quiet, refused, said, signal, since, values
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, get_worker_info, random_split
 
@@ -348,7 +348,7 @@ def a_load_between_two_evaluations(rank):
     "body",
     [
         compiled_clipping,
-        a_scripted_part_and_an_average_that_is_filled_later,
+        pytest.param(a_scripted_part_and_an_average_that_is_filled_later, marks=needs_torchscript),
         a_load_between_two_evaluations,
         a_group_of_its_own_shares_a_batch,
         each_rank_evaluates_its_own_modules_once_all_are_gathered,
