@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
+from ..core.modules import modules_in
 from .model_records import Model
 from .model_weights import leaf_in
 from .samples import readable
+from .weights import gradient_version
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -61,11 +63,8 @@ class ModelPasses:
         return ModelPass(is_local=False, was_reduced=has_launched and has_run, hidden_in=hidden_in)
 
     def _gradient_versions(self) -> list[int | None]:
-        versions = []
-        for slot in self._model.probes:
-            gradient = getattr(leaf_in(slot), "grad", None)
-            versions.append(None if gradient is None else getattr(gradient, "_local_tensor", gradient)._version)
-        return versions
+        leaves = map(leaf_in, self._model.probes)
+        return [None if each is None else gradient_version(each) for each in leaves]
 
 
 class Overwrites:
@@ -82,8 +81,9 @@ class Overwrites:
     def are_possible(self) -> bool:
         return self._was_loaded or self._bytes_moved() - self._explained >= self._size
 
-    def note_a_load(self, module: Module) -> None:
-        if any(slot.module() is module for slot in self._model.probes):
+    def note_a_load(self, root: Module) -> None:
+        holders = {id(slot.module()) for slot in self._model.probes}
+        if not holders.isdisjoint(map(id, modules_in(root))):
             self._was_loaded = True
 
     def begin_a_pass(self) -> None:

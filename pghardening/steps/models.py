@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from ..core import device
 from ..core.guards import Invocation
-from ..core.modules import modules_in
 from ..core.patch import STOPPING, Event, Patch, Target
 from ..core.upstream import torch
 from ..peers import job
@@ -75,8 +74,7 @@ def _note_no_sync(invocation: Invocation) -> None:
 
 def _note_a_load(invocation: Invocation) -> None:
     for recorder in _recorders:
-        for module in modules_in(invocation["self"]):
-            recorder.overwrites.note_a_load(module)
+        recorder.overwrites.note_a_load(invocation["self"])
 
 
 @in_turns

@@ -32,6 +32,14 @@ def _is_trained(parameter: Tensor) -> bool:
     return bool(parameter.requires_grad or parameter.grad is not None)
 
 
+def gradient_version(parameter: Tensor) -> int | None:
+    """Counts the writes to this rank's part of the gradient. None if there is none, or if torch keeps no count."""
+    gradient = getattr(parameter.grad, "_local_tensor", parameter.grad)
+    if gradient is None or gradient.is_inference():
+        return None
+    return int(gradient._version)
+
+
 class Selection:
     """Some of an optimizer's trained parameters, spread evenly. It keeps neither them nor the optimizer alive."""
 
@@ -87,9 +95,4 @@ class Selection:
         return Weights(list(parts), taken) if taken else None
 
     def gradient_versions(self) -> list[int | None]:
-        versions = []
-        for parameter in evenly(list(self.parameters().values()), _GRADIENTS):
-            gradient = getattr(parameter.grad, "_local_tensor", parameter.grad)
-            is_readable = gradient is not None and not gradient.is_inference()
-            versions.append(gradient._version if is_readable else None)
-        return versions
+        return [gradient_version(each) for each in evenly(list(self.parameters().values()), _GRADIENTS)]
