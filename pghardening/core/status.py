@@ -59,20 +59,23 @@ def _state_and_reason(patch: Patch) -> tuple[str, str]:
     watched = [module for module in patch.modules if module.partition(".")[0] in LIBRARIES]
     states = {module: _state_in(patch, module) for module in watched}
     state, reason = min(states.values(), key=_precedence)
-    # Another library's patch may watch torch too, but is of use only with that library.
-    others = [module for module in watched if module in patch.required_modules and module.partition(".")[0] != "torch"]
-    if others and state != FAILED:
-        state, reason = min((states[module] for module in others), key=_precedence)
-    # Shared services watch further modules on a patch's behalf, also where it has nothing to do.
-    unneeded = [states[each] for each in watched if each in patch.required_modules and states[each][0] == NOT_NEEDED]
-    if unneeded and not others and state != FAILED:
-        state, reason = unneeded[0]
+    if state != FAILED:
+        required = {module: states[module] for module in watched if module in patch.required_modules}
+        state, reason = _deciding_state(required) or (state, reason)
     if state == WAITING and patch.proviso:
         return state, f"{reason}; {patch.proviso}"
     unchecked = _unchecked(patch) if state == ACTIVE else ""
     if unchecked:
         return state, f"unchecked: {unchecked}"
     return state, reason
+
+
+def _deciding_state(required: dict[str, tuple[str, str]]) -> tuple[str, str] | None:
+    """A patch's guards in torch may be in place though it has nothing to do, as those of shared services are."""
+    of_other_libraries = [state for module, state in required.items() if module.partition(".")[0] != "torch"]
+    if of_other_libraries:
+        return min(of_other_libraries, key=_precedence)
+    return next((state for state in required.values() if state[0] == NOT_NEEDED), None)
 
 
 def _state_in(patch: Patch, module: str) -> tuple[str, str]:
