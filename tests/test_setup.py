@@ -2,6 +2,7 @@
 
 import fcntl
 import math
+import pickle
 from collections import UserDict
 from fractions import Fraction
 
@@ -371,6 +372,18 @@ def test_a_load_that_meets_a_save_names_the_writer():
         torch.load("best.pt")
 
     refused(body, r"best\.pt, which rank 0 still has open", "barrier", absent=[0])
+
+
+def test_a_load_may_fall_back_from_weights_only_while_its_file_is_open():
+    def body(rank):
+        with open(f"own{rank}.pt", "wb") as file:
+            torch.save(Fraction(1, 3), file)
+            file.flush()
+            with pytest.raises(pickle.UnpicklingError):
+                torch.load(file.name, weights_only=True)
+            return torch.load(file.name, weights_only=False)
+
+    assert quiet(body, mode="strict") == [Fraction(1, 3)] * 2
 
 
 @needs_gpu
